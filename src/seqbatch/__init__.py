@@ -1,0 +1,65 @@
+"""Fast, exact batching of variable-length samples for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from seqbatch import audio as audio
+    from seqbatch import bench as bench
+    from seqbatch import hf as hf
+    from seqbatch._check.check import check_dataset as check_dataset
+    from seqbatch._collate.collator import PadCollator as PadCollator
+    from seqbatch._collate.device import to_device as to_device
+    from seqbatch._collate.padded import Padded as Padded
+    from seqbatch._collate.rules import Pad as Pad
+    from seqbatch._collate.rules import Stack as Stack
+    from seqbatch._nn.loss import masked_loss as masked_loss
+    from seqbatch._nn.packing import pack as pack
+    from seqbatch._nn.packing import unpack as unpack
+    from seqbatch._nn.pooling import last_step as last_step
+    from seqbatch._nn.pooling import masked_mean as masked_mean
+    from seqbatch._nn.rnn import run_rnn as run_rnn
+    from seqbatch._plan.planning import plan_batches as plan_batches
+    from seqbatch._plan.result import BatchPlan as BatchPlan
+    from seqbatch._sampling.samplers import BinPackSampler as BinPackSampler
+    from seqbatch._sampling.samplers import BucketSampler as BucketSampler
+    from seqbatch._sampling.stream import BucketStream as BucketStream
+    from seqbatch._scan.scan import scan_lengths as scan_lengths
+else:
+    # Names load on first use, so that planning never pays for importing torch.
+    _HOMES = {
+        "BatchPlan": "_plan.result",
+        "BinPackSampler": "_sampling.samplers",
+        "BucketSampler": "_sampling.samplers",
+        "BucketStream": "_sampling.stream",
+        "Pad": "_collate.rules",
+        "PadCollator": "_collate.collator",
+        "Padded": "_collate.padded",
+        "Stack": "_collate.rules",
+        "check_dataset": "_check.check",
+        "last_step": "_nn.pooling",
+        "masked_loss": "_nn.loss",
+        "masked_mean": "_nn.pooling",
+        "pack": "_nn.packing",
+        "plan_batches": "_plan.planning",
+        "run_rnn": "_nn.rnn",
+        "scan_lengths": "_scan.scan",
+        "to_device": "_collate.device",
+        "unpack": "_nn.packing",
+    }
+    _MODULES = ("audio", "bench", "hf")
+    __all__ = list(_HOMES)
+
+    def __getattr__(name):
+        if name in _MODULES:
+            return importlib.import_module(f"seqbatch.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'seqbatch' has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"seqbatch.{_HOMES[name]}"), name)
+        globals()[name] = value
+        return value
+
+    def __dir__():
+        return sorted([*_HOMES, *_MODULES, "__version__"])

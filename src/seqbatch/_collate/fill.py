@@ -1,0 +1,171 @@
+"""Allocate a batch once, and copy each row into it once."""
+
+import math
+import os
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from seqbatch._collate.dtypes import NUMPY_DTYPES, Row, assigns_safely, cast
+from seqbatch._collate.padded import Padded
+from seqbatch._plan.lengths import Array
+
+_SHORT_ROW = 2048  # bytes: under this, a call for each row costs more than a second copy
+_CPU = torch.device("cpu")
+
+
+class TooLargeError(ValueError, MemoryError):
+    """A padded field cannot be allocated."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where each row goes in the batch."""
+
+    lengths: Array  # (B, k), on each of `axes`
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]  # of one padded sample
+    left: bool
+    dtype: torch.dtype
+    pad_value: Any
+
+
+@cache
+def _memory() -> float:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return math.inf
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = _CPU) -> Tensor:
+    """Uninitialised. In a worker it is shared memory, which saves the copy on the way out."""
+    size = math.prod(shape) * dtype.itemsize
+    if size and device == _CPU and get_worker_info() is not None:
+        storage = torch.UntypedStorage._new_shared(size)  # as torch's default_collate does
+        return torch.empty(0, dtype=dtype, device=_CPU).set_(storage).view(shape)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _allocate_data(frame: Frame, device: torch.device) -> Tensor:
+    shape = (len(frame.lengths), *frame.shape)
+    size, reason = math.prod(shape) * frame.dtype.itemsize, "more than this machine's memory"
+    if device != _CPU or size <= _memory():
+        try:
+            return allocate(shape, frame.dtype, device)
+        except RuntimeError as error:
+            reason = f"which cannot be allocated ({error})"
+    longest = int(frame.lengths.prod(axis=1, dtype=float).argmax())
+    raise TooLargeError(
+        f"a batch of shape {shape} needs {size / 2**30:,.1f} GiB, {reason}. The longest is sample "
+        f"{longest} of this batch, with length {' × '.join(map(str, frame.lengths[longest]))}. "
+        "Use max_tokens in the sampler, Pad(truncate=...) or a smaller batch."
+    )
+
+
+def _finish(data: Tensor, frame: Frame) -> tuple[Padded, Array]:
+    """`data` with its lengths and mask, and the mask as an array."""
+    count, rank = len(frame.lengths), frame.axes[-1] + 1
+    widths = [frame.shape[at] if at in frame.axes else 1 for at in range(rank)]
+    mask = allocate((count, *widths), torch.bool)
+    real = mask.numpy()
+    for number, at in enumerate(frame.axes):
+        small = np.int16 if widths[at] < 2**15 else np.int64  # narrow numbers compare faster
+        steps = np.arange(widths[at], dtype=small)[:: -1 if frame.left else 1].copy()
+        steps = steps.reshape([-1 if other == at else 1 for other in range(rank)])
+        column = frame.lengths[:, number].astype(small).reshape(count, *[1] * rank)
+        if number:
+            real &= steps < column
+        else:
+            np.less(steps, column, out=real)
+    lengths = torch.from_numpy(
+        frame.lengths[:, 0].copy() if len(frame.axes) == 1 else frame.lengths
+    )
+    padded = Padded(data, lengths, mask)
+    return (padded if data.device == _CPU else padded.to(data.device)), real
+
+
+def fill_joined(joined: Array, frame: Frame) -> Padded:
+    """Scatter rows that lie end to end, in the frame's dtype, through the mask."""
+    padded, mask = _finish(_allocate_data(frame, _CPU), frame)
+    data = padded.data.numpy()
+    data.fill(frame.pad_value)
+    if data.ndim > 2 and joined.size:  # one wide item for each step is faster to scatter
+        step = np.dtype((np.void, joined[0].nbytes))
+        data = data.reshape(*mask.shape, -1).view(step)[..., 0]
+        joined = np.ascontiguousarray(joined).reshape(len(joined), -1).view(step)[:, 0]
+    data[mask] = joined
+    return padded
+
+
+def fill_rows(rows: list[Row], frame: Frame) -> Padded:
+    padded = _fill_short(rows, frame)
+    return _finish(fill_data(rows, frame), frame)[0] if padded is None else padded
+
+
+def _fill_short(rows: list[Row], frame: Frame) -> Padded | None:
+    """Join short rows in one call, where they are all alike."""
+    short = math.prod(frame.shape) * frame.dtype.itemsize <= _SHORT_ROW
+    if not short or frame.axes != (0,) or frame.dtype not in NUMPY_DTYPES:
+        return None
+    items: Any = rows
+    dtypes = {row.dtype for row in rows}
+    try:
+        if dtypes == {frame.dtype}:
+            return fill_joined(torch.cat(items).numpy(), frame)
+        if all(assigns_safely(dtype, frame.dtype) for dtype in dtypes):
+            with np.errstate(over="raise"):
+                return fill_joined(np.concatenate(items, dtype=NUMPY_DTYPES[frame.dtype]), frame)
+    except (FloatingPointError, RuntimeError, TypeError):
+        pass  # an overflow, a gradient or another device: the row-by-row path deals with each
+    return None
+
+
+def fill_data(rows: list[Row], frame: Frame) -> Tensor:
+    devices = {row.device for row in rows if isinstance(row, Tensor)} or {_CPU}
+    if len(devices) > 1:
+        raise ValueError(
+            f"samples are on different devices ({', '.join(sorted(map(str, devices)))}). Keep them "
+            "on the CPU, and move the batch with seqbatch.to_device."
+        )
+    data = _allocate_data(frame, devices.pop())
+    direct = data.device == _CPU and all(
+        assigns_safely(dtype, frame.dtype) for dtype in {row.dtype for row in rows}
+    )
+    if direct:
+        try:
+            with np.errstate(over="raise"):
+                _copy(data.numpy(), rows, frame)
+            return data
+        except FloatingPointError:
+            pass  # the checked conversion below names the sample
+    _copy(data, [_cast_row(row, index, frame.dtype) for index, row in enumerate(rows)], frame)
+    return data
+
+
+def _cast_row(row: Row, index: int, dtype: torch.dtype) -> Tensor:
+    try:
+        return cast(row, dtype)
+    except OverflowError as error:
+        raise ValueError(
+            f"in sample {index} of this batch, {error}. Give the field a rule with a dtype that "
+            "holds it, or correct the sample."
+        ) from None
+
+
+def _copy(data: Any, rows: list[Any], frame: Frame) -> None:
+    """Write each row, and the padding beside it, into an array or tensor."""
+    for index, (row, lengths) in enumerate(zip(rows, frame.lengths.tolist(), strict=True)):
+        place: list[Any] = [index] + [slice(None)] * len(frame.shape)
+        for at, length in zip(frame.axes, lengths, strict=True):
+            gap = frame.shape[at] - length
+            if gap:
+                place[at + 1] = slice(0, gap) if frame.left else slice(length, None)
+                data[tuple(place)] = frame.pad_value
+                place[at + 1] = slice(gap, None) if frame.left else slice(0, length)
+        data[tuple(place)] = row

@@ -1,0 +1,196 @@
+"""A padded batch that knows its lengths."""
+
+from collections.abc import Iterable
+from itertools import combinations
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqbatch._arguments import one_of, whole
+
+Side = Literal["right", "left"]
+Axis = int | tuple[int, ...] | list[int]
+
+
+class _Fields(NamedTuple):
+    data: Tensor
+    lengths: Tensor
+    mask: Tensor
+
+
+class Padded(_Fields):
+    """A named tuple of `data` (B, T, ...), `lengths` (B,) int64 and `mask` (B, T), True if real.
+
+    Where time is not the sample's first axis, the mask has size 1 on the axes before it: (B, C, T)
+    data has a (B, 1, T) mask. With k length axes, `lengths` is (B, k), in the order of the axes.
+
+    >>> padded = Padded.from_lengths(torch.tensor([[5, 0, 6], [7, 0, 0]]), [3, 1])
+    >>> padded.mask.tolist()
+    [[True, True, True], [True, False, False]]
+    >>> padded.unbind()
+    [tensor([5, 0, 6]), tensor([7])]
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls, data: Tensor | Iterable[Any], lengths: Any = None, mask: Any = None
+    ) -> "Padded":
+        # Frameworks rebuild a batch with type(x)(*items) or with type(x)(generator).
+        if lengths is None and mask is None:
+            if isinstance(data, Tensor):
+                raise TypeError(
+                    "Padded needs data, lengths and mask. Use Padded.from_lengths(data, lengths)."
+                )
+            data, lengths, mask = data
+        elif mask is None:
+            raise TypeError("Padded needs a mask too. Use Padded.from_lengths(data, lengths).")
+        return tuple.__new__(cls, (data, lengths, mask))
+
+    @classmethod
+    def from_lengths(
+        cls, data: Tensor, lengths: Any, *, axis: Axis = 0, side: Side = "right"
+    ) -> "Padded":
+        """Wrap batch-first `data`. `axis` is a sample's length axis, so 0 means `data`'s axis 1."""
+        one_of("side", side, ("right", "left"))
+        if not isinstance(data, Tensor):
+            raise TypeError(f"data must be a tensor, but is a {type(data).__name__}.")
+        axes = resolve_axes(as_axes(axis), tuple(data.shape[1:]))
+        lengths = torch.as_tensor(lengths, device=data.device)
+        if lengths.is_floating_point() and bool((lengths != lengths.floor()).any()):
+            raise ValueError(f"lengths must be whole numbers, but is {lengths}. Round them first.")
+        expected = (len(data),) if len(axes) == 1 else (len(data), len(axes))
+        if lengths.shape != expected:
+            raise ValueError(
+                f"lengths must have shape {expected} for data of shape {tuple(data.shape)}, which "
+                f"is batch first, but has shape {tuple(lengths.shape)}."
+            )
+        lengths, mask = lengths.long(), None
+        for column, at in zip(lengths.reshape(len(data), len(axes)).T, axes, strict=True):
+            width = data.shape[at + 1]
+            if not torch.compiler.is_compiling():
+                check_lengths(column, width)
+            shape = [len(data)] + [width if other == at else 1 for other in range(axes[-1] + 1)]
+            here = length_mask(column, width, side).view(shape)
+            mask = here if mask is None else mask & here
+        return cls(data, lengths, mask)
+
+    @property
+    def padding_mask(self) -> Tensor:
+        """True in the padding, as `nn.Transformer`'s `key_padding_mask` wants."""
+        return ~self.mask
+
+    def with_data(self, data: Tensor) -> "Padded":
+        """The same lengths and mask around new data, as after an `Embedding` or `Linear`."""
+        rank = self.mask.ndim
+        kept = {0, rank - 1, *(at for at in range(rank) if self.mask.shape[at] != 1)}
+        if data.ndim < rank or any(data.shape[at] != self.mask.shape[at] for at in kept):
+            raise ValueError(
+                f"data of shape {tuple(data.shape)} does not fit a mask of shape "
+                f"{tuple(self.mask.shape)}: the batch size or the length has changed. Use "
+                "Padded.from_lengths(data, new_lengths)."
+            )
+        return Padded(data, self.lengths, self.mask)
+
+    def unbind(self) -> list[Tensor]:
+        """Each sample without its padding, as a view of `data`."""
+        if not len(self.data):
+            return []
+        sizes = self.lengths.reshape(len(self.data), -1)
+        flat = self.mask.flatten(1)
+        left = flat.shape[1] > 0 and bool((flat[:, -1] & ~flat[:, 0]).any())
+        axes, rows = self._length_axes(sizes), []
+        for row, lengths in zip(self.data, sizes.tolist(), strict=True):
+            for at, length in zip(axes, lengths, strict=True):
+                row = row.narrow(at, row.shape[at] - length if left else 0, length)
+            rows.append(row)
+        return rows
+
+    def _length_axes(self, sizes: Tensor) -> tuple[int, ...]:
+        widths, longest = self.mask.shape[1:], sizes.amax(dim=0).tolist()
+        needed = {len(widths) - 1, *(at for at, width in enumerate(widths) if width != 1)}
+        for axes in reversed(list(combinations(range(len(widths)), len(longest)))):
+            room = all(n <= widths[at] for at, n in zip(axes, longest, strict=True))
+            if room and needed <= set(axes):
+                return axes
+        raise ValueError(
+            f"lengths of up to {longest} do not fit a mask of shape {tuple(self.mask.shape)}. "
+            "Build the batch with Padded.from_lengths."
+        )
+
+    def to(self, device: Any, non_blocking: bool | None = None) -> "Padded":
+        """Move all three tensors. A dtype instead of a device converts `data` alone.
+
+        By default only a copy from the host to a CUDA device does not block: the others would hand
+        back values that have not arrived.
+        """
+        if isinstance(device, torch.dtype):
+            return Padded(self.data.to(device), self.lengths, self.mask)
+        return Padded(*(move(tensor, device, non_blocking) for tensor in self))
+
+    def to_nested(self) -> Tensor:
+        """A nested tensor in `torch.jagged` layout, with time as its ragged axis. Keeps gradients."""
+        rows, mask = time_first(self, "to_nested")
+        offsets = torch.nn.functional.pad(self.lengths.to(rows.device).cumsum(0), (1, 0))
+        nested: Tensor = torch.nested.nested_tensor_from_jagged(
+            rows[mask],
+            offsets,
+            min_seqlen=int(self.lengths.min()),
+            max_seqlen=int(self.lengths.max()),
+        )
+        for at in range(1, self.mask.ndim - 1):
+            nested = nested.transpose(at, at + 1)
+        return nested
+
+
+def move(tensor: Tensor, device: Any, non_blocking: bool | None) -> Tensor:
+    if non_blocking is None:
+        non_blocking = tensor.device.type == "cpu" and torch.device(device).type == "cuda"
+    return tensor.to(device, non_blocking=non_blocking)
+
+
+def as_axes(axis: Any) -> tuple[int, ...]:
+    axes = tuple(axis) if isinstance(axis, tuple | list) and axis else (axis,)
+    return tuple(whole("axis", at, least=None) for at in axes)
+
+
+def resolve_axes(axes: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`axes` counted from 0 and sorted, for a sample of `shape`."""
+    resolved = {at % len(shape) for at in axes if -len(shape) <= at < len(shape)}
+    if len(resolved) != len(axes):
+        raise ValueError(
+            f"axis={axes[0] if len(axes) == 1 else axes} is out of range or repeats an axis, for "
+            f"samples of shape {shape}. Axes count within one sample; for one field's own, pass "
+            "fields={name: Pad(axis=...)}."
+        )
+    return tuple(sorted(resolved))
+
+
+def length_mask(lengths: Tensor, width: int, side: str = "right") -> Tensor:
+    steps = torch.arange(width, device=lengths.device)
+    return steps < lengths[:, None] if side == "right" else steps >= width - lengths[:, None]
+
+
+def check_lengths(lengths: Tensor, width: int) -> None:
+    wrong = (lengths < 0) | (lengths > width)
+    if wrong.any():
+        row = int(wrong.nonzero()[0])
+        raise ValueError(
+            f"row {row} has length {int(lengths[row])}, but lengths must be from 0 to the data's "
+            f"width, {width}. After a layer that shortens time, compute the new lengths too."
+        )
+
+
+def time_first(padded: Any, caller: str) -> tuple[Tensor, Tensor]:
+    """The data as (B, T, ...) and the mask as (B, T), wherever time was."""
+    if not isinstance(padded, Padded):
+        raise TypeError(
+            f"{caller} takes a Padded, but got a {type(padded).__name__}. Use the batch from "
+            "PadCollator, padded.with_data(tensor) or Padded.from_lengths(tensor, lengths)."
+        )
+    if padded.lengths.ndim != 1:
+        raise ValueError(
+            f"{caller} needs one length axis, but lengths has shape {tuple(padded.lengths.shape)}."
+        )
+    return padded.data.movedim(padded.mask.ndim - 1, 1), padded.mask.flatten(1)

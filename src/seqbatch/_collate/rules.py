@@ -1,0 +1,206 @@
+"""`Pad` and `Stack`: how one field's values become a tensor."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqbatch._arguments import one_of, optional_whole
+from seqbatch._collate.channels import CHANNEL_COUNTS, convert_channels, find_channel_axis
+from seqbatch._collate.dtypes import check_pad_value
+from seqbatch._collate.fill import Frame, fill_data, fill_joined, fill_rows
+from seqbatch._collate.padded import Axis, Padded, Side, as_axes, resolve_axes
+from seqbatch._collate.rows import Rows, common_dtype, join_integer_lists, read_rows, shapes_of
+from seqbatch._collate.shapes import check_fixed_axes, refuse_padded_channels
+from seqbatch._plan.lengths import Array
+
+
+class _Inherit:
+    """Stands for an option that a `Pad` leaves to its collator."""
+
+    def __repr__(self) -> str:
+        return "<the collator's>"
+
+    def __reduce__(self) -> str:
+        return "INHERIT"
+
+
+INHERIT: Any = _Inherit()
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class _Rule:
+    dtype: torch.dtype | None = None
+    channels: int | None = None
+    channel_axis: int | None = None
+    # The (process, field) pairs that have had their warning of mixed dtypes.
+    _warned: set[tuple[int, str]] = field(default_factory=set, init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None and not isinstance(self.dtype, torch.dtype):
+            raise TypeError(
+                f"dtype must be a torch dtype, like torch.float32, but is {self.dtype!r}."
+            )
+        if self.channels is not None and self.channels not in CHANNEL_COUNTS:
+            raise ValueError(
+                f"channels must be 1, 3 or 4 (grey, RGB, RGBA), but is {self.channels!r}."
+            )
+        if self.channel_axis is not None and self.channel_axis not in range(-3, 3):
+            raise ValueError(f"channel_axis must be from -3 to 2, but is {self.channel_axis!r}.")
+        if self.channel_axis is not None and self.channels is None:
+            raise ValueError("channel_axis has no effect without channels. Pass both, or neither.")
+
+    def __repr__(self) -> str:
+        given = (option for option in fields(self) if option.init)
+        shown = [
+            f"{o.name}={getattr(self, o.name)!r}"
+            for o in given
+            if getattr(self, o.name) is not o.default
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _read(
+        self, values: Sequence[Any], name: str
+    ) -> tuple[Rows, torch.dtype | None, int | None]:
+        """The rows, their dtype, and their channel axis if they are images."""
+        if not len(values):
+            raise ValueError("there are no samples to collate.")
+        rows, axis = read_rows(values, self.dtype), None
+        if self.channels is not None:
+            axis = find_channel_axis([item.shape for item in rows.items], self.channel_axis)
+            numbered = enumerate(rows.items)
+            rows.items = [convert_channels(item, self.channels, axis, at) for at, item in numbered]
+        return rows, self.dtype or common_dtype(rows, name, self._warned), axis
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Stack(_Rule):
+    """The rule for a field of fixed shape: a plain tensor, with no lengths or mask.
+
+    Args:
+        dtype: the result's dtype. A value that it cannot hold is an error.
+        channels: convert images to 1 (grey), 3 (RGB) or 4 (RGBA) channels.
+        channel_axis: where a sample's channels are, if its shape does not tell.
+
+    >>> Stack(dtype=torch.float32)([[1, 2], [3, 4]]).tolist()
+    [[1.0, 2.0], [3.0, 4.0]]
+    """
+
+    def __call__(self, values: Sequence[Any]) -> Tensor:
+        return self._collate(values, "the field")
+
+    def _collate(self, values: Sequence[Any], name: str) -> Tensor:
+        if set(map(type, values)) in ({int}, {float}, {bool}) and self.channels is None:
+            try:
+                return self._stack([np.array(values)], name)[0].clone()
+            except ValueError:
+                pass  # one at a time, the error names the sample
+        return self._stack(values, name)
+
+    def _stack(self, values: Sequence[Any], name: str) -> Tensor:
+        rows, dtype, _ = self._read(values, name)
+        rows.blank = ()
+        shapes = shapes_of(rows)
+        check_fixed_axes(shapes, ())
+        dtype = dtype or torch.get_default_dtype()
+        frame = Frame(shapes[:, :0], (), tuple(shapes[0].tolist()), False, dtype, 0)
+        return fill_data(rows.items, frame)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Pad(_Rule):
+    """The rule for a field of varying length: a `Padded`.
+
+    `pad_value`, `axis`, `side` and `multiple_of` are the collator's unless given. `truncate` keeps
+    at most that many steps, from the start. The other options are as in `Stack`; with `channels`
+    and no `axis`, the height and width are padded.
+
+    >>> Pad(pad_value=-100, truncate=2)([[1, 2, 3], [4]]).data.tolist()
+    [[1, 2], [4, -100]]
+    """
+
+    pad_value: float = INHERIT
+    axis: Axis | None = INHERIT
+    side: Side = INHERIT
+    multiple_of: int | None = INHERIT
+    truncate: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if getattr(self.pad_value, "ndim", None) == 0:
+            object.__setattr__(self, "pad_value", self.pad_value.item())  # type: ignore[attr-defined]
+        if self.pad_value is not INHERIT and not isinstance(self.pad_value, numbers.Number):
+            raise TypeError(f"pad_value must be a number, but is {self.pad_value!r}.")
+        if self.axis is not INHERIT and self.axis is not None:
+            as_axes(self.axis)
+        if self.side is not INHERIT:
+            one_of("side", self.side, ("right", "left"))
+        if self.multiple_of is not INHERIT:
+            optional_whole("multiple_of", self.multiple_of)
+        optional_whole("truncate", self.truncate)
+
+    def __call__(self, values: Sequence[Any]) -> Padded:
+        return self._collate(values, "the field", DEFAULTS, is_mask=False)
+
+    def _collate(self, values: Sequence[Any], name: str, defaults: "Pad", is_mask: bool) -> Padded:
+        axis = defaults.axis if self.axis is INHERIT else self.axis
+        plain = (
+            self.channels is None and self.truncate is None and self.dtype in (None, torch.int64)
+        )
+        if plain and axis in (None, 0, -1) and set(map(type, values)) == {list}:
+            joined = join_integer_lists(values)
+            if joined is not None:
+                shapes = np.fromiter(map(len, values), np.int64, len(values))[:, None]
+                return fill_joined(
+                    joined, self._frame(shapes, (0,), torch.int64, defaults, is_mask)
+                )
+        rows, dtype, channel_axis = self._read(values, name)
+        shapes, axes = self._shapes(rows, axis, channel_axis)
+        return fill_rows(rows.items, self._frame(shapes, axes, dtype, defaults, is_mask))
+
+    def _shapes(
+        self, rows: Rows, axis: Any, channel_axis: int | None
+    ) -> tuple[Array, tuple[int, ...]]:
+        """Check the rows' shapes, and bring the rows to their final lengths."""
+        shapes = shapes_of(rows)
+        if axis is None and channel_axis is not None:
+            axis = tuple(at for at in range(3) if at != channel_axis)
+        wanted = as_axes(0 if axis is None else axis)
+        if len(rows.blank) == len(shapes):
+            rank = max(len(wanted), *(at + 1 if at >= 0 else -at for at in wanted))
+            shapes = np.zeros((len(shapes), rank), np.int64)
+        if not shapes.shape[1]:
+            raise ValueError("Pad needs sequences, but these are single numbers. Use Stack().")
+        axes = resolve_axes(wanted, tuple(shapes[0].tolist()))
+        if axis is None:
+            refuse_padded_channels(shapes)
+        check_fixed_axes(shapes, axes)
+        for index in rows.blank:
+            shapes[index, axes] = 0
+            rows.items[index] = np.zeros(shapes[index], bool)
+        if self.truncate is not None:
+            shapes[:, axes] = np.minimum(shapes[:, axes], self.truncate)
+            cut = tuple(slice(self.truncate if at in axes else None) for at in range(axes[-1] + 1))
+            rows.items = [item[cut] for item in rows.items]
+        return shapes, axes
+
+    def _frame(
+        self, shapes: Array, axes: tuple[int, ...], dtype: Any, defaults: "Pad", is_mask: bool
+    ) -> Frame:
+        pad_value = self.pad_value
+        if pad_value is INHERIT:
+            pad_value = 0 if is_mask or dtype == torch.bool else defaults.pad_value
+        dtype = dtype or (torch.int64 if isinstance(pad_value, int) else torch.get_default_dtype())
+        side = defaults.side if self.side is INHERIT else self.side
+        multiple = (defaults.multiple_of if self.multiple_of is INHERIT else self.multiple_of) or 1
+        widths = shapes.max(axis=0).tolist()
+        shape = tuple(w + -w % multiple if at in axes else w for at, w in enumerate(widths))
+        pad_value = check_pad_value(pad_value, dtype)
+        return Frame(shapes[:, axes], axes, shape, side == "left", dtype, pad_value)
+
+
+DEFAULTS = Pad(pad_value=0, axis=None, side="right", multiple_of=None)

@@ -1,0 +1,48 @@
+"""Warnings, progress bars and the escaping of users' text."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Collection
+from itertools import islice
+from typing import Any
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def warn(message: str) -> None:
+    """Warn at the first caller outside this package."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def progress(label: str, total: float, *, delay: float = 1.0, **options: Any) -> Any:
+    """A bar on standard error, which work that ends within `delay` seconds never shows."""
+    from tqdm import tqdm
+
+    return tqdm(desc=label, total=total, delay=delay, leave=False, **options)
+
+
+def printable(text: object) -> str:
+    r"""Spell out control characters, so that a file name cannot steer a terminal.
+
+    >>> print(printable("a\x1b[2Jb"))
+    a\x1b[2Jb
+    """
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def listing(items: Collection[Any], most: int = 5) -> str:
+    """The first few items, and a count of the rest.
+
+    >>> listing(range(8), most=3)
+    '0, 1, 2 and 5 more'
+    """
+    shown = ", ".join(printable(item) for item in islice(items, most))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,149 @@
+"""Draw one epoch's padded batches: choose a layout, then cut it by the caps."""
+
+import math
+
+import numpy as np
+from numpy.random import Generator
+
+from seqbatch._plan.batches import Batches, even_edges, greedy_edges
+from seqbatch._plan.caps import eligible_samples, sample_caps
+from seqbatch._plan.layouts import Bounded, Grid, Layout, Ranking, Sliding, Sorted
+from seqbatch._plan.lengths import Array
+from seqbatch._plan.options import Options
+
+_TRIAL_SAMPLES = 20_000
+
+# How to bucket pairs: the key's column (None for the sum), and for a grid the second column and
+# how much finer than square the first is cut.
+_Shape = tuple[int | None, int | None, float]
+
+
+class BucketBatcher:
+    def __init__(self, lengths: Array, options: Options) -> None:
+        self.lengths = lengths
+        self.eligible = eligible_samples(lengths, options)
+        self._options = options
+        self._caps: Array | int = min(options.batch_size or 0, len(lengths))
+        if options.max_tokens is not None:
+            self._caps = sample_caps(lengths, options)
+        self._samples = len(lengths) if self.eligible is None else int(self.eligible.sum())
+        self._batches = self._fewest_batches()
+        self.bucket_size = self._bucket_size()
+        self._count = self._bucket_count()
+        self._shape = self._choose_shape()
+        self._layout = self._make_layout(self._count)
+        by_size = options.max_tokens is None
+        if options.boundaries is not None and options.drop_last:
+            self.steady = not options.shuffle
+        else:
+            one_sort = isinstance(self._layout, Sorted) and lengths.shape[1] == 1
+            self.steady = by_size or one_sort or not options.shuffle
+
+    def draw(self, rng: Generator, keep: Array | None = None, tightness: float = 1) -> Batches:
+        """Batches of the samples in `keep`, with `tightness` times as many buckets."""
+        layout = self._layout
+        if tightness > 1:
+            layout = self._make_layout(math.ceil(min(self._count * tightness, self._batches)))
+        if tightness == math.inf and self._options.boundaries is not None:
+            layout = Bounded(self._ranking(0), self._options.boundaries, shuffle=False)
+        order, walls = layout.arrange(rng, keep)
+        return _cut(order, walls, self._caps, longest_first=not self._options.shuffle)
+
+    def costs(self, batches: Batches) -> Array:
+        return batches.padded_sizes(self.lengths)
+
+    def _fewest_batches(self) -> int:
+        if isinstance(self._caps, int):
+            return max(1, -(-self._samples // self._caps))
+        caps = self._caps if self.eligible is None else self._caps[self.eligible]
+        return max(1, math.ceil(np.reciprocal(caps, dtype=np.float32).sum(dtype=float) - 1e-3))
+
+    def _bucket_size(self) -> float:
+        options = self._options
+        count = options.num_buckets or round(math.sqrt(self._batches))
+        return options.bucket_size or max(1, math.ceil(self._samples / count))
+
+    def _bucket_count(self) -> int:
+        if self._options.batch_size == 1:
+            return 1  # nothing to pad
+        if self._options.num_buckets is not None:
+            return self._options.num_buckets
+        if self.bucket_size >= self._samples:
+            return 1
+        if self.bucket_size <= (self._options.batch_size or 1):
+            return self._batches
+        return max(1, round(self._samples / self.bucket_size))
+
+    def _ranking(self, column: int | None) -> Ranking:
+        return Ranking(_key(self.lengths, column), self.eligible)
+
+    def _make_layout(self, count: int) -> Layout:
+        options = self._options
+        if not options.shuffle:
+            return Bounded(self._evaluation_ranking(), options.boundaries or (), shuffle=False)
+        if options.boundaries is not None:
+            return Bounded(self._ranking(0), options.boundaries, shuffle=True)
+        if count == 1 and self._batches > 1:
+            return Bounded(self._ranking(0), (), shuffle=True)
+        if count >= self._batches and self._shape[1] is None:
+            return Sorted(self._ranking(self._shape[0]))
+        count = min(count, self._batches)
+        return _shaped(self._shape, self.lengths, self.eligible, self._caps, count)
+
+    def _evaluation_ranking(self) -> Ranking:
+        """Reversed, this is longest first, then by later columns, then by index."""
+        ranking = self._ranking(0)
+        indices = ranking.indices
+        ranking.indices = indices[np.lexsort([-indices, *self.lengths[indices].T[::-1]])]
+        return ranking
+
+    def _choose_shape(self) -> _Shape:
+        """For pairs, try each shape on a sample and keep the one that wastes least."""
+        options = self._options
+        fixed = not options.shuffle or options.boundaries is not None
+        if self.lengths.shape[1] == 1 or fixed or min(self._count, self._batches) == 1:
+            return (0, None, 1)
+        rng = np.random.default_rng(0)
+        chosen = np.arange(len(self.lengths))
+        chosen = chosen if self.eligible is None else chosen[self.eligible]
+        chosen = rng.choice(chosen, min(len(chosen), _TRIAL_SAMPLES), replace=False)
+        lengths = self.lengths[chosen]
+        caps = self._caps if isinstance(self._caps, int) else self._caps[chosen]
+        count = max(2, min(self._count, self._batches * len(chosen) // self._samples))
+
+        def waste(shape: _Shape) -> float:
+            layout = _shaped(shape, lengths, None, caps, count)
+            drawn = [_cut(*layout.arrange(rng, None), caps) for _ in range(3)]
+            return sum(len(batches) * batches.padded_sizes(lengths).sum() for batches in drawn)
+
+        first, second = np.argsort(-lengths.std(axis=0), kind="stable")[:2].tolist()
+        shapes: list[_Shape] = [(None, None, 1), (first, None, 1)]
+        shapes += [(first, second, fineness) for fineness in (0.8, 1.25, 2) if count >= 4]
+        return min(shapes, key=waste)
+
+
+def _key(lengths: Array, column: int | None) -> Array:
+    if column is not None:
+        return lengths[:, column]
+    total: Array = lengths.sum(axis=1, dtype=np.float64 if lengths.dtype.kind == "f" else np.int64)
+    return total.astype(np.uint16) if total.dtype.kind == "i" and total.max() < 2**16 else total
+
+
+def _shaped(
+    shape: _Shape, lengths: Array, eligible: Array | None, caps: Array | int, count: int
+) -> Layout:
+    first, second, fineness = shape
+    ranking = Ranking(_key(lengths, first), eligible)
+    if second is None:
+        return Sliding(ranking, caps, count)
+    strips = Sliding(ranking, caps, max(2, round(count**0.5 * fineness)))
+    return Grid(strips, _key(lengths, second), caps, count)
+
+
+def _cut(order: Array, walls: Array, caps: Array | int, longest_first: bool = False) -> Batches:
+    # Greedy cutting works down from the longest, so that the one short batch holds short samples.
+    if longest_first or not isinstance(caps, int):
+        order, walls = order[::-1], len(order) - walls[::-1]
+    if isinstance(caps, int):
+        return Batches(order, even_edges(walls, caps))
+    return Batches(order, greedy_edges(walls, caps[order]))

@@ -1,0 +1,167 @@
+"""Where to cut sorted samples into buckets.
+
+The repeat rate depends on the number of buckets and hardly on their sizes, so the cuts are free
+to go where they save the most padding. Dynamic programming finds those places. Each epoch then
+slides the cuts by one random phase, which lowers the repeat rate by a third at little cost in
+padding. A cut that sliding would make costly, as at a gap between two clusters, is pinned.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from seqbatch._plan.lengths import Array
+
+_MOST_OPTIMISED = 64  # more buckets than this subdivide the optimised ones
+_GRID = 256
+# Strata of the distribution of a batch's longest sample, finest where an outlier would be.
+_STRATA = np.array([0.0, 0.02, 0.1, 0.3, 0.6, 0.85, 0.98])
+_TRIAL_PHASES = (-0.375, -0.125, 0.125, 0.375)
+# On smooth lengths, moving one cut costs a quarter of what a bucket is worth, and sliding gains
+# about half. A cut that costs more than their sum is pinned.
+_PIN_ABOVE = 0.7
+_STAY_IN_RUN = 0.75  # the share of the bucket below that a run must fill for a cut to stay in it
+
+
+@dataclass(frozen=True)
+class Cuts:
+    fractions: Array  # K + 1 places from 0 to 1 in the sorted order
+    slides: Array  # for each of the K - 1 inner ones, whether it slides
+
+    def draw(self, values: Array, step: int, phase: float, count: int | None = None) -> Array:
+        """Ranks from 0 to len(values), at multiples of `step`, for a phase from −½ to ½.
+
+        `count` asks for another number of buckets with the same relative density.
+        """
+        own = len(self.fractions) - 1
+        if count is None or count == own:
+            places = np.arange(1, own) + phase * self.slides
+        else:
+            places = (np.arange(1, count) + phase) * (own / count)
+        return np.unique(np.concatenate([[0], self.ranks(values, step, places), [len(values)]]))
+
+    def ranks(self, values: Array, step: int, places: Array) -> Array:
+        knots = np.arange(len(self.fractions))
+        ranks = np.interp(places, knots, self.fractions) * len(values)
+        below = np.interp(places - 1, knots, self.fractions) * len(values)
+        return _settle(values, step, ranks, ranks - below)
+
+
+def _settle(values: Array, step: int, ranks: Array, room: Array) -> Array:
+    """Move cuts to whole batches, and out of runs of equal lengths where that pays.
+
+    A cut just inside a run would pad the whole bucket below (of `room` samples) for a few of them.
+    """
+    ranks = np.minimum(np.rint(ranks / step).astype(np.int64) * step, len(values) - 1)
+    start = np.searchsorted(values, values[ranks], "left")
+    stop = np.searchsorted(values, values[ranks], "right")
+    nearest = np.where((ranks - start <= stop - ranks + step) | (stop == len(values)), start, stop)
+    nearest = np.where((nearest == stop) & (stop // step * step == ranks), ranks, nearest)
+    settled: Array = np.where(ranks - start >= _STAY_IN_RUN * room, ranks, nearest)
+    return settled // step * step
+
+
+class _Waste:
+    """The expected padding of buckets, each shuffled and cut into batches."""
+
+    def __init__(self, values: Array, caps: Array | int) -> None:
+        self._caps = caps
+        self._sums = np.zeros(len(values) + 2)
+        weights = self._sums[1:-1]
+        weights[:] = values
+        weights /= max(weights.mean(), 1e-300)
+        if not isinstance(caps, int):
+            # Under max_tokens the number of batches counts too, and a sample fills 1/cap of one.
+            shares = np.reciprocal(caps, dtype=np.float32)
+            shares /= shares.mean()
+            weights += shares
+        np.cumsum(self._sums, out=self._sums)
+
+    def batch_size(self, start: Array, stop: Array) -> Array:
+        if isinstance(self._caps, int):
+            return np.minimum(self._caps, stop - start)
+        return np.minimum(self._caps[(start + 3 * stop - 1) // 4], stop - start)
+
+    def __call__(self, start: Array, stop: Array) -> Array:
+        count = stop - start
+        size = np.maximum(self.batch_size(start, stop), 1)
+        # How far below the bucket's top a batch's longest sample lies, at each stratum's edge.
+        depth = (count - size + 1) * -np.expm1(np.log1p(-_STRATA)[:, None] / size)
+        place = stop - depth
+        rank = place.astype(np.int64)
+        below = self._sums[rank]
+        sums = below + (place - rank) * (self._sums[rank + 1] - below)
+        means = -np.diff(sums, axis=0) / np.maximum(np.diff(depth, axis=0), 1e-12)
+        longest = (np.diff(_STRATA)[:, None] * means).sum(axis=0) / _STRATA[-1]
+        waste: Array = count * longest - (self._sums[stop] - self._sums[start])
+        return waste
+
+
+def optimise_cuts(values: Array, caps: Array | int, count: int) -> Cuts:
+    """At most `count` buckets over ascending `values`.
+
+    `caps` is the batch size, or under `max_tokens` the batch size at each rank.
+    """
+    step = caps if isinstance(caps, int) else 1
+    if count == 1 or len(values) <= step:
+        return Cuts(np.array([0.0, 1.0]), np.zeros(0, bool))
+    waste = _Waste(values, caps)
+    ranks, worth = _best_ranks(_grid(values, step), waste, min(count, _MOST_OPTIMISED))
+    if count > _MOST_OPTIMISED:
+        worth *= (_MOST_OPTIMISED / count) ** 2
+        ranks = _subdivide(ranks, waste, count)
+    free = Cuts(ranks / len(values), np.ones(len(ranks) - 2, bool))
+
+    def around(phase: float) -> Array:
+        moved = free.ranks(values, step, np.arange(1, len(ranks) - 1) + phase)
+        moved = np.clip(moved, ranks[:-2], ranks[2:])
+        return waste(ranks[:-2], moved) + waste(moved, ranks[2:])
+
+    rise = np.mean([around(phase) for phase in _TRIAL_PHASES], axis=0) - around(0.0)
+    return Cuts(free.fractions, rise <= _PIN_ABOVE * worth)
+
+
+def _grid(values: Array, step: int) -> Array:
+    """The ranks where a cut may go: all of them, or a few hundred likely ones."""
+    total = len(values)
+    if total <= _GRID * step:
+        return np.append(np.arange(0, total, step), total)
+    top = total - np.geomspace(1, total, _GRID // 16).astype(np.int64)
+    fine = np.union1d(np.linspace(0, total - 1, 4 * _GRID).astype(np.int64), top)
+    # With many buckets, the best density of cuts is the square root of the lengths' slope.
+    density = np.sqrt(np.diff(values[fine].astype(np.float64)) * np.diff(fine))
+    mass = np.concatenate([[0], np.cumsum(density)])
+    likely = np.interp(np.linspace(0, mass[-1], _GRID * 5 // 8), mass, fine).astype(np.int64)
+    even = np.linspace(0, total - 1, _GRID // 4).astype(np.int64)
+    levels = np.linspace(values[0], values[-1], _GRID // 8).astype(values.dtype)
+    run_starts = np.searchsorted(values, np.concatenate([values[likely], values[even], levels]))
+    ranks = np.concatenate([[0], np.minimum(run_starts, total - 1), top])
+    return np.append(np.unique(ranks // step * step), total)
+
+
+def _best_ranks(grid: Array, waste: _Waste, count: int) -> tuple[Array, float]:
+    """The best cuts, and the padding that the last of them saves."""
+    size = len(grid)
+    costs = np.full((size, size), np.inf)  # [stop, start]
+    stop, start = np.tril_indices(size, -1)
+    costs[stop, start] = waste(grid[start], grid[stop])
+    best, choices, worth = costs[:, 0], [], 0.0
+    for _ in range(min(count, size - 1) - 1):
+        totals = costs + best
+        choices.append(totals.argmin(axis=1))
+        previous, best = best, totals[np.arange(size), choices[-1]]
+        worth = previous[-1] - best[-1]
+    path = [size - 1]
+    for choice in reversed(choices):
+        path.append(choice[path[-1]])
+    return grid[[0, *reversed(path)]], max(worth, 0.0)
+
+
+def _subdivide(ranks: Array, waste: _Waste, count: int) -> Array:
+    """Share `count` buckets equally among the given ones, with no bucket under one batch."""
+    batches = np.diff(ranks) / waste.batch_size(ranks[:-1], ranks[1:])
+    levels = np.concatenate([[0], np.sort(batches)])
+    share = np.interp(count, np.minimum(levels[:, None], batches).sum(axis=1), levels)
+    pieces = np.concatenate([[0], np.cumsum(np.minimum(batches, share))])
+    places = np.linspace(0, pieces[-1], count + 1)
+    return np.unique(np.rint(np.interp(places, pieces, ranks)).astype(np.int64))

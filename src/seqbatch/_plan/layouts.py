@@ -1,0 +1,130 @@
+"""Ways to put samples in an order whose neighbours are alike in length, yet random.
+
+Each `arrange` returns the order, shortest bucket first, and the walls that no batch may cross.
+"""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.random import Generator
+
+from seqbatch._plan.cuts import optimise_cuts
+from seqbatch._plan.lengths import Array
+
+
+class Layout(Protocol):
+    def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]: ...
+
+
+class Ranking:
+    """The eligible samples in ascending order of a key."""
+
+    def __init__(self, key: Array, eligible: Array | None) -> None:
+        self.indices = np.argsort(key, kind="stable").astype(np.int32)
+        if eligible is not None:
+            self.indices = self.indices[eligible[self.indices]]
+        self.values = key[self.indices]
+
+    def select(self, keep: Array | None) -> tuple[Array, Array]:
+        """Indices that the caller may reorder, and their keys."""
+        if keep is None:
+            return self.indices.copy(), self.values
+        kept = keep[self.indices]
+        return self.indices[kept], self.values[kept]
+
+
+def _ends(order: Array) -> Array:
+    return np.array([0, len(order)])
+
+
+def _shuffle_runs(rng: Generator, order: Array, starts: Array, stops: Array) -> None:
+    several = stops - starts > 1
+    for start, stop in zip(starts[several].tolist(), stops[several].tolist(), strict=True):
+        rng.shuffle(order[start:stop])
+
+
+def _break_ties(rng: Generator, order: Array, values: Array, cuts: Array) -> None:
+    """Shuffle the runs of equal values that a cut divides. The order in others does not matter."""
+    inner = cuts[1:-1]
+    tied = np.unique(values[inner][values[inner] == values[inner - 1]])
+    _shuffle_runs(rng, order, np.searchsorted(values, tied), np.searchsorted(values, tied, "right"))
+
+
+def _shuffle_buckets(rng: Generator, order: Array, values: Array, cuts: Array) -> None:
+    _break_ties(rng, order, values, cuts)
+    _shuffle_runs(rng, order, cuts[:-1], cuts[1:])
+
+
+def _caps_by_rank(caps: Array | int, indices: Array) -> Array | int:
+    return caps if isinstance(caps, int) else np.sort(caps[indices])[::-1]
+
+
+class Sorted:
+    """A full sort, with ties broken at random."""
+
+    def __init__(self, ranking: Ranking) -> None:
+        self._ranking = ranking
+
+    def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]:
+        order, values = self._ranking.select(keep)
+        edges = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
+        _shuffle_runs(rng, order, edges[:-1], edges[1:])
+        return order, _ends(order)
+
+
+class Bounded:
+    """Buckets between the user's own boundaries, shuffled or not."""
+
+    def __init__(self, ranking: Ranking, boundaries: tuple[float, ...], shuffle: bool) -> None:
+        self._ranking, self._boundaries, self._shuffle = ranking, boundaries, shuffle
+
+    def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]:
+        order, values = self._ranking.select(keep)
+        walls = np.union1d(np.searchsorted(values, self._boundaries, "right"), _ends(order))
+        if self._shuffle:
+            _shuffle_runs(rng, order, walls[:-1], walls[1:])
+        return order, walls
+
+
+class Sliding:
+    """Buckets of one key, between optimised cuts that slide from epoch to epoch."""
+
+    def __init__(self, ranking: Ranking, caps: Array | int, count: int) -> None:
+        self._ranking = ranking
+        self._step = caps if isinstance(caps, int) else 1
+        self._cuts = optimise_cuts(ranking.values, _caps_by_rank(caps, ranking.indices), count)
+
+    def buckets(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]:
+        order, values = self._ranking.select(keep)
+        cuts = self._cuts.draw(values, self._step, rng.uniform(-0.5, 0.5))
+        _shuffle_buckets(rng, order, values, cuts)
+        return order, cuts
+
+    def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]:
+        order, _ = self.buckets(rng, keep)
+        return order, _ends(order)
+
+
+class Grid:
+    """For pairs: strips by one key, each cut into buckets by a second."""
+
+    def __init__(self, strips: Sliding, key: Array, caps: Array | int, count: int) -> None:
+        self._strips, self._key, self._count = strips, key, count
+        self._step = caps if isinstance(caps, int) else 1
+        by_rank = _caps_by_rank(caps, np.arange(len(key)))
+        self._cuts = optimise_cuts(np.sort(key), by_rank, max(2, round(count**0.5)))
+
+    def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]:
+        order, edges = self._strips.buckets(rng, keep)
+        # Padding falls as 1/buckets within a strip, so the best share goes by the root of its size.
+        shares = np.sqrt(np.diff(edges))
+        counts = np.diff(np.rint(np.cumsum([0, *shares]) * self._count / shares.sum()))
+        for number, count in enumerate(counts.astype(int).tolist()):
+            strip = order[edges[number] : edges[number + 1]]
+            strip[:] = strip[np.argsort(self._key[strip], kind="stable")]
+            values = self._key[strip]
+            cuts = self._cuts.draw(values, self._step, rng.uniform(-0.5, 0.5), max(count, 1))
+            _shuffle_runs(rng, strip, cuts[:-1], cuts[1:])
+            if number % 2 and self._step == 1:
+                strip[:] = strip[::-1]  # a batch that runs into the next strip meets its like
+        return order, _ends(order)

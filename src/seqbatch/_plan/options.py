@@ -1,0 +1,88 @@
+"""The options of a plan, validated once."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from seqbatch._arguments import flag, one_of, optional_whole, positive, whole
+
+
+@dataclass(frozen=True)
+class Options:
+    batch_size: int | None
+    max_tokens: tuple[float | None, ...] | None  # one for all columns, or one for each
+    bucket_size: float | None
+    num_buckets: int | None
+    boundaries: tuple[float, ...] | None
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    oversize: str
+
+
+def make_options(
+    batch_size: Any = None,
+    *,
+    max_tokens: Any = None,
+    bucket_size: Any = None,
+    num_buckets: Any = None,
+    boundaries: Any = None,
+    shuffle: Any = True,
+    seed: Any = 0,
+    drop_last: Any = False,
+    oversize: Any = "error",
+) -> Options:
+    options = Options(
+        batch_size=optional_whole("batch_size", batch_size),
+        max_tokens=_budgets(max_tokens),
+        bucket_size=None if bucket_size is None else positive("bucket_size", bucket_size),
+        num_buckets=optional_whole("num_buckets", num_buckets),
+        boundaries=_boundaries(boundaries),
+        shuffle=flag("shuffle", shuffle),
+        seed=whole("seed", seed, least=0),
+        drop_last=flag("drop_last", drop_last),
+        oversize=one_of("oversize", oversize, ("error", "alone", "skip")),
+    )
+    if options.batch_size is None and options.max_tokens is None:
+        raise ValueError(
+            "A batch needs a cap. Pass batch_size (samples in a batch), max_tokens (samples × the "
+            "longest of them), or both."
+        )
+    dials = {"bucket_size": bucket_size, "num_buckets": num_buckets, "boundaries": boundaries}
+    given = [name for name, value in dials.items() if value is not None]
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} set the same thing. Pass only one of them.")
+    if options.drop_last and options.max_tokens is not None:
+        raise ValueError(
+            "drop_last=True cannot be used with max_tokens, where batches have no full size. "
+            "Leave drop_last out: every rank gets the same number of batches without it."
+        )
+    return options
+
+
+def _budgets(max_tokens: Any) -> tuple[float | None, ...] | None:
+    if max_tokens is None:
+        return None
+    if np.ndim(max_tokens) == 0:
+        return (positive("max_tokens", max_tokens),)
+    budgets = tuple(None if cap is None else positive("max_tokens", cap) for cap in max_tokens)
+    return budgets if any(budgets) else None
+
+
+def _boundaries(boundaries: Any) -> tuple[float, ...] | None:
+    if boundaries is None:
+        return None
+    array = np.asarray(boundaries)
+    if array.ndim != 1 or array.dtype.kind not in "iuf":
+        raise TypeError(
+            f"boundaries must be a list of lengths, like [100, 200], but is {boundaries!r}."
+        )
+    values = tuple(array.astype(np.float64).tolist())
+    if not all(value >= 0 for value in values) or any(a >= b for a, b in pairwise(values)):
+        raise ValueError(
+            f"boundaries must be increasing and not negative, but is {array.tolist()}. Sort them "
+            "and remove repeats."
+        )
+    return values

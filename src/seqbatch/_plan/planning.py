@@ -1,0 +1,68 @@
+"""Plan an epoch without a sampler, and without torch."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from seqbatch._arguments import optional_whole, whole
+from seqbatch._plan.buckets import BucketBatcher
+from seqbatch._plan.lengths import as_lengths
+from seqbatch._plan.options import make_options
+from seqbatch._plan.result import BatchPlan
+from seqbatch._plan.schedule import Schedule
+
+MaxTokens = float | Sequence[float | None] | None
+Oversize = Literal["error", "alone", "skip"]
+
+
+def plan_batches(
+    lengths: Any,
+    batch_size: int | None = None,
+    *,
+    epoch: int = 0,
+    max_tokens: MaxTokens = None,
+    bucket_size: int | None = None,
+    num_buckets: int | None = None,
+    boundaries: Sequence[float] | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    drop_last: bool = False,
+    oversize: Oversize = "error",
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> BatchPlan:
+    """The batches that a `BucketSampler` with the same options gives in `epoch`.
+
+    It never looks for a process group: to shard, pass both `rank` and `world_size`.
+
+    >>> plan = plan_batches([5, 50, 6, 51], batch_size=2, bucket_size=2)
+    >>> sorted(sorted(batch) for batch in plan)
+    [[0, 2], [1, 3]]
+    """
+    options = make_options(
+        batch_size,
+        max_tokens=max_tokens,
+        bucket_size=bucket_size,
+        num_buckets=num_buckets,
+        boundaries=boundaries,
+        shuffle=shuffle,
+        seed=seed,
+        drop_last=drop_last,
+        oversize=oversize,
+    )
+    rank, world_size = check_rank(rank, world_size)
+    if (rank is None) != (world_size is None):
+        raise ValueError("plan_batches needs both rank and world_size, or neither of them.")
+    schedule = Schedule(BucketBatcher(as_lengths(lengths), options), options, world_size or 1)
+    return schedule.plan(whole("epoch", epoch, least=0), rank or 0)
+
+
+def check_rank(rank: Any, world_size: Any) -> tuple[int | None, int | None]:
+    """Validate whichever of the two are given. A world of one implies rank 0."""
+    rank = optional_whole("rank", rank, least=0)
+    world_size = optional_whole("world_size", world_size)
+    if rank is not None and world_size is not None and rank >= world_size:
+        raise ValueError(
+            f"rank={rank} is outside world_size={world_size}. Ranks count from 0 to "
+            f"{world_size - 1}."
+        )
+    return (0 if world_size == 1 else rank), world_size

@@ -1,0 +1,94 @@
+"""One rank's epoch, and the figures that describe it."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from seqbatch._plan.batches import Batches
+from seqbatch._plan.lengths import Array
+
+
+class BatchPlan:
+    """The batches of one epoch, in order. Get one from `plan_batches` or `sampler.plan()`.
+
+    >>> from seqbatch import plan_batches
+    >>> plan = plan_batches([2, 9, 3, 8], batch_size=2, shuffle=False)
+    >>> list(plan), round(plan.padding, 3)
+    ([[1, 3], [2, 0]], 0.083)
+    >>> plan.restore(["b", "d", "c", "a"])
+    ['a', 'b', 'c', 'd']
+    """
+
+    def __init__(self, batches: Batches, lengths: Array) -> None:
+        self._batches, self._lengths = batches, lengths
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        indices = self._batches.indices
+        for start, stop in pairwise(self._batches.edges.tolist()):
+            yield indices[start:stop].tolist()
+
+    def __repr__(self) -> str:
+        samples = len(self._batches.indices)
+        return (
+            f"<BatchPlan: {len(self):,} batches, {samples:,} samples, {self.padding:.1%} padding>"
+        )
+
+    @cached_property
+    def indices(self) -> Array:
+        """Every batch's indices, end to end, as a read-only int64 array."""
+        indices = self._batches.indices.astype(np.int64)
+        indices.flags.writeable = False
+        return indices
+
+    @cached_property
+    def padding(self) -> float:
+        """1 − Σ lengths / Σ (count × longest), over all columns."""
+        padded = self._batches.padded_sizes(self._lengths).sum()
+        real = self._batches.real_sizes(self._lengths).sum()
+        return max(0.0, float(1 - real / padded)) if padded else 0.0
+
+    def repeat_rate(self, other: "BatchPlan") -> float:
+        """Of the pairs of samples that share a batch here, the share that also do in `other`."""
+        if not isinstance(other, BatchPlan):
+            raise TypeError(
+                f"other must be a BatchPlan, like sampler.plan(1), but is a {type(other).__name__}."
+            )
+        if len(other._lengths) != len(self._lengths):
+            raise ValueError(
+                f"This plan is for {len(self._lengths):,} samples and the other for "
+                f"{len(other._lengths):,}. Compare two epochs of the same data."
+            )
+        pairs = _pairs(self._batches.sizes)
+        if not pairs:
+            return 0.0
+        home = np.full(len(self._lengths), -1, np.int32)
+        home[other._batches.indices] = np.repeat(np.arange(len(other)), other._batches.sizes)
+        there = home[self._batches.indices]
+        both = np.repeat(np.arange(len(self)) * len(other), self._batches.sizes) + there
+        return _pairs(np.unique(both[there >= 0], return_counts=True)[1]) / pairs
+
+    def restore(self, results: Any) -> Any:
+        """Put one result for each of `indices` into ascending index order.
+
+        An array or tensor is reordered along its first axis; anything else gives a list.
+        """
+        is_array = isinstance(results, np.ndarray) or hasattr(results, "index_select")
+        results = results if is_array else list(results)
+        if len(results) != len(self.indices):
+            raise ValueError(
+                f"results has {len(results):,} entries, but the plan has {len(self.indices):,} "
+                f"samples in {len(self):,} batches. Pass one result for each sample, in the order "
+                "of the batches: extend a list, or concatenate."
+            )
+        order = np.argsort(self.indices, kind="stable")
+        return results[order] if is_array else [results[place] for place in order.tolist()]
+
+
+def _pairs(sizes: Array) -> int:
+    return int((sizes * (sizes - 1) // 2).sum())

@@ -1,0 +1,58 @@
+"""One pass over a dataset, in workers if asked, keeping a summary of each sample."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from seqbatch._arguments import whole
+from seqbatch._messages import progress
+
+_MOST_IN_CHUNK = 256
+
+
+def count_samples(dataset: Any) -> int:
+    if isinstance(dataset, str | bytes | dict) or not (
+        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    ):
+        raise TypeError(
+            "dataset must have __len__ and __getitem__ for the indices from 0, but is a "
+            f"{type(dataset).__name__}. For data without an index, use BucketStream."
+        )
+    if len(dataset) == 0:
+        raise ValueError("dataset is empty: it has no samples to read.")
+    return len(dataset)
+
+
+class _Chunks:
+    def __init__(self, dataset: Any, summarise: Callable[[Any, int], Any], size: int) -> None:
+        self._dataset, self._summarise, self._size = dataset, summarise, size
+
+    def __len__(self) -> int:
+        return -(-len(self._dataset) // self._size)
+
+    def __getitem__(self, chunk: int) -> list[Any]:
+        indices = range(chunk * self._size, min((chunk + 1) * self._size, len(self._dataset)))
+        return [self._summarise(self._dataset, index) for index in indices]
+
+
+def _unchanged(chunk: Any) -> Any:
+    return chunk
+
+
+def summaries(
+    dataset: Any, summarise: Callable[[Any, int], Any], num_workers: int, label: str
+) -> Iterator[Any]:
+    """`summarise(dataset, index)` for each index in order, with a progress bar."""
+    workers, total = whole("num_workers", num_workers, least=0), count_samples(dataset)
+    size = max(1, min(_MOST_IN_CHUNK, total // (8 * max(workers, 1))))
+    chunks: Any = _Chunks(dataset, summarise, size)
+    source: Any = (chunks[chunk] for chunk in range(len(chunks)))
+    if workers:
+        import torch
+
+        # A generator of its own, or the loader would advance the user's random state.
+        options: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator()}
+        source = torch.utils.data.DataLoader(chunks, None, num_workers=workers, **options)
+    with progress(label, total, unit=" samples") as bar:
+        for chunk in source:
+            yield from chunk
+            bar.update(len(chunk))

@@ -1,0 +1,155 @@
+"""What a sample is made of. Collating, scanning and checking all see samples through this."""
+
+import copy
+import dataclasses
+import numbers
+import sys
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+Path = tuple[Any, ...]
+
+MAX_DEPTH = 32
+
+
+class Kind(Enum):
+    """The values are how messages name each kind."""
+
+    MAPPING = "a mapping"
+    NAMED_TUPLE = "a named tuple"
+    DATACLASS = "a dataclass"
+    TUPLE = "a tuple"
+    SEQUENCE = "an array"
+    NUMBER = "a number"
+    EMPTY = "an empty list"  # fits a sequence of any rank, and a list of objects
+    NONE = "None"
+    OBJECT = "a string or other object"
+
+
+CONTAINERS = (Kind.MAPPING, Kind.NAMED_TUPLE, Kind.DATACLASS, Kind.TUPLE)
+_NUMBERS = (int, float, complex, np.bool_, np.number, numbers.Real)
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def kind_of(value: Any, top: bool = False) -> Kind:
+    """`top` says that `value` is a whole sample, where a list of arrays counts as a tuple."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "biufc":
+            return Kind.OBJECT
+        return Kind.SEQUENCE if value.ndim else Kind.NUMBER
+    if isinstance(value, list):
+        return _kind_of_list(value, top)
+    if is_tensor(value):
+        return Kind.SEQUENCE if value.ndim else Kind.NUMBER
+    if isinstance(value, _NUMBERS):
+        return Kind.OBJECT if isinstance(value, np.timedelta64) else Kind.NUMBER
+    if isinstance(value, tuple):
+        return Kind.NAMED_TUPLE if hasattr(value, "_fields") else Kind.TUPLE
+    if isinstance(value, Mapping):
+        return Kind.MAPPING
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return Kind.DATACLASS
+    return Kind.NONE if value is None else Kind.OBJECT
+
+
+def _kind_of_list(value: list[Any], top: bool) -> Kind:
+    if not value:
+        return Kind.EMPTY
+    if top and _holds_fields(value):
+        return Kind.TUPLE
+    first: Any = value
+    for _ in range(MAX_DEPTH):
+        if not isinstance(first, list | tuple):
+            return Kind.SEQUENCE if kind_of(first) is Kind.NUMBER else Kind.OBJECT
+        first = next((item for item in first if type(item) is not list or item), 0)
+    raise too_deep("a list")
+
+
+def _holds_fields(value: list[Any]) -> bool:
+    """Whether a list is like [features, label] rather than one sequence."""
+    one_of_each = dict(zip(map(type, value), value, strict=True)).values()
+    if all(isinstance(item, list) for item in one_of_each):
+        return False
+    kinds = {kind_of(item) for item in one_of_each}
+    return Kind.SEQUENCE in kinds
+
+
+def children(value: Any, kind: Kind) -> Mapping[Any, Any]:
+    """A container's fields by key, position or attribute."""
+    if kind is Kind.MAPPING:
+        return value  # type: ignore[no-any-return]
+    if kind is Kind.NAMED_TUPLE:
+        return dict(zip(value._fields, value, strict=True))
+    if kind is Kind.DATACLASS:
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(enumerate(value))
+
+
+def rebuild(like: Any, kind: Kind, fields: dict[Any, Any]) -> Any:
+    """A container of the same type as `like`. A mapping that cannot be rebuilt becomes a dict."""
+    if kind is Kind.TUPLE:
+        return tuple(fields.values())
+    if kind is Kind.NAMED_TUPLE:
+        return like._make(fields.values())
+    if kind is Kind.DATACLASS:
+        result = object.__new__(type(like))  # __post_init__ was written for one sample
+        for name, value in fields.items():
+            object.__setattr__(result, name, value)
+        return result
+    return fields if type(like) is dict else _rebuild_mapping(like, fields)
+
+
+def _rebuild_mapping(like: Any, fields: dict[Any, Any]) -> Any:
+    try:
+        if isinstance(like, dict):
+            result = copy.copy(like)
+            for name, value in fields.items():
+                result[name] = value
+        else:
+            result = type(like)(fields)
+        if all(result[name] is value for name, value in fields.items()):
+            return result
+    except Exception:  # any constructor at all may have run
+        pass
+    return fields
+
+
+def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Kind, Any]]:
+    """Every container and field of a sample, parents first."""
+    if len(path) > MAX_DEPTH:
+        raise too_deep(label(path[:3]))
+    kind = kind_of(value, top=not path)
+    yield path, kind, value
+    if kind in CONTAINERS:
+        for name, child in children(value, kind).items():
+            yield from walk(child, (*path, name))
+
+
+def too_deep(what: str) -> ValueError:
+    return ValueError(
+        f"{what} is nested more than {MAX_DEPTH} levels deep, or contains itself. Return flatter "
+        "samples, or give the field the rule `list`."
+    )
+
+
+def field_name(path: Path) -> Any:
+    """How `fields` and `key` spell a path: a position, a key, or their dotted join."""
+    return path[0] if len(path) == 1 else ".".join(map(str, path))
+
+
+def label(path: Path) -> str:
+    return f"field {field_name(path)!r}" if path else "the sample"
+
+
+def spellings(name: Any, position: int, count: int, kind: Kind) -> tuple[str, ...]:
+    """The ways to name one of a container's `count` fields."""
+    if kind in (Kind.TUPLE, Kind.NAMED_TUPLE):
+        return str(name), str(position), str(position - count)
+    return (str(name),)

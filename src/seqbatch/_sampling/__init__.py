@@ -1,0 +1,1 @@
+"""Samplers: the state, ranks and resuming around the pure planner."""

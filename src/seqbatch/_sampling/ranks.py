@@ -1,0 +1,42 @@
+"""Find out which process this is, and who shards the batches."""
+
+import sys
+from dataclasses import dataclass
+
+import torch.distributed as distributed
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    world_size: int
+    source: str
+    deals_for_all: bool = False  # yield every rank's batches in turn, for accelerate to shard
+
+
+def find_placement(rank: int | None, world_size: int | None) -> Placement:
+    """In order: the arguments, no process group, a live Accelerator, the process group."""
+    if rank is not None and world_size is not None:
+        return Placement(rank, world_size, "the arguments")
+    if not (distributed.is_available() and distributed.is_initialized()):
+        if rank is None and world_size is None:
+            return Placement(0, 1, "no process group")
+        raise ValueError(
+            f"rank is {rank} and world_size is {world_size}, and there is no process group to "
+            "supply the missing one. Pass both, or call torch.distributed.init_process_group."
+        )
+    found_rank, found_size = distributed.get_rank(), distributed.get_world_size()
+    if world_size not in (None, found_size) or rank not in (None, found_rank):
+        raise ValueError(
+            f"rank={rank} and world_size={world_size} do not match the process group, where this "
+            f"is rank {found_rank} of {found_size}. Pass both to override it, or neither."
+        )
+    if accelerator_is_live():
+        return Placement(found_rank, found_size, "accelerate, which shards", deals_for_all=True)
+    return Placement(found_rank, found_size, "the process group")
+
+
+def accelerator_is_live() -> bool:
+    # Every Accelerator shares this dict, which is empty until the first one is built.
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    return bool(getattr(state, "_shared_state", None))

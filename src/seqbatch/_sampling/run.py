@@ -1,0 +1,51 @@
+"""One pass over an epoch, from its start or from a saved position."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from seqbatch._plan.lengths import Array
+from seqbatch._plan.schedule import Epoch, Schedule
+from seqbatch._sampling.state import Position, write_mask
+
+
+@dataclass(frozen=True)
+class Run:
+    number: int
+    epoch: Epoch
+    start: int  # the step at which this pass begins
+    before: Array | None  # the samples that `epoch` leaves out as done already
+    samples: int
+
+    @cached_property
+    def before_text(self) -> str:
+        return write_mask(self.before)
+
+    def position_at(self, step: int) -> Position:
+        if step >= len(self.epoch):
+            return Position(self.number, finished=True)
+        return Position(self.number, step, self.before, self.done_at(step))
+
+    def done_at(self, step: int) -> Array | None:
+        if step == 0:
+            return self.before
+        done = np.zeros(self.samples, bool) if self.before is None else self.before.copy()
+        done[self.epoch.samples_before(step)] = True
+        return done
+
+
+def run_from(schedule: Schedule, position: Position, samples: int) -> Run:
+    """Continue the saved plan if it can be made again; else plan the samples not yet seen.
+
+    Whether it can is decided by the samples alone, so no change of world size, options or planner
+    goes unnoticed.
+    """
+    done: Array | None = np.ones(samples, bool)
+    if not position.finished:
+        epoch = schedule.epoch(position.epoch, position.before)
+        run = Run(position.epoch, epoch, position.steps, position.before, samples)
+        done, again = position.done, run.done_at(position.steps)
+        if done is None or (again is not None and np.array_equal(again, done)):
+            return run
+    return Run(position.epoch, schedule.epoch(position.epoch, done), 0, done, samples)

@@ -1,0 +1,117 @@
+"""The two batch samplers. Each is a way to draw batches, on the shared epoch machinery."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from seqbatch._arguments import positive
+from seqbatch._plan.bins import BinBatcher
+from seqbatch._plan.buckets import BucketBatcher
+from seqbatch._plan.lengths import as_lengths
+from seqbatch._plan.options import make_options
+from seqbatch._plan.planning import MaxTokens, Oversize
+from seqbatch._sampling.epochs import EpochSampler
+from seqbatch._scan.measure import Key
+from seqbatch._scan.scan import scan_lengths
+
+
+class BucketSampler(EpochSampler):
+    """A `batch_sampler` whose batches hold samples of similar length, fresh in each epoch.
+
+    Args:
+        lengths: shape (N,), or (N, k) for pairs; integers or floats.
+        batch_size: the most samples in a batch.
+        max_tokens: the most that count × longest may be; for pairs, one cap or one per column.
+        bucket_size: the mean number of samples in a bucket, from `batch_size` (a full sort) to N
+            (plain shuffling). The default gives about √(batches) buckets.
+        num_buckets: the same dial, as a number of buckets.
+        boundaries: instead, hard inclusive upper lengths, with an open last bucket.
+        shuffle: False gives one sorted order, longest first, for evaluation.
+        seed: with the epoch, it decides the order. Use the same on every rank.
+        drop_last: leave out N mod (batch_size × world size) random samples in each epoch.
+        oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a "skip".
+        rank, world_size: by default those of `torch.distributed`. `world_size=1` never shards.
+
+    >>> sampler = BucketSampler([2, 2, 2, 2, 8, 8], max_tokens=8, shuffle=False)
+    >>> len(sampler), list(sampler)
+    (3, [[4], [5], [0, 1, 2, 3]])
+    """
+
+    def __init__(
+        self,
+        lengths: Any,
+        batch_size: int | None = None,
+        *,
+        max_tokens: MaxTokens = None,
+        bucket_size: int | None = None,
+        num_buckets: int | None = None,
+        boundaries: Sequence[float] | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        oversize: Oversize = "error",
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        lengths = as_lengths(lengths)
+        options = make_options(
+            batch_size,
+            max_tokens=max_tokens,
+            bucket_size=bucket_size,
+            num_buckets=num_buckets,
+            boundaries=boundaries,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            oversize=oversize,
+        )
+        super().__init__(BucketBatcher(lengths, options), options, rank, world_size)
+
+    @classmethod
+    def from_dataset(
+        cls,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        key: Key = None,
+        axis: int = 0,
+        cache: str | os.PathLike[str] | None = None,
+        num_workers: int = 0,
+        **options: Any,
+    ) -> "BucketSampler":
+        """Measure `dataset` with `scan_lengths`, then build the sampler with `options`.
+
+        >>> len(BucketSampler.from_dataset([[1, 2, 3], [4], [5, 6]], batch_size=2))
+        2
+        """
+        # A mistake in the options should not wait for the end of a long scan.
+        own = {name: value for name, value in options.items() if name not in ("rank", "world_size")}
+        make_options(batch_size, **own)
+        lengths = scan_lengths(dataset, key=key, axis=axis, cache=cache, num_workers=num_workers)
+        return cls(lengths, batch_size, **options)
+
+
+class BinPackSampler(EpochSampler):
+    """A `batch_sampler` that fills each batch until the *sum* of its lengths nears `max_tokens`.
+
+    It is for collators that do not pad, such as `seqbatch.hf.FlatCollator`. The other arguments,
+    and epochs, ranks and resuming, are as in `BucketSampler`.
+
+    >>> sorted(sorted(batch) for batch in BinPackSampler([7, 3, 6, 4], max_tokens=10))
+    [[0, 1], [2, 3]]
+    """
+
+    def __init__(
+        self,
+        lengths: Any,
+        *,
+        max_tokens: float,
+        shuffle: bool = True,
+        seed: int = 0,
+        oversize: Oversize = "error",
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        budget = positive("max_tokens", max_tokens)
+        options = make_options(max_tokens=budget, shuffle=shuffle, seed=seed, oversize=oversize)
+        super().__init__(BinBatcher(as_lengths(lengths), options), options, rank, world_size)

@@ -1,0 +1,1 @@
+"""Finding the length of every sample in a dataset."""

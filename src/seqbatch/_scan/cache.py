@@ -1,0 +1,78 @@
+"""A file of lengths, used only while it still matches the dataset. See docs/formats.md."""
+
+import json
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqbatch._atomic import atomic_write
+from seqbatch._messages import printable, warn
+from seqbatch._plan.lengths import Array
+from seqbatch._scan.fingerprint import fingerprint
+from seqbatch._scan.measure import Measurer
+
+FORMAT_VERSION = 1
+_PROBES = 8  # samples that are measured again each time the cache is used
+
+
+def cached_lengths(
+    path: Path, dataset: Any, measurer: Measurer, scan: Callable[[], Array]
+) -> Array:
+    if path.is_dir():
+        raise ValueError(
+            f"cache must be a file, but {printable(path)} is a folder. Name a file in it."
+        )
+    before = fingerprint(dataset, measurer)
+    if path.exists():
+        found = _load(path, before)
+        if not isinstance(found, str):
+            found = _probe(found, dataset, measurer)
+        if not isinstance(found, str):
+            return found
+        warn(f"The length cache {printable(path)} is {found}. Rebuilding it.")
+    lengths = scan()
+    # What reading changes, such as a counter or an open file, says nothing about the data.
+    after = fingerprint(dataset, measurer)
+    steady = {name: digest for name, digest in before.items() if after.get(name) == digest}
+    header = json.dumps({"format_version": FORMAT_VERSION, "fingerprint": steady})
+    try:
+        with atomic_write(path) as file:
+            np.savez(file, header=np.array(header), lengths=lengths)
+    except OSError as error:
+        warn(f"The length cache {printable(path)} cannot be written ({error.strerror}).")
+    return lengths
+
+
+def _load(path: Path, current: dict[str, str]) -> Array | str:
+    """The lengths, or why they cannot be used."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            header = json.loads(str(_member(archive, "header")))
+            if header["format_version"] != FORMAT_VERSION:
+                return f"in format {header['format_version']}, which this seqbatch cannot read"
+            for name, digest in header["fingerprint"].items():
+                if current.get(name) != digest:
+                    return f"stale: {printable(name)} has changed"
+            return _member(archive, "lengths")
+    except Exception:  # zipfile, json and NumPy each have their own ways to fail
+        return "damaged"
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(f"{name}.npy") as file:
+        array: Array = np.lib.format.read_array(file, allow_pickle=False)
+        file.read()  # the checksum is verified at the end
+    return array
+
+
+def _probe(lengths: Array, dataset: Any, measurer: Measurer) -> Array | str:
+    if lengths.shape[:1] != (len(dataset),) or lengths.dtype.kind not in "iuf":
+        return "damaged"
+    probes = min(_PROBES, max(2, len(lengths) // 8))
+    for index in np.unique(np.linspace(0, len(lengths) - 1, probes).astype(int)).tolist():
+        if not np.array_equal(measurer(dataset[index], f"sample {index}"), lengths[index]):
+            return f"stale: sample {index} has another length now"
+    return lengths
