@@ -1,0 +1,1 @@
+"""Finding the samples that would break or spoil a batch."""

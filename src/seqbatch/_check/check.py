@@ -1,0 +1,179 @@
+"""`check_dataset`: read everything once, then compare each sample with the majority."""
+
+import os
+from bisect import bisect_right
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from seqbatch._check.arrays import Verdict, judge_arrays
+from seqbatch._check.observe import Field, observe
+from seqbatch._check.report import Problem, Report
+from seqbatch._messages import listing
+from seqbatch._plan.lengths import Array
+from seqbatch._samples.reading import count_samples, summaries
+from seqbatch._samples.structure import CONTAINERS, Kind, Path, field_name
+from seqbatch._scan.shortcuts import wraps
+
+_NUMERIC = (Kind.SEQUENCE, Kind.NUMBER)
+
+
+def check_dataset(dataset: Any, *, num_workers: int = 0) -> Report:
+    """List, by index, every sample that raises or would break or spoil a batch.
+
+    The report has `ok`, `problems` (each with `field`, `indices` and `message`), `lengths` and
+    `collator()`, and prints as a summary.
+
+    >>> report = check_dataset([np.ones((5, 2)), np.ones((7, 2)), np.ones(4)])
+    >>> report.ok, report.problems[0].indices
+    (False, [2])
+    """
+    total = count_samples(dataset)
+    fields: dict[Path, Field] = defaultdict(Field)
+    failures: dict[str, tuple[str, list[int]]] = {}
+    for index, seen in enumerate(summaries(dataset, observe, num_workers, "Checking")):
+        if isinstance(seen, tuple):
+            failures.setdefault(seen[0], (seen[1], []))[1].append(index)
+        else:
+            for path, form in seen:
+                fields[path].add(form, index)
+    judge = _Judge(fields, total)
+    for name, (text, indices) in failures.items():
+        message = f"raises {name}, such as: {text}. Repair or remove these samples."
+        judge.problems.append(Problem(None, indices, message))
+    skip_none = judge.run()
+    named = {index for problem in judge.problems for index in problem.indices}
+    files = {index: path for index in named if (path := _file(dataset, index)) is not None}
+    return Report(
+        judge.problems, judge.lengths(), total, judge.about, judge.rules, skip_none, files
+    )
+
+
+class _Judge:
+    def __init__(self, fields: dict[Path, Field], total: int) -> None:
+        self._fields, self._total = fields, total
+        self._children: dict[Path, list[Path]] = defaultdict(list)
+        for path in filter(None, fields):
+            self._children[path[:-1]].append(path)
+        self._verdicts: list[Verdict] = []
+        self.problems: list[Problem] = []
+        self.about: dict[Any, str] = {}
+        self.rules: dict[Any, Any] = {}
+
+    def run(self) -> bool:
+        """Judge every field. Returns whether some samples are None."""
+        whole = self._fields[()]
+        absent = whole.where(lambda seen: seen.kind is Kind.NONE).indices()
+        self._report(
+            (), absent, "is None. The collator below leaves these out with skip_none=True."
+        )
+        self._field((), whole.where(lambda seen: seen.kind is not Kind.NONE))
+        return bool(len(absent))
+
+    def _report(self, path: Path, indices: Array, message: str) -> None:
+        if len(indices):
+            self.problems.append(Problem(_name(path), indices.tolist(), message))
+
+    def _field(self, path: Path, field: Field) -> None:
+        self._report(
+            path,
+            field.where(lambda seen: seen.fault == "uneven").indices(),
+            "is a list whose parts differ in shape or are not all numbers. Make it one array, or "
+            "give the field the rule `list`.",
+        )
+        field = field.where(lambda seen: seen.fault != "uneven")
+        if not field.forms:
+            return
+        kinds = [kind for kind in field.tally(lambda seen: seen.kind) if kind is not Kind.EMPTY]
+        # None stands in for a missing value, however many there are.
+        usual = next(
+            (kind for kind in kinds if kind is not Kind.NONE), kinds[0] if kinds else Kind.EMPTY
+        )
+        alike = _fitting(usual)
+        odd = field.where(lambda seen: seen.kind not in alike)
+        self._report(
+            path,
+            odd.indices(),
+            f"is {listing(odd.tally(lambda seen: seen.kind.value))}, where other samples have "
+            f"{usual.value}. Return the same kind of value from every sample.",
+        )
+        field = field.where(lambda seen: seen.kind in alike)
+        if usual in CONTAINERS:
+            self._container(path, field)
+        elif usual in _NUMERIC:
+            self._numeric(path, field)
+        else:
+            self.about[_name(path)] = f"{usual.value}, kept in a list"
+
+    def _container(self, path: Path, field: Field) -> None:
+        members = field.indices()
+        allowed = np.zeros(self._total, bool)
+        allowed[members] = True
+        for inner in self._children[path]:
+            child = self._fields[inner].within(allowed)
+            present = child.indices()
+            if 2 * len(present) < len(members):
+                self._report(
+                    inner, present, "is extra: most samples lack it. Remove it from these."
+                )
+                continue
+            missing = np.setdiff1d(members, present, assume_unique=True)
+            self._report(
+                inner, missing, "is missing, though most samples have it. Add it to these."
+            )
+            self._field(inner, child)
+
+    def _numeric(self, path: Path, field: Field) -> None:
+        arrays = field.where(lambda seen: seen.kind in _NUMERIC)
+        verdict = judge_arrays(arrays, has_blanks=len(arrays.forms) < len(field.forms))
+        for found, message in verdict.findings:
+            self._report(path, found.indices(), message)
+        self._report(
+            path,
+            field.where(lambda seen: seen.kind is Kind.EMPTY or 0 in seen.shape).indices(),
+            "is empty. It collates, but pack and attention cannot take it. Remove these samples "
+            "unless you mean to keep them.",
+        )
+        self._verdicts.append(verdict)
+        self.about[_name(path)] = verdict.about
+        if verdict.rule is not None:
+            self.rules[_name(path)] = verdict.rule
+
+    def lengths(self) -> Array | None:
+        sequences = [v for v in self._verdicts if v.regular.usual(lambda seen: seen.shape)]
+        if not sequences:
+            return None
+        verdict = next((found for found in sequences if found.varying), sequences[0])
+        axes = verdict.varying or (0,)
+        lengths = np.zeros((self._total, len(axes)), np.int64)
+        for seen, indices in verdict.regular.forms.items():
+            lengths[indices] = [abs(seen.shape[at]) for at in axes]
+        return lengths[:, 0] if len(axes) == 1 else lengths
+
+
+def _name(path: Path) -> Any:
+    return field_name(path) if path else None
+
+
+def _fitting(usual: Kind) -> tuple[Kind, ...]:
+    if usual in _NUMERIC:  # a number among arrays is reported as a difference in rank
+        return (*_NUMERIC, Kind.EMPTY) if usual is Kind.SEQUENCE else _NUMERIC
+    return (usual,) if usual in CONTAINERS else (Kind.OBJECT, Kind.NONE, Kind.EMPTY)
+
+
+def _file(dataset: Any, index: int) -> str | None:
+    """The file behind a sample, from `.paths`, or `.samples` as in torchvision's folders."""
+    if wraps(dataset, "Subset"):
+        return _file(dataset.dataset, int(dataset.indices[index]) % len(dataset.dataset))
+    if wraps(dataset, "ConcatDataset"):
+        part = bisect_right(dataset.cumulative_sizes, index)
+        return _file(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+    for name in ("paths", "samples"):
+        entries = getattr(dataset, name, None)
+        if isinstance(entries, list | tuple | np.ndarray) and len(entries) == len(dataset):
+            entry = entries[index]
+            entry = entry[0] if isinstance(entry, tuple) and entry else entry
+            if isinstance(entry, str | os.PathLike):
+                return str(entry)
+    return None

@@ -1,0 +1,76 @@
+"""The result of `check_dataset`, and how it reads in a terminal or a notebook."""
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+from seqbatch._collate.collator import PadCollator, Rule
+from seqbatch._messages import counted, listing, printable
+from seqbatch._plan.lengths import Array
+
+
+@dataclass(frozen=True)
+class Problem:
+    field: Any  # as PadCollator's `fields` names it; None for the whole sample
+    indices: list[int]
+    message: str
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    problems: list[Problem]
+    lengths: Array | None  # of the first field that varies; 0 where a sample has none
+    _samples: int
+    _fields: dict[Any, str]
+    _rules: dict[Any, Rule]
+    _skip_none: bool
+    _files: dict[int, str]
+
+    @property
+    def ok(self) -> bool:
+        """True if there are no problems, repairable or not."""
+        return not self.problems
+
+    def collator(self) -> PadCollator:
+        """A collator with the rules that this data calls for."""
+        return PadCollator(self._rules.get(None, self._rules), skip_none=self._skip_none)
+
+    def __repr__(self) -> str:
+        names = {name: _title(name) for name in self._fields}
+        width = max(map(len, names.values()), default=0)
+        lines = [f"Checked {counted(self._samples, 'sample')}.", ""]
+        lines += [f"  {names[name]:<{width}}  {about}" for name, about in self._fields.items()]
+        lines += [
+            "",
+            f"{counted(len(self.problems), 'problem')}:" if self.problems else "No problems.",
+        ]
+        for number, problem in enumerate(self.problems, 1):
+            lines += ["", f"{number}. {_title(problem.field)}: {printable(problem.message)}"]
+            lines += [
+                f"   {counted(len(problem.indices), 'sample')}: {listing(problem.indices, 10)}"
+            ]
+            if files := self._files_of(problem):
+                lines += [f"   files: {listing(files)}"]
+        return "\n".join([*lines, "", f"collate_fn={printable(self.collator())}"])
+
+    def _files_of(self, problem: Problem) -> list[str]:
+        return [self._files[index] for index in problem.indices if index in self._files]
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+    def _as_json(self) -> dict[str, Any]:
+        return {
+            "format_version": 1,
+            "samples": self._samples,
+            "ok": self.ok,
+            "fields": {
+                "" if name is None else str(name): text for name, text in self._fields.items()
+            },
+            "problems": [{**vars(p), "files": self._files_of(p)} for p in self.problems],
+            "collator": repr(self.collator()),
+        }
+
+
+def _title(field: Any) -> str:
+    return "the sample" if field is None else f"field {printable(repr(field))}"

@@ -1,0 +1,1 @@
+"""Running recurrent modules, pooling and losses over padded batches."""

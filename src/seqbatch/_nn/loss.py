@@ -1,0 +1,112 @@
+"""A loss over the real steps alone."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from seqbatch._collate.padded import Padded
+
+# These broadcast, and never take class indices.
+_ELEMENTWISE_MODULES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss)
+_ELEMENTWISE = (
+    functional.mse_loss,
+    functional.l1_loss,
+    functional.smooth_l1_loss,
+    functional.huber_loss,
+    functional.poisson_nll_loss,
+)
+
+
+def masked_loss(
+    loss_fn: Callable[[Tensor, Tensor], Tensor],
+    prediction: Padded | Tensor,
+    target: Padded | Tensor,
+) -> Tensor:
+    """`loss_fn(prediction[mask], target[mask])`, where at least one of the two is a `Padded`.
+
+    A trailing axis of 1 is squeezed to match, and nothing is broadcast. Without any real step, the
+    result is a zero that `backward` accepts.
+
+    >>> target = Padded.from_lengths(torch.tensor([[1.0, 3.0], [2.0, 99.0]]), [2, 1])
+    >>> masked_loss(functional.l1_loss, torch.zeros(2, 2), target)
+    tensor(2.)
+    """
+    leader = prediction if isinstance(prediction, Padded) else target
+    if not isinstance(leader, Padded):
+        raise TypeError(
+            "masked_loss needs a mask, but neither prediction nor target is a Padded. Pass the "
+            "batch from PadCollator, not its .data."
+        )
+    if isinstance(target, Padded) and target.mask is not leader.mask:
+        _check_same_mask(leader, target)
+    predicted, wanted = _real(prediction, leader, "prediction"), _real(target, leader, "target")
+    predicted, wanted = _matched(predicted, wanted, loss_fn)
+    return loss_fn(predicted, wanted) if len(predicted) else predicted.sum()
+
+
+def _compact(padded: Padded) -> Tensor:
+    return padded.mask.flatten(1) if padded.lengths.ndim == 1 else padded.mask.squeeze()
+
+
+def _check_same_mask(prediction: Padded, target: Padded) -> None:
+    one, other = _compact(prediction), _compact(target)
+    if one.shape != other.shape:
+        detail = f"their shapes are {tuple(prediction.mask.shape)} and {tuple(target.mask.shape)}"
+    elif not torch.equal(one, other):
+        row = int((one != other).nonzero()[0, 0]) if len(prediction.data) > 1 else 0
+        lengths = prediction.lengths[row].tolist(), target.lengths[row].tolist()
+        detail = f"in row {row} their lengths are {lengths[0]} and {lengths[1]}"
+    else:
+        return
+    raise ValueError(
+        f"prediction and target must have the same mask, but {detail}. They need equal lengths, "
+        "padded on the same side to the same width."
+    )
+
+
+def _real(value: Padded | Tensor, leader: Padded, name: str) -> Tensor:
+    """The real steps as (n, ...). Axes that the mask skips, such as channels, follow n."""
+    data, mask = (value.data, value.mask) if isinstance(value, Padded) else (value, leader.mask)
+    kept = [at for at in range(mask.ndim) if at in (0, mask.ndim - 1) or mask.shape[at] != 1]
+    if leader.lengths.ndim == 2 and len(kept) <= leader.lengths.shape[1]:
+        # A length axis of width 1 looks like a skipped one; take the last such.
+        spare = [at for at in range(mask.ndim) if at not in kept]
+        kept = sorted(kept + spare[len(kept) - 1 - leader.lengths.shape[1] :])
+    shape = tuple(mask.shape[at] for at in kept)
+    moved = data.movedim(kept, list(range(len(kept)))) if data.ndim >= mask.ndim else data
+    if moved.shape[: len(shape)] != shape:
+        raise ValueError(
+            f"{name} has shape {tuple(data.shape)}, which does not fit the mask's "
+            f"{tuple(mask.shape)}. It must be batch first, with time on the same axis."
+        )
+    places = mask.flatten().nonzero()[:, 0]
+    return moved.flatten(0, len(shape) - 1).index_select(0, places)
+
+
+def _matched(predicted: Tensor, wanted: Tensor, loss_fn: object) -> tuple[Tensor, Tensor]:
+    if predicted.shape == wanted.shape:
+        return predicted, wanted
+    function = getattr(loss_fn, "func", loss_fn)  # through functools.partial
+    elementwise = function in _ELEMENTWISE or isinstance(function, _ELEMENTWISE_MODULES)
+    may_be_classes = not elementwise and not wanted.is_floating_point()
+    labels = predicted.shape[:1] + predicted.shape[2:]
+    if predicted.shape == (*wanted.shape, 1) and not (may_be_classes and _takes_classes(function)):
+        return predicted[..., 0], wanted
+    if wanted.shape == (*predicted.shape, 1) or (may_be_classes and wanted.shape == (*labels, 1)):
+        return predicted, wanted[..., 0]
+    if may_be_classes and wanted.shape == labels:
+        return predicted, wanted
+    raise ValueError(
+        f"Each step of prediction has shape {tuple(predicted.shape[1:])} and of target "
+        f"{tuple(wanted.shape[1:])}, and masked_loss does not broadcast. Make them equal, or pass "
+        "integer class indices as the target of a classification loss."
+    )
+
+
+def _takes_classes(function: object) -> bool:
+    modules = (nn.CrossEntropyLoss, nn.NLLLoss)
+    return function in (functional.cross_entropy, functional.nll_loss) or isinstance(
+        function, modules
+    )
