@@ -1,0 +1,1 @@
+"""From audio files to MFCC features. Only `dataset` imports torch."""

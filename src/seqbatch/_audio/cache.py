@@ -1,0 +1,82 @@
+"""A folder of computed features, keyed on the file and the options. See docs/formats.md."""
+
+import hashlib
+import os
+import struct
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from seqbatch._atomic import atomic_write
+from seqbatch._audio.clips import Clip
+from seqbatch._messages import printable, warn
+from seqbatch._plan.lengths import Array
+
+FORMAT_VERSION = 1
+_HEADER = struct.Struct("<8sIIQII")  # mark, version, bytes in a number, frames, columns, CRC-32
+_MARK = b"seqbatch"
+
+
+class FeatureCache:
+    def __init__(self, folder: Path, settings: str) -> None:
+        if folder.exists() and not folder.is_dir():
+            raise ValueError(f"cache must be a folder, but {printable(folder)} is a file.")
+        self._folder, self._settings = folder.absolute(), settings
+
+    def get(self, clip: Clip, compute: Callable[[Clip], Array]) -> Array:
+        try:
+            status = os.stat(clip.path)
+        except OSError:
+            return compute(clip)  # which says what is wrong with the file
+        path = self._folder / entry_name(clip, status.st_size, status.st_mtime_ns, self._settings)
+        try:
+            features = decode(path.read_bytes())
+            if features is not None:
+                return features
+            warn(f"The cached features of {printable(clip.path)} are damaged. Rebuilding them.")
+        except OSError:
+            pass  # not cached yet
+        features = compute(clip)
+        try:
+            with atomic_write(path) as file:
+                file.write(encode(features))
+        except OSError as error:
+            warn(
+                f"The feature cache {printable(self._folder)} cannot be written ({error.strerror})."
+            )
+        return features
+
+
+def entry_name(clip: Clip, size: int, modified: int, settings: str) -> str:
+    key = (
+        os.path.abspath(clip.path),
+        size,
+        modified,
+        clip.start,
+        clip.size,
+        clip.channels,
+        settings,
+    )
+    digest = hashlib.sha256(ascii(key).encode()).hexdigest()
+    return f"{digest[:2]}/{digest[2:40]}.v{FORMAT_VERSION}"
+
+
+def encode(features: Array) -> bytes:
+    body = features.astype(f"<f{features.itemsize}", copy=False).tobytes()
+    return (
+        _HEADER.pack(_MARK, FORMAT_VERSION, features.itemsize, *features.shape, zlib.crc32(body))
+        + body
+    )
+
+
+def decode(data: bytes) -> Array | None:
+    if len(data) < _HEADER.size:
+        return None
+    mark, version, size, frames, columns, checksum = _HEADER.unpack_from(data)
+    body = memoryview(data)[_HEADER.size :]
+    sound = (mark, version, checksum) == (_MARK, FORMAT_VERSION, zlib.crc32(body))
+    if not sound or size not in (4, 8) or len(body) != size * frames * columns:
+        return None
+    return np.frombuffer(body, f"<f{size}").reshape(frames, columns).astype(f"=f{size}")

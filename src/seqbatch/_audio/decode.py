@@ -1,0 +1,153 @@
+"""A file's true length, and its samples. Faults are `AudioFault`s, for the caller to name."""
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import soundfile
+
+from seqbatch._audio.headers import Header, mp3_has_length_tag, plain_wav_header
+from seqbatch._plan.lengths import Array
+
+MAX_SECONDS = 6 * 3600  # of one clip; a segment of a longer file is fine
+_BLOCK = 2**16
+_UNKNOWN = 2**62
+_STREAMED = range(0x7FFF0000, 2**32)  # sizes that a writer leaves when it cannot seek back
+# libsndfile shortens a truncated file in silence, but for these lines of its log.
+_SHORT = re.compile(r"^ *(?:data|SSND|riff|Riff size|Data Size) *: (\d+) \(should be (\d+)\)", re.M)
+
+
+class AudioFault(Exception):
+    """What is wrong with a file, in words that follow its name."""
+
+
+class _Forward(soundfile.SoundFile):  # type: ignore[misc]
+    """soundfile seeks after every read, which fails where the length is unknown."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+class _Overstated(io.RawIOBase):
+    """A file that claims to be far longer than it is.
+
+    libsndfile guesses an untagged MP3's length from its size and first frame, and never reads past
+    the guess, which for a variable bit rate can be a fraction of the audio.
+    """
+
+    def __init__(self, path: str) -> None:
+        with open(path, "rb") as file:
+            self._data = file.read()
+        self._size, self._place = 64 * len(self._data), 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._place = offset + (0, self._place, self._size)[whence]
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._data[self._place : self._place + len(buffer)]
+        if self._place >= self._size - 128:  # the decoder looks for an ID3v1 tag here
+            chunk = bytes(min(len(buffer), self._size - self._place))
+        buffer[: len(chunk)] = chunk
+        self._place += len(chunk)
+        return len(chunk)
+
+
+@contextmanager
+def _faults() -> Iterator[None]:
+    try:
+        yield
+    except soundfile.LibsndfileError as error:
+        reason = error.error_string.strip().rstrip(".") or "it may be truncated"
+        raise AudioFault(f"cannot be decoded ({reason})") from None
+    except OSError as error:
+        raise AudioFault(f"cannot be opened ({error.strerror})") from None
+    except (TypeError, ValueError) as error:  # soundfile's own, as for a headerless .raw
+        raise AudioFault(f"cannot be decoded ({error})") from None
+
+
+def _open(path: str) -> tuple[Any, bool]:
+    """The file, and whether its length is known."""
+    file = _Forward(path if path.isascii() else _native(path))
+    if file.format == "MP3" and not mp3_has_length_tag(path):
+        file.close()
+        return _Forward(_Overstated(path)), False
+    return file, file.frames < _UNKNOWN
+
+
+def _native(path: str) -> str | bytes:
+    return path if os.name == "nt" else os.fsencode(path)  # a name need not be valid UTF-8
+
+
+def read_header(path: str) -> Header:
+    try:
+        header = plain_wav_header(path)
+    except (OSError, ValueError) as error:
+        raise AudioFault(f"cannot be opened ({getattr(error, 'strerror', error)})") from None
+    header = header or _libsndfile_header(path)
+    if not header.samples:
+        raise AudioFault("is empty: it has no samples")
+    return header
+
+
+def _libsndfile_header(path: str) -> Header:
+    with _faults():
+        if not os.path.getsize(path):
+            raise AudioFault("is empty: it has no bytes")
+        file, known = _open(path)
+        with file:
+            log = file.extra_info
+            sizes = [(int(said), int(held)) for said, held in _SHORT.findall(log)]
+            short = any(said > held + 1 and said not in _STREAMED for said, held in sizes)
+            if short or "lacks an end-of-stream bit" in log:
+                raise AudioFault("is truncated: it is shorter than its header says")
+            limit = (MAX_SECONDS + 1) * file.samplerate
+            samples = file.frames if known else _skip(file, limit)
+            return Header(samples, file.samplerate, file.channels)
+
+
+def _skip(file: Any, most: int) -> int:
+    """Decode and discard up to `most` samples; return how many there were."""
+    block, count = np.empty((_BLOCK, file.channels), np.float32), 0
+    while count < most and (read := len(file.read(min(_BLOCK, most - count), out=block))):
+        count += read
+    return count
+
+
+def read_samples(path: str, header: Header, start: int, count: int) -> Array:
+    """(count, channels) unclipped floats, full scale being 1."""
+    with _faults():
+        now = plain_wav_header(path) if header.pcm16_at is not None else None
+        if now == header:
+            with open(path, "rb", buffering=0) as raw:
+                raw.seek((header.pcm16_at or 0) + 2 * start * header.channels)
+                values = np.fromfile(raw, "<i2", count * header.channels)
+            signal: Array = (values * np.float32(2**-15)).reshape(-1, header.channels)
+        else:
+            signal = _decode(path, header, start, count)
+    if len(signal) != count:
+        raise AudioFault(
+            f"is truncated: it ends after {start + len(signal):,} samples, but its header says "
+            f"{header.samples:,}"
+        )
+    return signal
+
+
+def _decode(path: str, header: Header, start: int, count: int) -> Array:
+    file, known = _open(path)
+    with file:
+        if file.samplerate != header.rate or (known and file.frames != header.samples):
+            raise AudioFault(
+                f"has changed since its header was read: it had {header.samples:,} samples at "
+                f"{header.rate} Hz, and has {file.frames:,} at {file.samplerate} Hz"
+            )
+        if start and known and file.format != "MP3":
+            file.seek(start)
+        else:
+            _skip(file, start)  # seeking in an MP3 is not exact
+        signal: Array = file.read(count, dtype="float64", always_2d=True)
+    return signal

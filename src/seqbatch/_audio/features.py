@@ -1,0 +1,131 @@
+"""MFCCs that match python_speech_features', from strided frames in blocks that fit the cache."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import scipy.fft
+from python_speech_features import get_filterbanks
+
+from seqbatch._arguments import positive
+from seqbatch._audio.clips import average_channels
+from seqbatch._audio.options import Options, framing, make_options
+from seqbatch._plan.lengths import Array
+
+_BLOCK = 2**15  # numbers in one block of frames
+_MAX_CHANNELS = 64
+_DESCRIBED = ("numcep", "nfilt", "lowfreq", "highfreq", "preemph", "ceplifter", "appendEnergy")
+_FLOOR = np.finfo(np.float64).eps  # stands in for an energy of zero
+
+
+def mfcc(
+    signal: Any, samplerate: float = 16000, *, dtype: Any = np.float32, **options: Any
+) -> Array:
+    """The (frames, numcep) features of an (n,) or (n, channels) signal.
+
+    The options are python_speech_features': `winlen`, `winstep`, `numcep`, `nfilt`, `nfft`,
+    `lowfreq`, `highfreq`, `preemph`, `ceplifter`, `appendEnergy` and `winfunc`. Channels are
+    averaged, integers are not rescaled, and `nfft` grows to hold the window.
+
+    >>> mfcc(np.sin(np.arange(16000.0))).shape
+    (99, 13)
+    """
+    checked = make_options({**options, "dtype": dtype})
+    return Extractor(checked, positive("samplerate", samplerate))(_mono(signal))
+
+
+def _mono(signal: Any) -> Array:
+    array = np.asarray(signal.detach().cpu() if hasattr(signal, "detach") else signal)
+    if array.dtype.kind not in "iuf" or array.ndim not in (1, 2) or not array.size:
+        raise ValueError(
+            "signal must be a real array of shape (n,) or (n, channels) that is not empty, but has "
+            f"shape {array.shape} and dtype {array.dtype}."
+        )
+    if array.ndim == 1:
+        return array
+    if array.shape[1] > min(_MAX_CHANNELS, max(len(array), 2)):
+        raise ValueError(
+            f"signal has shape {array.shape}, which looks like (channels, n). Pass its transpose, "
+            "signal.T."
+        )
+    return average_channels(array)
+
+
+@lru_cache(maxsize=32)
+def _filters(
+    nfilt: int, nfft: int, rate: float, low: float, high: float | None, dtype: Any
+) -> Array:
+    """Squared real and imaginary parts times this give the filters' energies, then the total."""
+    bank = np.vstack([get_filterbanks(nfilt, nfft, rate, low, high), np.ones(nfft // 2 + 1)])
+    return np.ascontiguousarray(np.repeat(bank.T / nfft, 2, axis=0), dtype)
+
+
+@lru_cache(maxsize=32)
+def _cosines(nfilt: int, numcep: int, lifter: float, energy: bool, dtype: Any) -> Array:
+    """The cosine transform, the lifter and the swap of c0 for the energy, as one matrix."""
+    matrix = np.zeros((nfilt + 1, numcep))
+    matrix[:-1] = scipy.fft.dct(np.eye(nfilt), norm="ortho")[:, :numcep]
+    if lifter > 0:
+        matrix *= 1 + lifter / 2 * np.sin(np.pi * np.arange(numcep) / lifter)
+    if energy:
+        matrix[:, 0] = np.arange(nfilt + 1) == nfilt
+    return matrix.astype(dtype)
+
+
+class Extractor:
+    """Options and a sample rate, prepared once and applied to many mono signals."""
+
+    def __init__(self, options: Options, samplerate: float) -> None:
+        self.framing = frame = framing(options, samplerate)
+        self.dtype, self._samplerate = np.dtype(options.dtype), samplerate
+        self._options = replace(options, winfunc=None)  # a lambda would not pickle
+        band = (options.lowfreq, options.highfreq)
+        self._filters = _filters(options.nfilt, frame.nfft, samplerate, *band, self.dtype)
+        cepstra = (options.numcep, options.ceplifter, options.appendEnergy)
+        self._cosines = _cosines(options.nfilt, *cepstra, self.dtype)
+        self._taper = None
+        if options.winfunc is not None:
+            self._taper = np.asarray(options.winfunc(frame.window), self.dtype)
+
+    def describe(self) -> str:
+        """Everything that decides the features, in a form that is the same on any machine."""
+        taper = (
+            None if self._taper is None else [round(float(v), 6) + 0.0 for v in self._taper.flat]
+        )
+        numbers = (
+            *(self._samplerate, self.framing.window, self.framing.hop, self.framing.nfft),
+            *(getattr(self._options, name) or 0 for name in _DESCRIBED),
+        )
+        return f"{[float(number) for number in numbers]} {self.dtype.name} {taper}"
+
+    def __call__(self, signal: Array) -> Array:
+        frames = self._frames(signal)
+        energies = np.empty((len(frames), self._filters.shape[1]), self.dtype)
+        size = max(1, _BLOCK // self.framing.nfft)
+        block = np.zeros((min(size, len(frames)), self.framing.nfft), self.dtype)
+        for start in range(0, len(frames), size):
+            some = frames[start : start + size]
+            block[: len(some), : some.shape[1]] = (
+                some if self._taper is None else some * self._taper
+            )
+            parts = scipy.fft.rfft(block[: len(some)]).view(self.dtype)
+            np.matmul(
+                np.square(parts, out=parts), self._filters, out=energies[start : start + size]
+            )
+        energies[energies == 0] = _FLOOR
+        features: Array = np.log(energies, out=energies) @ self._cosines
+        return features
+
+    def _frames(self, signal: Array) -> Array:
+        """Overlapping views of the pre-emphasised signal."""
+        window, hop = self.framing.window, self.framing.hop
+        count = int(self.framing.count(len(signal)))
+        padded = np.zeros(max((count - 1) * hop + window, len(signal)), self.dtype)
+        padded[0] = signal[0]
+        # Low tones nearly cancel here, so the difference is taken before rounding to `dtype`.
+        for start in range(1, len(signal), _BLOCK):
+            some = signal[start - 1 : start + _BLOCK].astype(np.float64, copy=False)
+            padded[start : start + len(some) - 1] = some[1:] - self._options.preemph * some[:-1]
+        step = padded.itemsize
+        return np.ndarray((count, window), self.dtype, padded, 0, (hop * step, step))

@@ -1,0 +1,89 @@
+"""python_speech_features' options, validated once, and the framing that follows from them."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from seqbatch._arguments import flag, optional_whole, positive, whole
+
+_MAX_NFFT = 2**20
+
+
+@dataclass(frozen=True)
+class Options:
+    winlen: float = 0.025
+    winstep: float = 0.01
+    numcep: int = 13
+    nfilt: int = 26
+    nfft: int | None = None
+    lowfreq: float = 0
+    highfreq: float | None = None
+    preemph: float = 0.97
+    ceplifter: float = 22
+    appendEnergy: bool = True
+    winfunc: Callable[[int], Any] | None = None
+    dtype: Any = np.float32
+
+
+@dataclass(frozen=True)
+class Framing:
+    window: int
+    hop: int
+    nfft: int
+
+    def count(self, samples: Any) -> Any:
+        """The frames in a signal, or in each of an array of signal lengths."""
+        return 1 + np.maximum(0, -((self.window - samples) // self.hop))
+
+
+def make_options(given: Mapping[str, Any]) -> Options:
+    known = [option.name for option in fields(Options)]
+    for name in given:
+        if name not in known:
+            raise TypeError(f"{name!r} is not an MFCC option. They are: {', '.join(known)}.")
+    options = Options(**given)
+    positive("winlen", options.winlen)
+    positive("winstep", options.winstep)
+    optional_whole("nfft", options.nfft)
+    flag("appendEnergy", options.appendEnergy)
+    if whole("numcep", options.numcep) > whole("nfilt", options.nfilt):
+        raise ValueError(
+            f"numcep={options.numcep} is more than nfilt={options.nfilt}, and there is one "
+            "coefficient for each filter. Raise nfilt, or lower numcep."
+        )
+    for name in ("lowfreq", "preemph", "ceplifter"):
+        value = getattr(options, name)
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise ValueError(f"{name} must be a finite number, but is {value!r}.")
+    if options.dtype not in (np.float32, np.float64, float, "float32", "float64"):
+        raise ValueError(f"dtype must be numpy.float32 or numpy.float64, but is {options.dtype!r}.")
+    return options
+
+
+def framing(options: Options, samplerate: float) -> Framing:
+    window, hop = (_half_up(span * samplerate) for span in (options.winlen, options.winstep))
+    nfft = options.nfft or max(512, 1 << (window - 1).bit_length())
+    if min(window, hop) < 1 or max(nfft, hop) > _MAX_NFFT:
+        raise ValueError(
+            f"winlen={options.winlen} and winstep={options.winstep} give {window} and {hop} samples "
+            f"at {samplerate} Hz. They are in seconds, and like nfft must come to between 1 and "
+            f"{_MAX_NFFT:,} samples."
+        )
+    if nfft < window:
+        raise ValueError(
+            f"nfft={nfft} would cut each frame of {window} samples short. Raise nfft, or leave it out."
+        )
+    if not 0 <= options.lowfreq < (options.highfreq or samplerate / 2) <= samplerate / 2:
+        raise ValueError(
+            f"lowfreq={options.lowfreq} and highfreq={options.highfreq} must be in that order, "
+            f"between 0 and half the sample rate, {samplerate / 2:g} Hz."
+        )
+    return Framing(window, hop, nfft)
+
+
+def _half_up(value: float) -> int:
+    return math.floor(value) + int(value % 1 >= 0.5)

@@ -1,0 +1,171 @@
+"""Work out a delimited file's separator and header from its first rows."""
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from seqbatch._tables import names
+from seqbatch._tables.numbers import looks_numeric
+from seqbatch._tables.text import lines_of, refusal
+
+SPACE = " "  # any run of white space
+_DELIMITERS = ("\t", ";", "|", ",", SPACE)
+_HEAD = 200
+_MOST_TITLE_ROWS = 50
+_KALDI = {"utt2dur": "duration", "reco2dur": "duration", "utt2num_frames": "num_frames"}
+_DECIMAL = re.compile(r"\d+(,\d+)*")
+
+Row = tuple[int, list[str]]  # the line's number, and its cells
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str | None  # None: one column
+    names: list[str]  # "1", "2", ... where there is no header
+    skip: int  # lines before the data
+
+
+def is_blank(line: str) -> bool:
+    return not line.strip(" \t\n\xa0,;|")
+
+
+def unquote(cell: str) -> str:
+    cell = cell.strip()
+    quoted = len(cell) > 1 and cell[0] == cell[-1] == '"'
+    return cell[1:-1].replace('""', '"').strip() if quoted else cell
+
+
+def split(line: str, delimiter: str | None) -> list[str]:
+    """One line's cells, leniently."""
+    if delimiter is None:
+        return [unquote(line)]
+    if delimiter == SPACE:
+        return [unquote(cell) for cell in re.findall(r'"[^"]*"|[^ \t\n]+', line)]
+    if delimiter in ",;" and '"' in line:
+        try:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            return [cell.strip() for cell in cells]
+        except csv.Error:
+            pass  # reading the rows will report it, with its line
+    return [unquote(cell) for cell in line.split(delimiter)]
+
+
+def find_layout(data: bytes, path: Path, wanted: list[str]) -> Layout:
+    """`wanted` are column names that the user gave, which help to find the header."""
+    numbered = enumerate(lines_of(data), 1)
+    head = list(
+        islice(((at, line.rstrip("\n")) for at, line in numbered if not is_blank(line)), _HEAD)
+    )
+    if not head:
+        raise refusal(path, "the file is empty. It needs a row for each sample.")
+    kaldi = next((column for name, column in _KALDI.items() if name in path.name.lower()), None)
+    if kaldi and len(cells := split(head[0][1], SPACE)) == 2 and not names.is_length(cells[1]):
+        return Layout(SPACE, ["utterance", kaldi], 0)
+    delimiter = _find_delimiter(head, path)
+    rows = [(at, split(line, delimiter)) for at, line in head]
+    width = _usual([len(cells) for _, cells in rows])
+    header = _named_header(rows, width, wanted)
+    header = _first_full_row(rows, width) if header is None else header
+    at, cells = rows[header]
+    is_pandas_index = cells[:2] == ["", "0"]
+    if any(map(_is_data, cells)) and not is_pandas_index:
+        return Layout(delimiter, [str(number) for number in range(1, width + 1)], at - 1)
+    return Layout(delimiter, [cells[0].lstrip("# "), *cells[1:]], at)
+
+
+def _usual(counts: list[int]) -> int:
+    """The commonest count in the later rows, which are past any title."""
+    return Counter(reversed(counts[len(counts) // 2 :])).most_common(1)[0][0]
+
+
+def _is_data(cell: str) -> bool:
+    return looks_numeric(cell) or names.is_audio_file(cell)
+
+
+def _find_delimiter(head: list[tuple[int, str]], path: Path) -> str | None:
+    lines = [line for _, line in head]
+    if hint := re.fullmatch(r'"?sep=([\t;|,])"?', lines[0]):  # Excel's own way to say it
+        return hint[1]
+    scores = {}
+    for delimiter in _DELIMITERS:
+        widths = [len(split(line, delimiter)) for line in lines]
+        if _usual(widths) > 1:
+            scores[delimiter] = widths.count(_usual(widths))
+    if (
+        SPACE in scores
+        and len(scores) > 1
+        and not all(map(_ends_in_spaced_number, lines[len(lines) // 2 :]))
+    ):
+        del scores[SPACE]  # spaces within cells
+    best = max(scores, key=scores.__getitem__, default=None)
+    if best == "," and scores.get(SPACE) == scores[","] and _ends_in_spaced_number(lines[0]):
+        raise refusal(
+            path,
+            f"{lines[0]!r:.60} may hold a decimal comma or a separator. Add a header row.",
+            head[0][0],
+        )
+    if best == SPACE and all(
+        names.is_audio_file(unquote(line)) for line in lines[len(lines) // 2 :]
+    ):
+        return None  # a list of paths with spaces in them
+    return None if best == "," and _is_one_decimal_column(lines) else best
+
+
+def _ends_in_spaced_number(line: str) -> bool:
+    return bool(re.search(r"[^\s,;|] \d+(,\d+)?$", line[-80:].strip()))
+
+
+def _is_one_decimal_column(lines: list[str]) -> bool:
+    start = next((at for at, line in enumerate(lines) if _DECIMAL.fullmatch(line.strip())), None)
+    if start is None or not all(_DECIMAL.fullmatch(line.strip()) for line in lines[start:]):
+        return False
+    if start:
+        return "," not in lines[start - 1] and names.is_length(lines[start - 1])
+    return any("," not in line for line in lines)
+
+
+def _is_full(cells: list[str], width: int, filled: int) -> bool:
+    return len(cells) == width and sum(map(bool, cells)) >= min(2, filled)
+
+
+def _filled(rows: list[Row]) -> int:
+    return _usual([sum(map(bool, cells)) for _, cells in rows])
+
+
+def _named_header(rows: list[Row], width: int, wanted: list[str]) -> int | None:
+    """The row that has a column name we know. Of a title and a header that both do, the later."""
+    filled, found, data_rows = _filled(rows), None, 0
+    for place, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
+        if any(map(_is_data, cells)):
+            data_rows += _is_full(cells, width, filled)
+            # One row like "Year,2024" can be part of a title; more are the data.
+            if found is not None or data_rows >= min(width, 2):
+                break
+        elif _is_full(cells, width, filled):
+            asked = any(names.same_name(cell, name) for cell in cells for name in wanted)
+            next_is_data = place + 1 < len(rows) and any(map(_is_data, rows[place + 1][1]))
+            if asked or any(map(names.is_length, cells)):
+                found = place if found is None or next_is_data else found
+            elif found is None and any(map(names.is_path, cells)):
+                found = place
+    return found
+
+
+def _first_full_row(rows: list[Row], width: int) -> int:
+    """The header, or without one the first row of data."""
+    filled = _filled(rows)
+    for place, (_, cells) in enumerate(rows):
+        if filled == 1 and any(map(_is_data, cells)):
+            return place - (place > 0 and len(rows[place - 1][1]) == width)
+        is_comment = cells[0].startswith("#") and not any(map(_is_data, cells[1:]))
+        starts_as_data = _is_data(cells[0]) or (len(cells) == width and any(map(_is_data, cells)))
+        if (
+            filled > 1
+            and not is_comment
+            and (starts_as_data or _is_full(cells, width, filled) or cells[:2] == ["", "0"])
+        ):
+            return place
+    return 0

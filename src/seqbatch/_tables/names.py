@@ -1,0 +1,67 @@
+"""What a column's name says about it."""
+
+import re
+
+AUDIO_SUFFIXES = frozenset(
+    ".aif .aifc .aiff .au .avr .caf .flac .mp2 .mp3 .nist .oga .ogg .opus .paf .pvf .rf64 .sd2 "
+    ".snd .sph .voc .w64 .wav .wave .wavex".split()
+)
+_UNITS = {
+    "milliseconds": {"ms", "msec", "millis", "millisecond", "milliseconds"},
+    "samples": {"sample", "samples", "nsamples"},
+    "counts": {"frames", "nframes", "tokens", "ntokens", "words", "chars", "characters", "steps"},
+    "other": {"min", "mins", "minutes", "hours", "us", "ns"},
+    "seconds": {"s", "sec", "secs", "second", "seconds"},
+}
+_PLAIN_LENGTHS = {"length", "lengths", "len", "seqlen", "duration", "durations", "dur"}
+_COUNTED = {"frame", "token", "word", "char", "character", "sample", "samples", "step"}
+_NOT_LENGTHS = {
+    *("id", "idx", "index", "label", "class", "speaker", "target", "rate", "per", "bytes"),
+    *("offset", "start", "begin", "onset", "end", "stop"),
+}
+_PATHS = {"path", "filepath", "file", "filename", "fname", "audio", "wav"}
+
+
+def words(name: str) -> list[str]:
+    """
+    >>> words(" numFrames (10 ms) ")
+    ['num', 'frames', '10', 'ms']
+    """
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).casefold())
+
+
+def same_name(one: str, other: str) -> bool:
+    return one == other or "".join(words(one)) == "".join(words(other)) != ""
+
+
+def is_plain_length(name: str) -> bool:
+    found = set(words(name))
+    return bool(found & _PLAIN_LENGTHS) and not found & (_NOT_LENGTHS - {"target"})
+
+
+def is_length(name: str) -> bool:
+    found = set(words(name))
+    unit = found & (_UNITS["counts"] | {"seconds", "secs", "milliseconds", "nsamples"})
+    count = found & _COUNTED and found & {"n", "num", "count", "number"}
+    return is_plain_length(name) or (bool(unit or count) and not is_never_length(name))
+
+
+def is_never_length(name: str) -> bool:
+    return bool(set(words(name)) & (_NOT_LENGTHS - {"target"})) or words(name) == ["target"]
+
+
+def is_path(name: str) -> bool:
+    return bool(set(words(name)) & _PATHS) and not is_length(name)
+
+
+def is_audio_file(text: str) -> bool:
+    return "." + text.rpartition(".")[2].lower() in AUDIO_SUFFIXES and "." in text
+
+
+def unit_of(name: str) -> str | None:
+    """One of seconds, milliseconds, samples, counts and other; None if the name does not say."""
+    found = set(words(name))
+    if found & _UNITS["counts"] or (found & (_COUNTED - _UNITS["samples"])):
+        return "counts"
+    unit = next((unit for unit, spellings in _UNITS.items() if found & spellings), None)
+    return unit or ("seconds" if found & {"duration", "durations", "dur"} else None)
