@@ -21,6 +21,10 @@ _SLACK = 0.05  # seconds by which a segment may overrun its file, as rounded tim
 _MOST_LISTED = 1000
 
 
+class UnusableAudioError(ValueError):
+    """Its first line sums up, and each later line names a file."""
+
+
 class Clip(NamedTuple):
     path: str
     header: Header
@@ -53,7 +57,7 @@ def refuse_all(faults: list[str], what: str, advice: str) -> None:
     if faults:
         lines = [printable(fault) for fault in faults[:_MOST_LISTED]]
         lines += [f"and {len(faults) - _MOST_LISTED:,} more"] * (len(faults) > _MOST_LISTED)
-        raise ValueError(
+        raise UnusableAudioError(
             "\n  ".join([f"{counted(len(faults), 'audio file')} {what}. {advice}", *lines])
         )
 
@@ -99,8 +103,9 @@ def _clip(path: str, header: Header, segment: Segment | None) -> Clip:
             stop = start + segment.duration.in_samples(rate)
         if not start < min(stop, header.samples) or stop > header.samples + _SLACK * rate:
             raise AudioFault(
-                f"lasts {header.samples / rate:.3f} s, but the manifest asks for {start / rate:.3f} "
-                f"to {stop / rate:.3f} s (times are in seconds unless the header says ms or samples)"
+                f"lasts {header.samples / rate:.3f} s, but the manifest asks for "
+                f"{start / rate:.3f} to {stop / rate:.3f} s (times are in seconds unless the "
+                "header says ms or samples)"
             )
         if max(segment.channels or [0]) >= header.channels:
             raise AudioFault(f"has {counted(header.channels, 'channel')}, not {segment.channels}")
@@ -122,8 +127,8 @@ def common_rate(clips: list[Clip]) -> int:
             for rate, count in rates.most_common(12)
         )
         raise ValueError(
-            f"The files have different sample rates: {found}. Pass samplerate=16000 (on the command "
-            "line, --samplerate 16000), or another rate, to resample them all."
+            f"The files have different sample rates: {found}. Pass samplerate=16000 (on the "
+            "command line, --samplerate 16000), or another rate, to resample them all."
         )
     return clips[0].header.rate
 

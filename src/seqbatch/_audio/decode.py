@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from seqbatch._audio.headers import Header, mp3_has_length_tag, plain_wav_header
+from seqbatch._audio.headers import Header, mp3_has_length_tag, nist_sample_count, plain_wav_header
 from seqbatch._plan.lengths import Array
 
 MAX_SECONDS = 6 * 3600  # of one clip; a segment of a longer file is fine
@@ -103,6 +103,7 @@ def _libsndfile_header(path: str) -> Header:
             log = file.extra_info
             sizes = [(int(said), int(held)) for said, held in _SHORT.findall(log)]
             short = any(said > held + 1 and said not in _STREAMED for said, held in sizes)
+            short |= file.format == "NIST" and nist_sample_count(path) > file.frames
             if short or "lacks an end-of-stream bit" in log:
                 raise AudioFault("is truncated: it is shorter than its header says")
             limit = (MAX_SECONDS + 1) * file.samplerate

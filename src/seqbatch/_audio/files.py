@@ -23,6 +23,8 @@ class Listing:
 
 
 def list_source(source: Any, label_column: str | None = None) -> Listing:
+    if isinstance(source, Listing):
+        return source
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         if not path.exists():
@@ -31,20 +33,21 @@ def list_source(source: Any, label_column: str | None = None) -> Listing:
                 "of paths."
             )
         if path.is_file() and not is_audio_file(path.name):
-            return list_manifest(Table(path, [label_column] if label_column else []), label_column)
+            return list_manifest(Table(path, label_column), label_column)
         found = Listing(find_audio(path), str(path)) if path.is_dir() else Listing([str(path)])
     elif hasattr(source, "__iter__"):
         found = Listing([os.fsdecode(entry) for entry in source])
     else:
         raise TypeError(
-            f"source must be a folder, a manifest or a list of paths, but is a {type(source).__name__}."
+            "source must be a folder, a manifest or a list of paths, but is a "
+            f"{type(source).__name__}."
         )
     if not found.paths:
         raise ValueError("source is empty. Pass at least one audio file.")
     if label_column is not None:
         raise ValueError(
-            f"labels={label_column!r} names a column, but source is not a manifest. Pass a function "
-            "of the path, or a sequence."
+            f"labels={label_column!r} names a column, but source is not a manifest. Pass a "
+            "function of the path, or a sequence."
         )
     return found
 
@@ -74,8 +77,8 @@ def find_audio(folder: Path) -> list[str]:
     advice = f"libsndfile cannot read {listing(unusable, 3)}: convert such files to WAV or FLAC."
     if not found:
         raise ValueError(
-            f"The folder {printable(folder)} has no audio files (.wav, .flac, .mp3, .ogg, .aiff and "
-            f"the like). {advice if unusable else 'Check the path.'}"
+            f"The folder {printable(folder)} has no audio files (.wav, .flac, .mp3, .ogg, .aiff "
+            f"and the like). {advice if unusable else 'Check the path.'}"
         )
     if unusable:
         warn(f"Leaving out {counted(len(unusable), 'audio file')}. {advice}")

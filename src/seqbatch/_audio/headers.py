@@ -1,6 +1,7 @@
-"""The little of WAV and MP3 that is read here rather than by libsndfile."""
+"""The little of WAV, MP3 and SPHERE that is read here rather than by libsndfile."""
 
 import os
+import re
 import struct
 from typing import NamedTuple
 
@@ -48,3 +49,10 @@ def mp3_has_length_tag(path: str) -> bool:
         frame = file.read(64)
     at = max(frame.find(b"Xing"), frame.find(b"Info"))
     return 0 <= at <= len(frame) - 12 and bool(frame[at + 7] & 1) and any(frame[at + 8 : at + 12])
+
+
+def nist_sample_count(path: str) -> int:
+    """What a SPHERE header promises, or 0. libsndfile goes by the file's size alone."""
+    with open(path, "rb") as file:
+        found = re.search(rb"sample_count -i (\d{1,18})", file.read(1024))
+    return int(found[1]) if found else 0

@@ -69,13 +69,14 @@ def framing(options: Options, samplerate: float) -> Framing:
     nfft = options.nfft or max(512, 1 << (window - 1).bit_length())
     if min(window, hop) < 1 or max(nfft, hop) > _MAX_NFFT:
         raise ValueError(
-            f"winlen={options.winlen} and winstep={options.winstep} give {window} and {hop} samples "
-            f"at {samplerate} Hz. They are in seconds, and like nfft must come to between 1 and "
-            f"{_MAX_NFFT:,} samples."
+            f"winlen={options.winlen} and winstep={options.winstep} give {window} and {hop} "
+            f"samples at {samplerate} Hz. They are in seconds, and like nfft must come to between "
+            f"1 and {_MAX_NFFT:,} samples."
         )
     if nfft < window:
         raise ValueError(
-            f"nfft={nfft} would cut each frame of {window} samples short. Raise nfft, or leave it out."
+            f"nfft={nfft} would cut each frame of {window} samples short. Raise nfft, or leave it "
+            "out."
         )
     if not 0 <= options.lowfreq < (options.highfreq or samplerate / 2) <= samplerate / 2:
         raise ValueError(

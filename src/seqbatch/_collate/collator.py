@@ -53,7 +53,7 @@ class PadCollator:
         self._fields = dict(fields) if isinstance(fields, Mapping) else fields
         self._rules = _read_rules(fields)
         self._pad = Pad(pad_value=pad_value, axis=axis, side=side, multiple_of=multiple_of)
-        self._stack, self._inheriting = Stack(), Pad()
+        self._defaults: dict[Kind, Rule] = {Kind.SEQUENCE: Pad(), Kind.NUMBER: Stack()}
         self._skip_none = flag("skip_none", skip_none)
 
     def __repr__(self) -> str:
@@ -95,7 +95,7 @@ class PadCollator:
             kind = _common_kind(values, path)
             if kind in CONTAINERS:
                 return self._collate_fields(values, kind, path, rules)
-            rule = {Kind.SEQUENCE: self._inheriting, Kind.NUMBER: self._stack}.get(kind, list)
+            rule = self._defaults.get(kind, list)
         unused = [name for name in rules if name]
         if unused:
             raise _no_such_field(unused[0], values[0], path)
@@ -169,7 +169,8 @@ def _no_such_field(dotted: str, value: Any, path: Path) -> ValueError:
     found = (repr(structure.field_name(at)) for at, _, _ in structure.walk(value, path) if at)
     return ValueError(
         f"fields has a rule for {'.'.join([*map(str, path), dotted])!r}, which is not a field, or "
-        f"lies inside one with a rule of its own. The fields here are: {listing([*found], 30) or 'none'}."
+        "lies inside one with a rule of its own. The fields here are: "
+        f"{listing([*found], 30) or 'none'}."
     )
 
 

@@ -15,7 +15,7 @@ Row = Array | Tensor
 
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
-_TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
+_TORCH_DTYPES: dict[Any, torch.dtype] = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 

@@ -78,7 +78,7 @@ def _finish(data: Tensor, frame: Frame) -> tuple[Padded, Array]:
         small = np.int16 if widths[at] < 2**15 else np.int64  # narrow numbers compare faster
         steps = np.arange(widths[at], dtype=small)[:: -1 if frame.left else 1].copy()
         steps = steps.reshape([-1 if other == at else 1 for other in range(rank)])
-        column = frame.lengths[:, number].astype(small).reshape(count, *[1] * rank)
+        column: Array = frame.lengths[:, number].astype(small).reshape(count, *[1] * rank)
         if number:
             real &= steps < column
         else:

@@ -130,7 +130,7 @@ class Padded(_Fields):
         return Padded(*(move(tensor, device, non_blocking) for tensor in self))
 
     def to_nested(self) -> Tensor:
-        """A nested tensor in `torch.jagged` layout, with time as its ragged axis. Keeps gradients."""
+        """A `torch.jagged` nested tensor, with time as its ragged axis. Keeps gradients."""
         rows, mask = time_first(self, "to_nested")
         offsets = torch.nn.functional.pad(self.lengths.to(rows.device).cumsum(0), (1, 0))
         nested: Tensor = torch.nested.nested_tensor_from_jagged(

@@ -33,9 +33,11 @@ def read_rows(values: Sequence[Any], dtype: torch.dtype | None) -> Rows:
     types = set(map(type, values))
     if types == {Tensor}:
         return Rows(list(values))
-    items, loose, blank = list(values), [], []
+    items = list(values)
     if types == {np.ndarray} and all(d.kind in "biufc" for d in {item.dtype for item in items}):
         return Rows(items)
+    loose: list[int] = []
+    blank: list[int] = []
     for index, value in enumerate(values):
         if isinstance(value, np.ma.MaskedArray) and value.mask.any():
             raise ValueError(

@@ -126,8 +126,8 @@ def _as_dicts(samples: Iterable[Any]) -> list[dict[str, Any]]:
                 else repr(type(sample))
             )
             raise ValueError(
-                f"sample {index} of this batch must be a mapping with 'input_ids', but has {found}. "
-                "Tokenize the dataset first."
+                f"sample {index} of this batch must be a mapping with 'input_ids', but has "
+                f"{found}. Tokenize the dataset first."
             )
         row = dict(sample)
         for name in ("label", "label_ids"):

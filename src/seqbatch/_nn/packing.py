@@ -26,7 +26,7 @@ def pack(padded: Padded) -> PackedSequence:
 
 
 def unpack(packed: PackedSequence, *, total_length: int | None = None) -> Padded:
-    """A batch in its original order, with zeros on the right up to `total_length` or the longest."""
+    """The batch in its original order, with zeros on the right up to `total_length`."""
     if not isinstance(packed, PackedSequence):
         raise TypeError(
             f"unpack takes a PackedSequence, but got a {type(packed).__name__}. A recurrent module "

@@ -58,8 +58,9 @@ def _check_module(rnn: Any, data: Tensor, route: str) -> None:
         return  # its forward may take other input
     if data.ndim != 3 or data.shape[2] != rnn.input_size:
         raise ValueError(
-            f"The module needs data of shape (B, T, {rnn.input_size}), but got {tuple(data.shape)}. "
-            "Embed tokens first, with padded.with_data(embedding(padded.data))."
+            f"The module needs data of shape (B, T, {rnn.input_size}), but got "
+            f"{tuple(data.shape)}. Embed tokens first, with "
+            "padded.with_data(embedding(padded.data))."
         )
     dtype = next(rnn.parameters()).dtype
     if data.dtype != dtype and not torch.is_autocast_enabled(data.device.type):

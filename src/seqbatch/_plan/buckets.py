@@ -27,7 +27,7 @@ class BucketBatcher:
         if options.max_tokens is not None:
             self._caps = sample_caps(lengths, options)
         self._samples = len(lengths) if self.eligible is None else int(self.eligible.sum())
-        self._batches = self._fewest_batches()
+        self.fewest_batches = self._count_fewest_batches()
         self.bucket_size = self._bucket_size()
         self._count = self._bucket_count()
         self._shape = self._choose_shape()
@@ -43,7 +43,7 @@ class BucketBatcher:
         """Batches of the samples in `keep`, with `tightness` times as many buckets."""
         layout = self._layout
         if tightness > 1:
-            layout = self._make_layout(math.ceil(min(self._count * tightness, self._batches)))
+            layout = self._make_layout(math.ceil(min(self._count * tightness, self.fewest_batches)))
         if tightness == math.inf and self._options.boundaries is not None:
             layout = Bounded(self._ranking(0), self._options.boundaries, shuffle=False)
         order, walls = layout.arrange(rng, keep)
@@ -52,7 +52,7 @@ class BucketBatcher:
     def costs(self, batches: Batches) -> Array:
         return batches.padded_sizes(self.lengths)
 
-    def _fewest_batches(self) -> int:
+    def _count_fewest_batches(self) -> int:
         if isinstance(self._caps, int):
             return max(1, -(-self._samples // self._caps))
         caps = self._caps if self.eligible is None else self._caps[self.eligible]
@@ -60,7 +60,7 @@ class BucketBatcher:
 
     def _bucket_size(self) -> float:
         options = self._options
-        count = options.num_buckets or round(math.sqrt(self._batches))
+        count = options.num_buckets or round(math.sqrt(self.fewest_batches))
         return options.bucket_size or max(1, math.ceil(self._samples / count))
 
     def _bucket_count(self) -> int:
@@ -71,7 +71,7 @@ class BucketBatcher:
         if self.bucket_size >= self._samples:
             return 1
         if self.bucket_size <= (self._options.batch_size or 1):
-            return self._batches
+            return self.fewest_batches
         return max(1, round(self._samples / self.bucket_size))
 
     def _ranking(self, column: int | None) -> Ranking:
@@ -83,11 +83,11 @@ class BucketBatcher:
             return Bounded(self._evaluation_ranking(), options.boundaries or (), shuffle=False)
         if options.boundaries is not None:
             return Bounded(self._ranking(0), options.boundaries, shuffle=True)
-        if count == 1 and self._batches > 1:
+        if count == 1 and self.fewest_batches > 1:
             return Bounded(self._ranking(0), (), shuffle=True)
-        if count >= self._batches and self._shape[1] is None:
+        if count >= self.fewest_batches and self._shape[1] is None:
             return Sorted(self._ranking(self._shape[0]))
-        count = min(count, self._batches)
+        count = min(count, self.fewest_batches)
         return _shaped(self._shape, self.lengths, self.eligible, self._caps, count)
 
     def _evaluation_ranking(self) -> Ranking:
@@ -101,7 +101,7 @@ class BucketBatcher:
         """For pairs, try each shape on a sample and keep the one that wastes least."""
         options = self._options
         fixed = not options.shuffle or options.boundaries is not None
-        if self.lengths.shape[1] == 1 or fixed or min(self._count, self._batches) == 1:
+        if self.lengths.shape[1] == 1 or fixed or min(self._count, self.fewest_batches) == 1:
             return (0, None, 1)
         rng = np.random.default_rng(0)
         chosen = np.arange(len(self.lengths))
@@ -109,7 +109,7 @@ class BucketBatcher:
         chosen = rng.choice(chosen, min(len(chosen), _TRIAL_SAMPLES), replace=False)
         lengths = self.lengths[chosen]
         caps = self._caps if isinstance(self._caps, int) else self._caps[chosen]
-        count = max(2, min(self._count, self._batches * len(chosen) // self._samples))
+        count = max(2, min(self._count, self.fewest_batches * len(chosen) // self._samples))
 
         def waste(shape: _Shape) -> float:
             layout = _shaped(shape, lengths, None, caps, count)

@@ -58,7 +58,8 @@ def _settle(values: Array, step: int, ranks: Array, room: Array) -> Array:
     nearest = np.where((ranks - start <= stop - ranks + step) | (stop == len(values)), start, stop)
     nearest = np.where((nearest == stop) & (stop // step * step == ranks), ranks, nearest)
     settled: Array = np.where(ranks - start >= _STAY_IN_RUN * room, ranks, nearest)
-    return settled // step * step
+    settled -= settled % step
+    return settled
 
 
 class _Waste:
@@ -78,9 +79,10 @@ class _Waste:
         np.cumsum(self._sums, out=self._sums)
 
     def batch_size(self, start: Array, stop: Array) -> Array:
-        if isinstance(self._caps, int):
-            return np.minimum(self._caps, stop - start)
-        return np.minimum(self._caps[(start + 3 * stop - 1) // 4], stop - start)
+        caps = self._caps
+        typical = caps if isinstance(caps, int) else caps[(start + 3 * stop - 1) // 4]
+        sizes: Array = np.minimum(typical, stop - start)
+        return sizes
 
     def __call__(self, start: Array, stop: Array) -> Array:
         count = stop - start

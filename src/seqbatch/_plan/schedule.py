@@ -44,7 +44,7 @@ class Epoch:
     def digest(self) -> int:
         digest = 0
         for part in (self.batches.indices, self.batches.edges, self.table):
-            digest = zlib.crc32(np.ascontiguousarray(part, "<i4"), digest)
+            digest = zlib.crc32(np.ascontiguousarray(part, "<i4").data, digest)
         return digest
 
     def samples_before(self, step: int) -> Array:
@@ -173,7 +173,7 @@ class Schedule:
             )
 
     def _spread(self, batches: Batches, count: int, rng: Generator) -> Batches:
-        """Split the costliest batches until there are `count`; repeat samples only if that fails."""
+        """Split the costliest batches until there are `count`, or else repeat samples."""
         samples = len(batches.indices)
         if count > samples:
             repeats = np.resize(rng.permutation(batches.indices), count - samples)

@@ -40,15 +40,18 @@ class Measurer:
     def __call__(self, sample: Any, where: str) -> Length:
         return self.measure(sample, where)[0]
 
-    def measure(self, sample: Any, where: str) -> tuple[Length, Shape]:
-        """The length, and the shape of the first field that it came from."""
+    def fields(self, sample: Any, where: str) -> list[Any]:
+        """The values that `key` picks out."""
         if callable(self.key):
             result = self.key(sample)
-            values = list(result) if isinstance(result, tuple) else [result]
-        elif self.key is None:
-            values = [_first_sequence(sample, where)]
-        else:
-            values = [_look_up(sample, path, where) for path in self.paths]
+            return list(result) if isinstance(result, tuple) else [result]
+        if self.key is None:
+            return [_first_sequence(sample, where)]
+        return [_look_up(sample, path, where) for path in self.paths]
+
+    def measure(self, sample: Any, where: str) -> tuple[Length, Shape]:
+        """The length, and the shape of the first field that it came from."""
+        values = self.fields(sample, where)
         shapes = [_shape(value, where) for value in values]
         lengths = tuple(self._length(*pair, where) for pair in zip(values, shapes, strict=True))
         return (lengths[0] if len(lengths) == 1 else lengths), shapes[0]

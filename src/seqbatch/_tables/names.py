@@ -2,10 +2,11 @@
 
 import re
 
-AUDIO_SUFFIXES = frozenset(
-    ".aif .aifc .aiff .au .avr .caf .flac .mp2 .mp3 .nist .oga .ogg .opus .paf .pvf .rf64 .sd2 "
-    ".snd .sph .voc .w64 .wav .wave .wavex".split()
-)
+AUDIO_SUFFIXES = {
+    *(".aif", ".aifc", ".aiff", ".au", ".avr", ".caf", ".flac", ".mp2", ".mp3", ".nist", ".oga"),
+    *(".ogg", ".opus", ".paf", ".pvf", ".rf64", ".sd2", ".snd", ".sph", ".voc", ".w64", ".wav"),
+    *(".wave", ".wavex", ".bwf", ".ircam", ".sds", ".svx", ".8svx", ".wve", ".xi"),
+}
 _UNITS = {
     "milliseconds": {"ms", "msec", "millis", "millisecond", "milliseconds"},
     "samples": {"sample", "samples", "nsamples"},

@@ -27,7 +27,9 @@ class Column:
 
 
 class Table:
-    def __init__(self, path: Path, wanted: list[str]) -> None:
+    def __init__(self, path: Path, column: str | None = None) -> None:
+        """`column` is a name that the user gave, which helps to find the header."""
+        wanted = [] if column is None else [column, *column.split(",")]
         data = read_utf8(path)
         is_json = re.match(rb'\s*(\{|\[\s*[\d{"\]])', data)
         self.path = path
@@ -146,9 +148,3 @@ def read_npy(path: Path, column: str | None) -> Column:
         array = array.reshape(len(array), -1)[:, [int(part) - 1 for part in column.split(",")]]
     array = array[:, 0] if array.shape[1:] == (1,) else array
     return Column(np.array(array, np.float64 if array.dtype.kind == "f" else np.int64), "")
-
-
-def read_lengths(path: Path, column: str | None = None) -> Column:
-    if is_npy(path):
-        return read_npy(path, column)
-    return Table(path, [] if column is None else [column, *column.split(",")]).lengths(column)

@@ -1,0 +1,1 @@
+"""Comparing bucket sizes: by their plans alone, or by timing real training."""

@@ -1,0 +1,52 @@
+"""`seqbatch check`."""
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from typing import Any
+
+from seqbatch._audio.clips import UnusableAudioError, read_clip, scan_clips
+from seqbatch._audio.dataset import MFCCDataset
+from seqbatch._audio.features import mfcc
+from seqbatch._audio.files import Listing
+from seqbatch._check.check import check_dataset
+from seqbatch._cli.sources import open_source
+from seqbatch._messages import printable
+
+
+def run(args: Namespace) -> int:
+    source = open_source(args.source)
+    dataset = source.dataset
+    if dataset is None:
+        listing = source.audio()
+        if listing is None:
+            raise ValueError(
+                f"{printable(args.source)} holds only lengths, and check reads samples. Give it "
+                "audio or module:name, or run `seqbatch plan` on this file."
+            )
+        try:
+            dataset = MFCCDataset(listing, samplerate=args.samplerate)  # type: ignore[arg-type]
+        except UnusableAudioError:
+            dataset = _EachFileAlone(listing)
+    with contextlib.redirect_stdout(sys.stderr):
+        report = check_dataset(dataset, num_workers=args.workers)
+    print(json.dumps(report._as_json(), indent=2, default=str) if args.json else report)
+    return 0 if report.ok else 1
+
+
+class _EachFileAlone:
+    """Lets unreadable files be problems in the report, beside those that only reading finds."""
+
+    def __init__(self, listing: Listing) -> None:
+        self.paths, self._segments = listing.paths, listing.segments
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            [clip] = scan_clips([self.paths[index]], self._segments and [self._segments[index]])
+        except UnusableAudioError as error:
+            raise ValueError(str(error).partition("\n")[2].strip()) from None
+        return mfcc(read_clip(clip, clip.header.rate), clip.header.rate)

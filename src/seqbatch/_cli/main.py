@@ -1,0 +1,107 @@
+"""Parse the command line, run a subcommand, and turn errors into messages."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from seqbatch import __version__
+from seqbatch._messages import printable
+
+_SOURCE = "a folder of audio, a manifest, a file of lengths, or module:name for a dataset"
+_COMMANDS = {
+    "bench": "time real training for each bucket size, and recommend one",
+    "plan": "show padding and repeat rate for each bucket size, without training",
+    "check": "find the samples that would break or spoil a batch (exits 1 if there are any)",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 where `check` found problems, or 2 after an error."""
+    args = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            status: int = importlib.import_module(f"seqbatch._cli.{args.command}").run(args)
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again
+        return 141
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        text = str(error)
+        if "Original Traceback" in text:  # torch wraps a worker's error in its traceback
+            text = text.rpartition(f"{type(error).__name__}: ")[2]
+        _tell("error", text or type(error).__name__)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _tell(kind: str, message: Any) -> None:
+    text = "\n".join(map(printable, str(message).strip().split("\n")))
+    print(f"seqbatch: {kind}: {text}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("seqbatch", description="Batch variable-length samples.")
+    parser.add_argument("--version", action="version", version=f"seqbatch {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        add = command.add_argument
+        if name == "bench":
+            add(
+                "source", metavar="SOURCE", nargs="?", help=f"{_SOURCE} (default: synthetic speech)"
+            )
+        else:
+            add("source", metavar="SOURCE", help=_SOURCE)
+        if name != "check":
+            _add_table_options(command)
+        if name == "bench":
+            add("--seconds", type=float, default=25, metavar="S", help="in all (default: 25)")
+            add("--model", choices=("lstm", "gru", "transformer"), default="lstm", type=str.lower)
+            add("--device", help="such as cpu or cuda (default: cuda where there is one)")
+            add("--cache", metavar="FOLDER", help="keep audio features here, filled before timing")
+        add("--samplerate", type=int, metavar="HZ", help="resample audio to this rate")
+        add("--workers", "--num-workers", type=int, default=0, metavar="N", help="loader processes")
+        add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _add_table_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--batch-size", type=int, metavar="N", help="default: 32, unless --max-tokens is given")
+    add(
+        "--max-tokens",
+        type=_number,
+        metavar="N",
+        help="cap on count x longest, in the lengths' unit",
+    )
+    add("--bucket-sizes", type=_sizes, metavar="A,B", help="default: from a full sort upward")
+    add("--column", metavar="NAME", help="the column or field with the lengths; A,B for pairs")
+    add("--axis", type=int, metavar="N", help="the length axis of a dataset's samples (default: 0)")
+    add("--output", type=Path, metavar="FILE", help="also save a .csv, .json, .png, .svg or .pdf")
+
+
+def _number(text: str) -> float:
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number, but got {text!r}") from None
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected whole numbers like 64,512, not {text!r}"
+        ) from None

@@ -1,0 +1,63 @@
+"""`seqbatch plan`."""
+
+from argparse import Namespace
+
+import numpy as np
+
+from seqbatch._bench.result import Forecast, PlanRow, describe
+from seqbatch._bench.survey import survey
+from seqbatch._cli.output import show, table_options
+from seqbatch._cli.sources import audio_frames, open_source
+from seqbatch._messages import printable, progress
+from seqbatch._plan.lengths import Array, as_lengths
+from seqbatch._tables.table import Column
+
+_BINS = 12
+_BAR = 40
+
+
+def run(args: Namespace) -> int:
+    options = table_options(args)
+    source = open_source(args.source, args.column)
+    column = source.stated_lengths(args)
+    if column is None:
+        listing = source.audio()
+        assert listing is not None
+        column = Column(audio_frames(listing, args.samplerate), "MFCC frames")
+    lengths = as_lengths(column.lengths)
+    count, candidates = survey(lengths, options, args.bucket_sizes)
+    figures = [
+        (found.bucket_size, len(found.plan), found.padding, found.repeat_rate, found.is_default)
+        for found in progress("Planning", count, iterable=candidates, unit=" sizes")
+    ]
+    shuffled = figures[-1][2]
+    rows = [
+        PlanRow(size, batches, padding, repeats, (1 - padding) / (1 - shuffled), default)
+        for size, batches, padding, repeats, default in figures
+    ]
+    if not args.json:
+        print(histogram(lengths.sum(axis=1), column.name + " (summed)" * (lengths.shape[1] > 1)))
+    show(Forecast(rows=rows, source=args.source, **describe(lengths, options)), args)
+    return 0
+
+
+def histogram(lengths: Array, name: str) -> str:
+    """Equal bins up to the 99th percentile, and one for the tail beyond it."""
+    low, middle, top, high = np.quantile(lengths, [0, 0.5, 0.99, 1], method="nearest").tolist()
+    is_whole = lengths.dtype.kind != "f"
+    if is_whole:
+        step = -(-(top + 1 - low) // _BINS)
+        starts = np.arange(low, min(top + step, high) + 1, step)
+    else:
+        starts = np.unique(np.linspace(low, top, _BINS + 1))
+    counts = np.bincount(np.searchsorted(starts, lengths, "right") - 1, minlength=len(starts))
+    ends = [*(starts[1:] - is_whole), high]
+    form = ",.0f" if is_whole else ",.2f" if top >= 1 else ".3g"
+    spans = [f"{start:{form}} - {end:{form}}" for start, end in zip(starts, ends, strict=True)]
+    width = max(map(len, spans))
+    title = f"Lengths ({printable(name.strip())})" if name.strip(" 0123456789") else "Lengths"
+    lines = [f"{title}: from {low:{form}} to {high:{form}}, median {middle:{form}}", ""]
+    for span, number in zip(spans, counts.tolist(), strict=True):
+        bar = "#" * int(-(-number * _BAR // counts.max()))
+        lines.append(f"  {span:>{width}}  {bar:<{_BAR}}  {number:,}")
+    return "\n".join([*lines, ""])

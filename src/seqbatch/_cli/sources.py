@@ -1,0 +1,101 @@
+"""What SOURCE names: audio, bare lengths, or a dataset in the user's code."""
+
+import contextlib
+import importlib
+import os
+import re
+import sys
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seqbatch._arguments import optional_whole
+from seqbatch._audio.clips import common_rate, frame_counts, scan_clips
+from seqbatch._audio.files import Listing, list_manifest, list_source
+from seqbatch._audio.manifest import path_column
+from seqbatch._audio.options import Options, framing
+from seqbatch._messages import printable
+from seqbatch._plan.lengths import Array
+from seqbatch._scan.scan import scan_lengths
+from seqbatch._tables.names import is_audio_file
+from seqbatch._tables.table import Column, Table, is_npy, read_npy
+
+
+@dataclass(frozen=True)
+class Source:
+    """One of `dataset`, `folder` and `table` is set, or for a .npy file none of them."""
+
+    path: Path
+    dataset: Any = None
+    folder: bool = False
+    table: Table | None = None
+
+    def audio(self) -> Listing | None:
+        if self.table is not None and path_column(self.table) is not None:
+            return list_manifest(self.table)
+        return list_source(self.path) if self.folder else None
+
+    def stated_lengths(self, args: Namespace) -> Column | None:
+        """The lengths, unless they have to come from audio headers."""
+        if self.dataset is not None:
+            key = args.column and tuple(args.column.split(","))
+            found = scan_lengths(
+                self.dataset, key=key, axis=args.axis or 0, num_workers=args.workers
+            )
+            return Column(found, args.column or "")
+        if self.folder:
+            if args.column is not None:
+                raise ValueError("--column is for tables and datasets. A folder of audio has none.")
+            return None
+        if self.table is None:
+            return read_npy(self.path, args.column)
+        unnamed = args.column is None and not self.table.usual_length_columns()
+        if unnamed and path_column(self.table) is not None:
+            return None  # its numbers, if it has any, are labels or times
+        return self.table.lengths(args.column)
+
+
+def open_source(text: str, column: str | None = None) -> Source:
+    path = Path(text)
+    if not text or not path.exists():
+        if re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", text):
+            return Source(path, dataset=_import_dataset(text))
+        raise FileNotFoundError(
+            f"{printable(text) or 'SOURCE'} does not exist. Give a folder of audio, a manifest, a "
+            "file of lengths, or module:name for a dataset."
+        )
+    if path.is_dir() or is_audio_file(path.name):
+        return Source(path, folder=True)
+    return Source(path) if is_npy(path) else Source(path, table=Table(path, column))
+
+
+def _import_dataset(text: str) -> Any:
+    module, _, name = text.rpartition(":")
+    folder = os.getcwd()
+    if module.endswith(".py"):
+        folder, module = os.path.split(os.path.abspath(module[:-3]))
+    sys.path.insert(0, folder)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # standard output is for the result
+            found: Any = importlib.import_module(module)
+            for part in name.split("."):
+                found = getattr(found, part)
+            is_factory = isinstance(found, type) or not hasattr(found, "__getitem__")
+            dataset = found() if is_factory and callable(found) else found
+    except Exception as error:
+        raise ValueError(
+            f"Cannot load {printable(text)}: {type(error).__name__}: {error}. It must name a "
+            "dataset, or a function without arguments that returns one."
+        ) from None
+    if dataset is None:
+        raise ValueError(f"{printable(text)} gives None instead of a dataset.")
+    return dataset
+
+
+def audio_frames(listing: Listing, samplerate: int | None) -> Array:
+    """MFCC frames at the default options, from headers and without torch."""
+    rate = optional_whole("--samplerate", samplerate)
+    clips = scan_clips(listing.paths, listing.segments)
+    rate = rate or common_rate(clips)
+    return frame_counts(clips, rate, framing(Options(), rate))
