@@ -13,7 +13,8 @@ from seqbatch._audio.clips import average_channels
 from seqbatch._audio.options import Options, framing, make_options
 from seqbatch._plan.lengths import Array
 
-_BLOCK = 2**15  # numbers in one block of frames
+_BLOCK = 2**16  # numbers in one block of frames
+_ONE_THREAD = 2**18  # multiplications
 _MAX_CHANNELS = 64
 _DESCRIBED = ("numcep", "nfilt", "lowfreq", "highfreq", "preemph", "ceplifter", "appendEnergy")
 _FLOOR = np.finfo(np.float64).eps  # stands in for an energy of zero
@@ -56,9 +57,9 @@ def _mono(signal: Any) -> Array:
 def _filters(
     nfilt: int, nfft: int, rate: float, low: float, high: float | None, dtype: Any
 ) -> Array:
-    """Squared real and imaginary parts times this give the filters' energies, then the total."""
+    """A power spectrum times this gives the filters' energies, then the total."""
     bank = np.vstack([get_filterbanks(nfilt, nfft, rate, low, high), np.ones(nfft // 2 + 1)])
-    return np.ascontiguousarray(np.repeat(bank.T / nfft, 2, axis=0), dtype)
+    return np.ascontiguousarray(bank.T / nfft, dtype)
 
 
 @lru_cache(maxsize=32)
@@ -71,6 +72,16 @@ def _cosines(nfilt: int, numcep: int, lifter: float, energy: bool, dtype: Any) -
     if energy:
         matrix[:, 0] = np.arange(nfilt + 1) == nfilt
     return matrix.astype(dtype)
+
+
+def _multiply(rows: Array, matrix: Array, out: Array) -> None:
+    """In pieces that OpenBLAS keeps on one thread.
+
+    Its threads spin on after a larger product, which halves the speed of training beside them.
+    """
+    size = max(1, _ONE_THREAD // matrix.size)
+    for start in range(0, len(rows), size):
+        np.matmul(rows[start : start + size], matrix, out=out[start : start + size])
 
 
 class Extractor:
@@ -110,11 +121,11 @@ class Extractor:
                 some if self._taper is None else some * self._taper
             )
             parts = scipy.fft.rfft(block[: len(some)]).view(self.dtype)
-            np.matmul(
-                np.square(parts, out=parts), self._filters, out=energies[start : start + size]
-            )
+            np.square(parts, out=parts)
+            _multiply(parts[:, ::2] + parts[:, 1::2], self._filters, energies[start : start + size])
         energies[energies == 0] = _FLOOR
-        features: Array = np.log(energies, out=energies) @ self._cosines
+        features = np.empty((len(frames), self._cosines.shape[1]), self.dtype)
+        _multiply(np.log(energies, out=energies), self._cosines, features)
         return features
 
     def _frames(self, signal: Array) -> Array:

@@ -132,8 +132,10 @@ def _check_axes(field: Field, findings: list[Finding], channel_axis: int | None)
     uneven = [at for at in range(rank) if len(sizes[at]) > 1 and at != channel_axis]
     varying = [at for at in uneven if _is_spread(sizes[at], alone=len(uneven) == 1)]
     # The collator pads axis 0 by default, so even rare differences there break nothing.
-    is_image = rank == 3 and any(set(sizes[at]) <= {-1, *CHANNEL_COUNTS} for at in (0, 2))
-    if 0 in uneven and not varying and not (is_image and _has_image_sides(field)):
+    is_image = channel_axis is not None or (
+        rank == 3 and any(all(_channels(seen, at) for seen in field.forms) for at in (0, 2))
+    )
+    if 0 in uneven and not varying and not is_image:
         varying = [0]
     findings += [_odd_sizes(field, at) for at in uneven if at not in varying]
     return tuple(varying)

@@ -1,5 +1,7 @@
 """`run_rnn`: what each sequence would give if it were run alone."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -96,12 +98,30 @@ def _run(
         output, final = run_dense(rnn, steps, state, fresh)
     else:
         packed = pack_padded_sequence(steps.data, steps.lengths, True, enforce_sorted=False)
-        packed, last = rnn(packed) if fresh else rnn(packed, state if len(state) == 2 else state[0])
+        start = () if fresh else (state if len(state) == 2 else state[0],)
+        with _same_kernel_under_autocast():
+            packed, last = rnn(packed, *start)
         output = pad_packed_sequence(packed, batch_first=True)[0]
         final = tuple(last) if rnn.mode == "LSTM" else (last,)
     return (
         functional.pad(output, (0, 0, 0, width - longest)) if longest < width else output
     ), final
+
+
+@contextmanager
+def _same_kernel_under_autocast() -> Iterator[None]:
+    """torch gives a batch of equal lengths to oneDNN, which fails on a CPU without bfloat16.
+
+    Bucketing makes such batches common, so that would stop training at a random step.
+    """
+    if not (torch.is_autocast_enabled("cpu") and torch.backends.mkldnn.enabled):
+        yield
+        return
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
 
 
 def _run_with_empty_rows(

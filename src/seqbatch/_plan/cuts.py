@@ -142,17 +142,17 @@ def _grid(values: Array, step: int) -> Array:
 
 
 def _best_ranks(grid: Array, waste: _Waste, count: int) -> tuple[Array, float]:
-    """The best cuts, and the padding that the last of them saves."""
+    """The best cuts, and the padding that one more would save."""
     size = len(grid)
     costs = np.full((size, size), np.inf)  # [stop, start]
     stop, start = np.tril_indices(size, -1)
     costs[stop, start] = waste(grid[start], grid[stop])
-    best, choices, worth = costs[:, 0], [], 0.0
+    best, choices = costs[:, 0], []
     for _ in range(min(count, size - 1) - 1):
         totals = costs + best
         choices.append(totals.argmin(axis=1))
-        previous, best = best, totals[np.arange(size), choices[-1]]
-        worth = previous[-1] - best[-1]
+        best = totals[np.arange(size), choices[-1]]
+    worth = best[-1] - (costs[-1] + best).min()
     path = [size - 1]
     for choice in reversed(choices):
         path.append(choice[path[-1]])

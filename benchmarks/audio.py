@@ -1,0 +1,43 @@
+"""mfcc and MFCCDataset against soundfile with python_speech_features."""
+
+import numpy as np
+import python_speech_features
+import soundfile
+
+from benchmarks.corpora import DATA
+from benchmarks.harness import publish, race
+from seqbatch.audio import MFCCDataset, mfcc
+
+
+def theirs(signal, rate):
+    return python_speech_features.mfcc(signal, rate, nfft=512 if rate < 20_000 else 1024)
+
+
+def measure(paths):
+    dataset, signals = MFCCDataset(paths), [soundfile.read(path) for path in paths]
+    error = max(np.abs(mfcc(*signal) - theirs(*signal)).max() for signal in signals)
+    slow, fast, slow_reading, fast_reading, headers = race(
+        lambda: [theirs(*signal) for signal in signals],
+        lambda: [mfcc(*signal) for signal in signals],
+        lambda: [theirs(*soundfile.read(path)) for path in paths],
+        lambda: [dataset[index] for index in range(len(dataset))],
+        lambda: MFCCDataset(paths).lengths,
+    )
+    ratios = (slow / fast, slow_reading / fast_reading, fast_reading / headers)
+    return [f"{error:.0e}", *(f"{ratio:.1f}×" for ratio in ratios)]
+
+
+def main():
+    cases = {
+        "FSDD, WAV": "fsdd/*.wav",
+        "LJ Speech, WAV": "ljspeech/*.wav",
+        "LJ Speech, FLAC": "ljspeech/*.flac",
+        "LJ Speech, MP3": "ljspeech/*.mp3",
+    }
+    rows = [[name, *measure(sorted(DATA.glob(pattern)))] for name, pattern in cases.items()]
+    header = ["files", "largest difference", "`mfcc`", "`MFCCDataset`", "`.lengths` over features"]
+    publish("audio", header, rows)
+
+
+if __name__ == "__main__":
+    main()

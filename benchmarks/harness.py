@@ -1,0 +1,32 @@
+"""Timing contenders side by side, and writing the results into the docs."""
+
+import re
+import statistics
+import time
+from pathlib import Path
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def race(*contenders, rounds=7, calls=1):
+    """Each contender's median seconds for a call. All are warmed, then take turns."""
+    times = [[] for _ in contenders]
+    for _ in range(rounds + 1):
+        for contender, spent in zip(contenders, times, strict=True):
+            began = time.perf_counter()
+            for _ in range(calls):
+                contender()
+            spent.append((time.perf_counter() - began) / calls)
+    return [statistics.median(spent[1:]) for spent in times]
+
+
+def publish(name, header, rows):
+    """Print a table, and put it between <!-- name --> and <!-- end --> in the docs."""
+    lines = [header, ["---"] * len(header), *rows]
+    table = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+    print(f"{name}\n{table}", flush=True)
+    place = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    for page in DOCS.glob("*.md"):
+        text = page.read_text(encoding="utf-8")
+        if place.search(text):
+            page.write_text(place.sub(lambda _: table, text), encoding="utf-8")

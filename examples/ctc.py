@@ -1,0 +1,56 @@
+"""Train with CTC behind a strided convolution, which changes every sequence's length.
+
+python examples/ctc.py
+"""
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from seqbatch import BucketSampler, PadCollator, Padded, run_rnn
+
+SYMBOLS = 5  # 0 is CTC's blank
+
+
+class Recogniser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(SYMBOLS, 32, kernel_size=3, stride=2, padding=1)
+        self.lstm = nn.LSTM(32, 32, bidirectional=True)
+        self.head = nn.Linear(64, SYMBOLS)
+
+    def forward(self, frames):
+        # The batch is padded with zeros, as the convolution pads, so no row sees a difference.
+        shorter = self.conv(frames.data.transpose(1, 2)).relu()
+        lengths = (frames.lengths + 1) // 2  # (length + 2 × padding − kernel) // stride + 1
+        output, _ = run_rnn(self.lstm, Padded.from_lengths(shorter, lengths, axis=-1))
+        return output.with_data(self.head(output.data).log_softmax(dim=-1))
+
+
+def utterance(count):
+    """`count` symbols, each held for one frame and followed by three of silence but the last."""
+    symbols = torch.randint(1, SYMBOLS, (count,))
+    frames = torch.zeros(4 * count - 3, dtype=torch.int64)
+    frames[::4] = symbols
+    return nn.functional.one_hot(frames, SYMBOLS) + 0.1 * torch.randn(len(frames), SYMBOLS), symbols
+
+
+def ctc_loss(scores, symbols):
+    time_first = scores.data.transpose(0, 1)
+    return nn.functional.ctc_loss(time_first, symbols.data, scores.lengths, symbols.lengths)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    dataset = [utterance(1 + number % 11) for number in range(440)]  # 1 to 41 frames
+    sampler = BucketSampler.from_dataset(dataset, batch_size=16)
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollator())
+    model = Recogniser()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for epoch in range(5):
+        for frames, symbols in loader:
+            loss = ctc_loss(model(frames), symbols)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        print(f"epoch {epoch}: loss {loss.item():.4f}")

@@ -1,0 +1,28 @@
+"""The data and model that the framework examples share."""
+
+import torch
+from torch import nn
+
+from seqbatch import masked_loss, run_rnn
+
+
+def make_dataset(count=96):
+    """Dicts of an index and a sequence of 5 to 59 steps. The same in every process."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(5, 60, (count,), generator=generator).tolist()
+    return [
+        {"index": index, "steps": torch.randn(length, 4, generator=generator)}
+        for index, length in enumerate(lengths)
+    ]
+
+
+class Copier(nn.Module):
+    """Learns to repeat its input. Returns the loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(4, 16), nn.Linear(16, 4)
+
+    def forward(self, batch):
+        output, _ = run_rnn(self.lstm, batch["steps"])
+        return masked_loss(nn.functional.mse_loss, self.head(output.data), batch["steps"])

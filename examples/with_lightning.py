@@ -1,0 +1,57 @@
+"""Lightning on one process or several, with the sampler's position in its checkpoints.
+
+python examples/with_lightning.py [--devices 2] [--resume CHECKPOINT]
+"""
+
+import argparse
+
+import lightning
+import torch
+from torch.utils.data import DataLoader
+from toy import Copier, make_dataset
+
+from seqbatch import BucketSampler, PadCollator
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, num_workers=0):
+        super().__init__()
+        self.model, self.dataset, self.num_workers = Copier(), make_dataset(), num_workers
+        self.sampler = BucketSampler.from_dataset(self.dataset, batch_size=8)
+        self.steps = 0  # batches taken from the current iterator
+
+    def train_dataloader(self):
+        options = {"collate_fn": PadCollator(), "num_workers": self.num_workers}
+        return DataLoader(self.dataset, batch_sampler=self.sampler, **options)
+
+    def training_step(self, batch):
+        self.steps += 1
+        return self.model(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+    def on_train_epoch_start(self):
+        self.steps = 0
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["sampler"] = self.sampler.state_after(self.steps)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.sampler.resume(checkpoint["sampler"])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--resume")
+    args = parser.parse_args()
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=args.devices,
+        max_epochs=3,
+        use_distributed_sampler=False,  # the sampler shards by itself
+        logger=False,
+    )
+    trainer.fit(Module(), ckpt_path=args.resume)
+    trainer.print(f"trained {trainer.global_step} steps")

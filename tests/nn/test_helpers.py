@@ -1,0 +1,105 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from seqbatch import Pad, Padded, last_step, masked_loss, masked_mean, pack, run_rnn, unpack
+
+SIDES = pytest.mark.parametrize("side", ["right", "left"])
+
+
+@SIDES
+def test_packing_round_trips_an_unsorted_batch(side, device):
+    rows = [torch.randn(length, 2, device=device) for length in (2, 1, 3)]
+    batch = unpack(pack(Pad(side=side, pad_value=math.nan)(rows)), total_length=5)
+    torch.testing.assert_close(tuple(batch), tuple(Pad(multiple_of=5)(rows)))
+
+
+def test_packing_refuses_rows_by_index():
+    with pytest.raises(ValueError, match="row 0 has length 4"):
+        pack(Padded(torch.ones(2, 3), torch.tensor([4, 2]), torch.ones(2, 3, dtype=torch.bool)))
+    with pytest.raises(ValueError, match="row 1 is empty"):
+        pack(Pad()([[1], []]))
+    with pytest.raises(ValueError, match="total_length"):
+        unpack(pack(Pad()([[1, 2]])), total_length=1)
+
+
+@SIDES
+@pytest.mark.parametrize("axis", [0, 1])
+def test_pooling_sees_only_real_steps(side, axis, device):
+    rows = [torch.randn(length, 4, device=device) for length in (3, 0, 1)]
+    batch = Pad(side=side, pad_value=math.nan, axis=axis)([row.movedim(0, axis) for row in rows])
+    zeros = rows[0].new_zeros(4)
+    torch.testing.assert_close(last_step(batch), torch.stack([rows[0][-1], zeros, rows[2][0]]))
+    torch.testing.assert_close(
+        masked_mean(batch), torch.stack([rows[0].mean(0), zeros, rows[2][0]])
+    )
+
+
+@SIDES
+def test_a_bidirectional_last_step_is_the_final_state(side):
+    batch = Pad(side=side)([torch.randn(length, 2) for length in (2, 0, 4)])
+    output, state = run_rnn(nn.GRU(2, 3, bidirectional=True), batch)
+    torch.testing.assert_close(last_step(output, bidirectional=True), torch.cat([*state], dim=1))
+
+
+def test_pooling_copes_with_no_width_and_with_half_precision():
+    empty = Pad()([torch.ones(0, 2)])
+    assert last_step(empty).tolist() == masked_mean(empty).tolist() == [[0, 0]]
+    assert masked_mean(Pad()([torch.full((1000,), 100.0).half()])).item() == 100
+
+
+def test_a_classification_loss_keeps_its_options(device):
+    scores = [torch.randn(length, 3, device=device) for length in (3, 1)]
+    labels = [torch.tensor(row, device=device) for row in ([0, 2, 1], [1])]
+    loss_fn = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3], device=device), ignore_index=2)
+    expected = loss_fn(torch.cat(scores), torch.cat(labels))
+    rows, columns = Pad(pad_value=math.nan)(scores), Pad(axis=-1)([row.T for row in scores])
+    target = Pad(pad_value=99)(labels)
+    for pair in [
+        (rows, target),
+        (rows.data, target),
+        (rows, target.data),
+        (columns, target),
+        (columns, target.data),
+    ]:
+        torch.testing.assert_close(masked_loss(loss_fn, *pair), expected)
+
+
+def test_a_loss_over_two_length_axes():
+    images = [torch.ones(3, 2, 5), 2 * torch.ones(3, 4, 1)]
+    batch = Pad(axis=(1, 2))(images)
+    assert masked_loss(functional.l1_loss, torch.zeros(2, 3, 4, 5), batch).item() == pytest.approx(
+        18 / 14
+    )
+
+
+def test_a_trailing_one_is_squeezed_and_nothing_is_broadcast():
+    flat, tall = Pad()([[1.0, 3.0]]), Pad()([[[1.0], [3.0]]])
+    assert (
+        masked_loss(functional.mse_loss, flat, tall)
+        == masked_loss(functional.mse_loss, tall, flat)
+        == 0
+    )
+    for target in (flat, tall, Pad()([[1, 3]])):
+        with pytest.raises(ValueError, match="does not broadcast"):
+            masked_loss(functional.mse_loss, torch.ones(1, 2, 2), target)
+
+
+def test_masks_must_exist_and_agree():
+    one, other = Pad()([[1.0, 2.0], [1.0]]), Pad()([[1.0, 2.0]] * 2)
+    with pytest.raises(ValueError, match="in row 1 their lengths are 1 and 2"):
+        masked_loss(functional.mse_loss, one, other)
+    with pytest.raises(ValueError, match="does not fit the mask"):
+        masked_loss(functional.mse_loss, torch.ones(2, 3), one)
+    with pytest.raises(TypeError, match="needs a mask"):
+        masked_loss(functional.mse_loss, one.data, one.data)
+
+
+def test_no_real_steps_give_a_zero_on_the_graph():
+    prediction = torch.full((1, 2), math.nan, requires_grad=True)
+    loss = masked_loss(functional.mse_loss, prediction, Padded.from_lengths(torch.ones(1, 2), [0]))
+    loss.backward()
+    assert (loss.item(), prediction.grad.tolist()) == (0, [[0, 0]])

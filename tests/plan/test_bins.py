@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import flat, spread_lengths
+
+from seqbatch import BinPackSampler
+from seqbatch._plan.bins import _fill
+
+
+def plain_fill(values, budget, queue, reserve):
+    left, bins = list(range(len(values))), []
+    while left:
+        chosen = [left.pop()]
+        for rank in [rank for rank in queue if rank in left]:
+            if values[rank] > budget - sum(values[at] for at in chosen) - reserve:
+                break
+            chosen.append(rank)
+            left.remove(rank)
+        while fits := [r for r in left if values[r] <= budget - sum(values[at] for at in chosen)]:
+            chosen.append(fits[-1])
+            left.remove(fits[-1])
+        bins.append(chosen)
+    return bins
+
+
+@given(
+    st.lists(st.integers(0, 30), min_size=1, max_size=50), st.integers(20, 90), st.integers(0, 9)
+)
+def test_filling_agrees_with_plain_lists(values, budget, reserve):
+    values, queue = sorted(values), np.random.default_rng(budget).permutation(len(values))
+    ranks, edges = _fill(np.array(values), budget, queue, reserve)
+    bins = [part.tolist() for part in np.split(ranks, edges[1:-1])]
+    assert bins == plain_fill(values, budget, queue.tolist(), reserve)
+
+
+@given(st.lists(st.integers(0, 30) | st.floats(0, 30), min_size=1, max_size=60), st.booleans())
+def test_bins_hold_each_sample_once_within_the_budget(lengths, shuffle):
+    sampler = BinPackSampler(lengths, max_tokens=40.5, shuffle=shuffle)
+    for epoch in (0, 9, 10):
+        bins = list(sampler.plan(epoch))
+        assert len(bins) == len(sampler)
+        assert sorted(flat(bins)) == list(range(len(lengths)))
+        assert all(sum(lengths[index] for index in one) <= 40.5 for one in bins)
+
+
+def test_bins_are_full_and_fresh():
+    lengths = spread_lengths(20_000)
+    sampler = BinPackSampler(lengths, max_tokens=2048)
+    assert lengths.sum() / (2048 * len(sampler)) > 0.99
+    assert sampler.plan(0).repeat_rate(sampler.plan(1)) < 0.02
+
+
+def test_what_cannot_be_packed_is_explained():
+    with pytest.raises(ValueError, match="sample 1 has length 11"):
+        BinPackSampler([3, 11], max_tokens=10)
+    with pytest.raises(ValueError, match="Pass their sum"):
+        BinPackSampler([[3, 1]], max_tokens=10)
+    with pytest.warns(UserWarning, match="its own"):
+        assert [1] in list(BinPackSampler([3, 11, 0], max_tokens=10, oversize="alone"))

@@ -1,0 +1,128 @@
+import json
+from itertools import islice
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import FROZEN, flat, spread_lengths
+from torch.utils.data import DataLoader
+
+from seqbatch import BinPackSampler, BucketSampler, plan_batches
+
+LENGTHS = spread_lengths(40)
+FROZEN_LENGTHS = [(7 * index) % 23 + 1 for index in range(24)]
+
+
+def stop_after(sampler, steps):
+    taken = list(islice(sampler, steps))
+    return taken, json.loads(json.dumps(sampler.state_after(len(taken))))
+
+
+def resumed(state, *arguments, kind=BucketSampler, **options):
+    sampler = kind(*arguments, **options)
+    sampler.resume(state)
+    return sampler
+
+
+@pytest.mark.parametrize("steps", range(11))
+def test_a_loader_with_workers_resumes_at_every_step(steps):
+    def loader(sampler):
+        return DataLoader(range(40), batch_sampler=sampler, num_workers=2, collate_fn=list)
+
+    first = BucketSampler(LENGTHS, 4)
+    first.set_epoch(2)
+    taken = list(islice(iter(loader(first)), steps))
+    second = resumed(first.state_after(steps), LENGTHS, 4)
+    assert len(second) == 10
+    if steps < 10:
+        assert taken + list(loader(second)) == list(first.plan(2))
+    assert list(loader(second)) == list(first.plan(3))
+
+
+@pytest.mark.filterwarnings("ignore:.*repeated")
+@given(
+    st.lists(st.integers(1, 12), min_size=8, max_size=60),
+    st.lists(st.tuples(st.integers(1, 4), st.integers(0, 4), st.integers(12, 40)), max_size=4),
+    st.sampled_from([BucketSampler, BinPackSampler]),
+)
+def test_any_chain_of_restarts_covers_each_sample(lengths, stops, kind):
+    state, seen = kind(lengths, max_tokens=20).state_after(0), set()
+    for world, steps, budget in [*stops, (2, 99, 25)]:
+        options = {"kind": kind, "max_tokens": budget, "world_size": world}
+        samplers = [resumed(state, lengths, rank=rank, **options) for rank in range(world)]
+        whole = [list(resumed(state, lengths, rank=rank, **options)) for rank in range(world)]
+        left = flat(flat(whole))
+        assert set(left) == set(range(len(lengths))) - seen
+        assert len(left) == len(set(left)) or len(left) == len(flat(whole)) < len(set(left)) + world
+        taken, states = zip(*(stop_after(sampler, steps) for sampler in samplers), strict=True)
+        assert all(other == states[0] for other in states)
+        state, seen = states[0], seen | set(flat(flat(taken)))
+        if steps >= len(whole[0]) or len(seen) == len(lengths):
+            break
+        assert list(resumed(state, lengths, rank=0, **options)) == whole[0][steps:]
+    assert seen == set(range(len(lengths)))
+
+
+def test_set_epoch_keeps_the_position_only_for_the_same_epoch():
+    _, state = stop_after(BucketSampler(LENGTHS, 4), 3)
+    same, other = resumed(state, LENGTHS, 4), resumed(state, LENGTHS, 4)
+    same.set_epoch(0)
+    assert list(same) == list(same.plan(0))[3:]
+    same.set_epoch(0)
+    assert list(same) == list(same.plan(0))
+    with pytest.warns(UserWarning, match="discards the position"):
+        other.set_epoch(5)
+    assert list(other) == list(other.plan(5))
+
+
+def test_a_finished_epoch_is_not_repeated():
+    _, state = stop_after(BucketSampler(LENGTHS, 4), 10)
+    sampler = resumed(state, LENGTHS, 4)
+    assert sampler.epoch == 1
+    sampler.set_epoch(0)
+    assert list(sampler) == []
+    assert list(sampler) == list(sampler.plan(1))
+
+
+def test_the_order_is_pinned():
+    frozen = json.loads((FROZEN / "plan.json").read_text())
+    assert list(plan_batches(FROZEN_LENGTHS, 4, seed=1, epoch=2)) == frozen["batch_size"]
+    assert (
+        list(plan_batches(FROZEN_LENGTHS, max_tokens=60, seed=1, epoch=2)) == frozen["max_tokens"]
+    )
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 4, "seed": 1}, {"max_tokens": 50}])
+def test_a_format_1_state_still_resumes(options):
+    frozen = json.loads((FROZEN / "sampler-state-1.json").read_text())
+    sampler = resumed(frozen["state"], FROZEN_LENGTHS, **options)
+    assert sampler.epoch == 2
+    assert sorted(flat(sampler) + frozen["seen"]) == list(range(24))
+
+
+def test_a_format_1_iterator_state_still_resumes():
+    frozen = json.loads((FROZEN / "sampler-state-1.json").read_text())
+    batches = iter(BucketSampler(FROZEN_LENGTHS, 4, seed=1))
+    batches.load_state_dict(frozen["iterator"])
+    assert sorted(flat(batches) + frozen["seen"]) == list(range(24))
+
+
+def test_states_that_do_not_fit_are_refused():
+    sampler = BucketSampler(LENGTHS, 4)
+    _, state = stop_after(sampler, 3)
+    with pytest.raises(ValueError, match=r"(?s)other lengths.*'samples': 40.*'samples': 39"):
+        resumed(state, LENGTHS[:-1], 4)
+    with pytest.raises(ValueError, match="other lengths"):
+        resumed(state, LENGTHS[::-1], 4)
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+        sampler.resume({**state, "format_version": 2})
+    with pytest.raises(TypeError, match="state_after"):
+        sampler.resume(None)
+    with pytest.raises(ValueError, match="only 10 batches"):
+        sampler.state_after(11)
+    for name in state:
+        with pytest.raises(ValueError, match="damaged"):
+            sampler.resume({key: value for key, value in state.items() if key != name})
+    for change in ({"steps": 4}, {"epoch": "0"}, {"epoch": -1}, {"done": "AAAAAAA="}):
+        with pytest.raises(ValueError, match="damaged"):
+            sampler.resume({**state, **change})

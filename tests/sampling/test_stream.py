@@ -1,0 +1,110 @@
+import warnings
+
+import datasets
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import flat, spread_lengths
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from seqbatch import BucketStream, PadCollator
+
+
+class Source(IterableDataset):
+    def __init__(self, lengths, shards=True):
+        self.lengths, self.shards, self.epoch, self.read = lengths, shards, None, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        worker = get_worker_info() if self.shards else None
+        for index in range(
+            *(worker.id, len(self.lengths), worker.num_workers) if worker else [len(self.lengths)]
+        ):
+            self.read += 1
+            yield {"index": index, "epoch": self.epoch, "x": np.ones(self.lengths[index])}
+
+
+@given(
+    st.lists(st.integers(0, 20), max_size=80),
+    st.sampled_from([(4, None), (None, 20), (None, 500), (3, 40)]),
+    st.integers(4, 30),
+)
+def test_every_sample_comes_once_through_a_bounded_buffer(lengths, caps, buffer_size):
+    source, seen, sizes = Source(lengths), [], []
+    for batch in BucketStream(source, caps[0], max_tokens=caps[1], buffer_size=buffer_size):
+        assert source.read - len(seen) <= buffer_size
+        assert 0 < len(batch) <= (caps[0] or 99)
+        assert len(batch) * max(len(sample["x"]) for sample in batch) <= (caps[1] or 999)
+        seen += [sample["index"] for sample in batch]
+        sizes.append(len(batch))
+    assert sorted(seen) == list(range(len(lengths)))
+    assert caps[1] or len(sizes) == -(-len(lengths) // 4)
+
+
+def test_a_stream_pads_little():
+    lengths = spread_lengths(20_000)
+    batches = list(BucketStream(lengths.tolist(), max_tokens=2500, key=int, buffer_size=4000))
+    assert lengths.sum() / sum(len(batch) * max(batch) for batch in batches) > 0.95
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_workers": 2},
+        {"num_workers": 2, "persistent_workers": True},
+        {"num_workers": 2, "multiprocessing_context": "spawn", "persistent_workers": True},
+    ],
+)
+def test_epochs_advance_or_are_set_in_workers_too(options, capfd):
+    stream = BucketStream(Source(spread_lengths(80)), 4)
+    loader = DataLoader(stream, batch_size=None, collate_fn=PadCollator(), **options)
+
+    def one_pass():
+        batches = list(loader)
+        return set(flat(b["epoch"].tolist() for b in batches)), [
+            b["index"].tolist() for b in batches
+        ]
+
+    passes = [one_pass() for _ in range(3)]
+    assert [epochs for epochs, _ in passes] == [{0}, {1}, {2}]
+    assert all(sorted(flat(order)) == list(range(80)) for _, order in passes)
+    assert len({str(order) for _, order in passes}) == 3
+    stream.set_epoch(1)
+    assert one_pass() == passes[1]
+    assert "duplicated" not in capfd.readouterr().err
+
+
+def raise_warnings(_):
+    warnings.simplefilter("error")
+
+
+@pytest.mark.parametrize("source", [[[1]] * 9, Source(spread_lengths(40), shards=False)])
+def test_workers_that_duplicate_data_get_a_warning(source):
+    options = {"num_workers": 2, "worker_init_fn": raise_warnings, "collate_fn": len}
+    with pytest.raises(UserWarning, match="each is duplicated"):
+        list(DataLoader(BucketStream(source, 4), batch_size=None, **options))
+
+
+def test_a_streaming_hugging_face_dataset_shards_itself():
+    table = datasets.Dataset.from_dict({"ids": [[n] * (1 + n % 7) for n in range(60)]})
+    stream = BucketStream(table.to_iterable_dataset(num_shards=4).shuffle(seed=0), max_tokens=30)
+    loader = DataLoader(stream, batch_size=None, collate_fn=PadCollator(), num_workers=2)
+    for _ in range(2):
+        assert sorted(flat(batch["ids"].data[:, 0].tolist() for batch in loader)) == list(range(60))
+
+
+def test_bad_streams_are_explained():
+    with pytest.raises(
+        ValueError, match="sample 1 of the stream has length 11, over max_tokens=10"
+    ):
+        list(BucketStream(Source([3, 11]), max_tokens=10))
+    with pytest.raises(ValueError, match="cannot hold one batch"):
+        BucketStream([], 8, buffer_size=4)
+    spent = BucketStream(iter([[1], [2]]), 2)
+    assert len(list(spent)) == 1
+    with pytest.raises(ValueError, match="nothing left for epoch 1"):
+        list(spent)
