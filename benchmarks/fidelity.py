@@ -24,7 +24,7 @@ def compare(name, dataset, bucket_size):
         loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollator())
         return lambda: [step(batch) for batch in loader]
 
-    times = race(*(epoch(row.bucket_size) for row in result.rows), rounds=3)
+    times = race(*(epoch(row.bucket_size) for row in result.rows), rounds=3, summary=np.mean)
     for row, seconds in zip(result.rows, times, strict=True):
         whole, said = len(dataset) / seconds, row.samples_per_second
         size = "plain shuffling" if row is result.rows[-1] else row.bucket_size

@@ -1,15 +1,14 @@
 """Timing contenders side by side, and writing the results into the docs."""
 
 import re
-import statistics
 import time
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-def race(*contenders, rounds=7, calls=1):
-    """Each contender's median seconds for a call. All are warmed, then take turns."""
+def race(*contenders, rounds=7, calls=1, summary=min):
+    """Each contender's seconds for a call, at best. All are warmed, then take turns."""
     times = [[] for _ in contenders]
     for _ in range(rounds + 1):
         for contender, spent in zip(contenders, times, strict=True):
@@ -17,7 +16,7 @@ def race(*contenders, rounds=7, calls=1):
             for _ in range(calls):
                 contender()
             spent.append((time.perf_counter() - began) / calls)
-    return [statistics.median(spent[1:]) for spent in times]
+    return [summary(spent[1:]) for spent in times]
 
 
 def publish(name, header, rows):

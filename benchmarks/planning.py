@@ -4,6 +4,7 @@ import time
 import tracemalloc
 
 import numpy as np
+from torch.utils.data import BatchSampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from benchmarks import corpora
@@ -26,7 +27,7 @@ def speed():
     lengths, rows = like_imdb(10**6).tolist(), []
     for caps in CAPS:
         theirs, ours = race(
-            lambda: list(LengthGroupedSampler(32, lengths=lengths)),
+            lambda: list(BatchSampler(LengthGroupedSampler(32, lengths=lengths), 32, False)),
             lambda caps=caps: list(BucketSampler(lengths, **caps)),
             rounds=9,
         )

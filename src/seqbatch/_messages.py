@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Collection
 from itertools import islice
@@ -22,6 +23,8 @@ def progress(label: str, total: float, *, delay: float = 1.0, **options: Any) ->
     """A bar on standard error, which work that ends within `delay` seconds never shows."""
     from tqdm import tqdm
 
+    in_log = not getattr(sys.stderr, "isatty", bool)() and "ipykernel" not in sys.modules
+    options["mininterval"] = 5 if in_log else 0.1
     return tqdm(desc=label, total=total, delay=delay, leave=False, **options)
 
 

@@ -1,11 +1,13 @@
 """MFCCs that match python_speech_features', from strided frames in blocks that fit the cache."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import scipy.fft
+import scipy.sparse
 from python_speech_features import get_filterbanks
 
 from seqbatch._arguments import positive
@@ -32,8 +34,15 @@ def mfcc(
     >>> mfcc(np.sin(np.arange(16000.0))).shape
     (99, 13)
     """
-    checked = make_options({**options, "dtype": dtype})
-    return Extractor(checked, positive("samplerate", samplerate))(_mono(signal))
+    given = {**options, "dtype": dtype}
+    reusable = all(isinstance(value, Hashable) for value in given.values())
+    prepare = _prepare if reusable else _prepare.__wrapped__
+    return prepare(positive("samplerate", samplerate), **given)(_mono(signal))
+
+
+@lru_cache(maxsize=32, typed=True)
+def _prepare(samplerate: float, **options: Any) -> "Extractor":
+    return Extractor(make_options(options), samplerate)
 
 
 def _mono(signal: Any) -> Array:
@@ -54,15 +63,12 @@ def _mono(signal: Any) -> Array:
 
 
 @lru_cache(maxsize=32)
-def _filters(
-    nfilt: int, nfft: int, rate: float, low: float, high: float | None, dtype: Any
-) -> Array:
-    """A power spectrum times this gives the filters' energies, then the total."""
+def _filters(nfilt: int, nfft: int, rate: float, low: float, high: float | None, dtype: Any) -> Any:
+    """Times a power spectrum, this sparse matrix gives each filter's energy, then the total."""
     bank = np.vstack([get_filterbanks(nfilt, nfft, rate, low, high), np.ones(nfft // 2 + 1)])
-    return np.ascontiguousarray(bank.T / nfft, dtype)
+    return scipy.sparse.csr_matrix(bank / nfft, dtype=dtype)
 
 
-@lru_cache(maxsize=32)
 def _cosines(nfilt: int, numcep: int, lifter: float, energy: bool, dtype: Any) -> Array:
     """The cosine transform, the lifter and the swap of c0 for the energy, as one matrix."""
     matrix = np.zeros((nfilt + 1, numcep))
@@ -112,7 +118,7 @@ class Extractor:
 
     def __call__(self, signal: Array) -> Array:
         frames = self._frames(signal)
-        energies = np.empty((len(frames), self._filters.shape[1]), self.dtype)
+        energies = np.empty((len(frames), self._filters.shape[0]), self.dtype)
         size = max(1, _BLOCK // self.framing.nfft)
         block = np.zeros((min(size, len(frames)), self.framing.nfft), self.dtype)
         for start in range(0, len(frames), size):
@@ -120,9 +126,10 @@ class Extractor:
             block[: len(some), : some.shape[1]] = (
                 some if self._taper is None else some * self._taper
             )
-            parts = scipy.fft.rfft(block[: len(some)]).view(self.dtype)
-            np.square(parts, out=parts)
-            _multiply(parts[:, ::2] + parts[:, 1::2], self._filters, energies[start : start + size])
+            # A row for each frequency, holding each frame's real and imaginary parts in turn.
+            parts = np.ascontiguousarray(scipy.fft.rfft(block[: len(some)].T, axis=0))
+            halves = self._filters @ np.square(parts.view(self.dtype), out=parts.view(self.dtype))
+            np.add(halves[:, ::2], halves[:, 1::2], out=energies[start : start + size].T)
         energies[energies == 0] = _FLOOR
         features = np.empty((len(frames), self._cosines.shape[1]), self.dtype)
         _multiply(np.log(energies, out=energies), self._cosines, features)

@@ -97,11 +97,10 @@ class Meter:
     def _run(self, numbers: Array) -> Array | None:
         if self.out_of_memory:
             return None
-        indices, edges = self._batches.indices, self._batches.edges
         if torch.cuda.is_initialized():
             torch.cuda.reset_peak_memory_stats()
         try:
-            times = self._runner.run([indices[edges[n] : edges[n + 1]].tolist() for n in numbers])
+            times = self._runner.run(list(self._batches.as_lists(numbers)))
         except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
                 raise

@@ -15,7 +15,7 @@ from seqbatch._collate.dtypes import NUMPY_DTYPES, Row, assigns_safely, cast
 from seqbatch._collate.padded import Padded
 from seqbatch._plan.lengths import Array
 
-_SHORT_ROW = 2048  # bytes: under this, a call for each row costs more than a second copy
+_SHORT_ROW = 8192  # bytes: under this, a call for each row costs more than a second copy
 _CPU = torch.device("cpu")
 
 
@@ -134,16 +134,14 @@ def fill_data(rows: list[Row], frame: Frame) -> Tensor:
             "on the CPU, and move the batch with seqbatch.to_device."
         )
     data = _allocate_data(frame, devices.pop())
-    direct = data.device == _CPU and all(
-        assigns_safely(dtype, frame.dtype) for dtype in {row.dtype for row in rows}
-    )
-    if direct:
-        try:
+    try:  # NumPy indexes faster than torch, and takes any strides or byte order
+        arrays = [row.numpy() if isinstance(row, Tensor) else row for row in rows]
+        if all(assigns_safely(dtype, frame.dtype) for dtype in {row.dtype for row in arrays}):
             with np.errstate(over="raise"):
-                _copy(data.numpy(), rows, frame)
+                _copy(data.numpy(), arrays, frame)
             return data
-        except FloatingPointError:
-            pass  # the checked conversion below names the sample
+    except (FloatingPointError, RuntimeError, TypeError):
+        pass  # an overflow, a gradient, another device or a dtype that only torch has
     _copy(data, [_cast_row(row, index, frame.dtype) for index, row in enumerate(rows)], frame)
     return data
 
@@ -160,8 +158,9 @@ def _cast_row(row: Row, index: int, dtype: torch.dtype) -> Tensor:
 
 def _copy(data: Any, rows: list[Any], frame: Frame) -> None:
     """Write each row, and the padding beside it, into an array or tensor."""
+    whole = [slice(None)] * (max(frame.axes, default=-1) + 1)
     for index, (row, lengths) in enumerate(zip(rows, frame.lengths.tolist(), strict=True)):
-        place: list[Any] = [index] + [slice(None)] * len(frame.shape)
+        place: list[Any] = [index, *whole]
         for at, length in zip(frame.axes, lengths, strict=True):
             gap = frame.shape[at] - length
             if gap:

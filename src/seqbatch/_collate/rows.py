@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -144,9 +145,8 @@ def shapes_of(rows: Rows) -> Array:
         blank = set(rows.blank)
         model = next((shape for index, shape in enumerate(shapes) if index not in blank), (0,))
         shapes = [model if index in blank else shape for index, shape in enumerate(shapes)]
-    ranks = Counter(map(len, shapes))
-    if len(ranks) > 1:
-        rank, count = ranks.most_common(1)[0]
+    if len(set(map(len, shapes))) > 1:
+        rank, count = Counter(map(len, shapes)).most_common(1)[0]
         usual = next(shape for shape in shapes if len(shape) == rank)
         odd = next(index for index, shape in enumerate(shapes) if len(shape) != rank)
         raise ValueError(
@@ -154,5 +154,4 @@ def shapes_of(rows: Rows) -> Array:
             f"{'axis' if rank == 1 else 'axes'}, like {tuple(usual)}; sample {odd} of this batch "
             f"has {len(shapes[odd])}, {tuple(shapes[odd])}. {CHECK_HINT}"
         )
-    sizes = [size for shape in shapes for size in shape]
-    return np.array(sizes, np.int64).reshape(len(shapes), len(shapes[0]))
+    return np.fromiter(chain.from_iterable(shapes), np.int64).reshape(len(shapes), len(shapes[0]))

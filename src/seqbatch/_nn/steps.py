@@ -51,4 +51,7 @@ def reorder(data: Tensor, places: Tensor) -> Tensor:
 
 def zero_padding(data: Tensor, mask: Tensor) -> Tensor:
     """By selection: a product would let NaN padding through."""
+    if data.device.type == "cpu" and data.ndim > 2 and not torch.compiler.is_compiling():
+        padding = (~mask).flatten().nonzero()[:, 0]  # several times faster there than `where`
+        return data.flatten(0, 1).index_fill(0, padding, 0).view(data.shape)
     return torch.where(mask.view(*mask.shape, *[1] * (data.ndim - 2)), data, data.new_zeros(()))

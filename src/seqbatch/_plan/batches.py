@@ -1,6 +1,7 @@
 """A list of batches as two arrays, and the ways to cut and split them."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -22,6 +23,12 @@ class Batches:
     @property
     def sizes(self) -> Array:
         return np.diff(self.edges)
+
+    def as_lists(self, which: Array) -> Iterator[list[int]]:
+        """The batches numbered `which`, one at a time."""
+        indices = self.indices.data  # a memoryview slices several times faster than an array
+        spans = zip(self.edges[which].data, self.edges[which + 1].data, strict=True)
+        return (indices[start:stop].tolist() for start, stop in spans)
 
     def take(self, which: Array) -> "Batches":
         """The batches numbered `which`, in that order."""

@@ -145,8 +145,9 @@ def _best_ranks(grid: Array, waste: _Waste, count: int) -> tuple[Array, float]:
     """The best cuts, and the padding that one more would save."""
     size = len(grid)
     costs = np.full((size, size), np.inf)  # [stop, start]
-    stop, start = np.tril_indices(size, -1)
-    costs[stop, start] = waste(grid[start], grid[stop])
+    pairs = np.array(np.tril_indices(size, -1))
+    for stop, start in np.array_split(pairs, 1 + size**2 // 4096, axis=1):  # to stay in the cache
+        costs[stop, start] = waste(grid[start], grid[stop])
     best, choices = costs[:, 0], []
     for _ in range(min(count, size - 1) - 1):
         totals = costs + best

@@ -11,6 +11,9 @@ from numpy.random import Generator
 from seqbatch._plan.cuts import optimise_cuts
 from seqbatch._plan.lengths import Array
 
+# NumPy shuffles pointer-sized integers twice as fast, in the same order, at the price of a copy.
+_WORTH_WIDENING = range(512, 2**18)
+
 
 class Layout(Protocol):
     def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]: ...
@@ -40,7 +43,11 @@ def _ends(order: Array) -> Array:
 def _shuffle_runs(rng: Generator, order: Array, starts: Array, stops: Array) -> None:
     several = stops - starts > 1
     for start, stop in zip(starts[several].tolist(), stops[several].tolist(), strict=True):
-        rng.shuffle(order[start:stop])
+        run = order[start:stop]
+        if stop - start in _WORTH_WIDENING:
+            run[:] = rng.permutation(run.astype(np.intp))
+        else:
+            rng.shuffle(run)
 
 
 def _break_ties(rng: Generator, order: Array, values: Array, cuts: Array) -> None:

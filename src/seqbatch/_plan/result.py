@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -29,9 +28,7 @@ class BatchPlan:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[list[int]]:
-        indices = self._batches.indices
-        for start, stop in pairwise(self._batches.edges.tolist()):
-            yield indices[start:stop].tolist()
+        return self._batches.as_lists(np.arange(len(self)))
 
     def __repr__(self) -> str:
         samples = len(self._batches.indices)

@@ -172,20 +172,20 @@ class _Batches:
         self._run, placement = self._owner._start()
         table = self._run.epoch.table[self._run.start :]
         self._per_step = placement.world_size if placement.deals_for_all else 1
-        self._queue = table.ravel() if placement.deals_for_all else table[:, placement.rank]
+        queue = table.ravel() if placement.deals_for_all else table[:, placement.rank]
+        self._batches = self._run.epoch.batches.as_lists(queue)
         self._taken = 0
         return self._run
 
     def __next__(self) -> list[int]:
         run = self._run or self._start()
-        if self._taken == len(self._queue):
+        batch = next(self._batches, None)
+        if batch is None:
             if self._owner._run is run:
                 self._owner._resumed = None
             raise StopIteration
-        number, batches = self._queue.item(self._taken), run.epoch.batches
         self._taken += 1
-        batch = batches.indices[batches.edges.item(number) : batches.edges.item(number + 1)]
-        return batch.tolist()  # type: ignore[no-any-return]
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
         run = self._run or self._owner._next_run()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -124,8 +124,7 @@ class BucketStream(IterableDataset[list[Any]]):
         """Batch the whole buffer, and let a random half go; at the end, all of it."""
         options = dataclasses.replace(self._options, num_buckets=_BUCKETS)
         drawn = BucketBatcher(as_lengths([row[1] for row in buffer]), options).draw(rng)
-        places = drawn.indices.tolist()
-        batches = [places[start:stop] for start, stop in pairwise(drawn.edges.tolist())]
+        batches = list(drawn.as_lists(np.arange(len(drawn))))
         if not last and len(batches) > 1 and len(batches[-1]) != options.batch_size:
             batches.pop()  # it may not be full yet
         count = len(batches) if last else -(-len(batches) // 2)
