@@ -1,4 +1,4 @@
-"""Real tokens per second in an epoch of Trainer, on a small GPT-2."""
+"""Real tokens per second in an epoch of Trainer, on a small Llama."""
 
 import tempfile
 from functools import partial
@@ -7,7 +7,7 @@ import finetune
 import numpy as np
 import transformers
 from tagger import read_sentences
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 from benchmarks import corpora
 from benchmarks.harness import publish, race
@@ -23,8 +23,8 @@ def samples(lengths):
 
 
 def trainer(folder, dataset, batch_size, batching):
-    sizes = {"vocab_size": VOCABULARY, "n_embd": 128, "n_layer": 2, "n_head": 4}
-    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes))
     arguments = TrainingArguments(
         folder,
         num_train_epochs=1,

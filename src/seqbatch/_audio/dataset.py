@@ -91,7 +91,7 @@ class MFCCDataset(Dataset[Any]):
             for clip, frames, target, other in pairs
             if frames != other
         ]
-        refuse_all(unequal, "and their targets differ in length", "Trim each pair to one length.")
+        refuse_all(unequal, "cannot be paired", "Trim each pair to one length.")
 
     def _read_labels(self, labels: Any) -> list[Any] | None:
         if labels is None:

@@ -10,9 +10,10 @@ _MOST_IN_CHUNK = 256
 
 
 def count_samples(dataset: Any) -> int:
-    if isinstance(dataset, str | bytes | dict) or not (
-        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    ):
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    streamed = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+    keyed = isinstance(dataset, dict) and 0 not in dataset
+    if not indexed or streamed or keyed or isinstance(dataset, str | bytes):
         raise TypeError(
             "dataset must have __len__ and __getitem__ for the indices from 0, but is a "
             f"{type(dataset).__name__}. For data without an index, use BucketStream."

@@ -144,11 +144,11 @@ class _EpochSetter:
 
     def set_epoch(self, epoch: int) -> None:
         owner = self._owner
-        if owner._run and not owner._ever_set and owner._resumed is None and epoch > owner.epoch:
+        if owner._run and not owner._ever_set and epoch > owner.epoch:
             warn(
-                f"The loader had begun epoch {owner.epoch} when epoch {epoch} was set. If this is "
-                "a restart from a checkpoint, that order will be used again: restore the sampler "
-                "with sampler.resume, or use torchdata's StatefulDataLoader."
+                f"The loader had begun epoch {owner.epoch} when epoch {epoch} was set. After a "
+                "restart under Lightning, this epoch then gets that one's batches, or none. Save "
+                "sampler.state_after(steps) with the checkpoint, and call sampler.resume."
             )
         owner.set_epoch(epoch)
 

@@ -31,12 +31,12 @@ def fingerprint(dataset: Any, measurer: Measurer) -> dict[str, str]:
 
 def _digest(value: Any) -> str:
     digest = hashlib.sha256()
-    for fact in _facts(value, _DEPTH, set()):
+    for fact in _facts(value, _DEPTH, {}):
         digest.update(fact if isinstance(fact, bytes) else ascii(fact).encode())
     return digest.hexdigest()[:16]
 
 
-def _facts(value: Any, depth: int, within: set[int]) -> Iterator[Any]:
+def _facts(value: Any, depth: int, met: dict[int, Any]) -> Iterator[Any]:
     """Plain values that stay the same from run to run, and that lengths could depend on."""
     if isinstance(value, str | os.PathLike):
         yield os.fspath(value), _file_state(value)
@@ -45,13 +45,12 @@ def _facts(value: Any, depth: int, within: set[int]) -> Iterator[Any]:
     elif isinstance(value, np.ndarray) or is_tensor(value):
         yield tuple(value.shape)
         if value.ndim == 1 and depth == _DEPTH and not isinstance(value, np.memmap):
-            yield from _facts(value.tolist(), depth - 1, within)  # sizes, offsets or paths
-    elif depth and id(value) not in within:
+            yield from _facts(value.tolist(), depth - 1, met)  # sizes, offsets or paths
+    elif depth and id(value) not in met:
         yield type(value).__qualname__
-        within.add(id(value))
+        met[id(value)] = value  # what all samples share is read once
         for part in _parts(value):
-            yield from _facts(part, depth - 1, within)
-        within.remove(id(value))
+            yield from _facts(part, depth - 1, met)
 
 
 def _parts(value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from seqbatch._plan.lengths import Array
-from seqbatch._tables.layout import SPACE, Row, find_layout, is_blank, split
+from seqbatch._tables.layout import SPACE, Row, find_layout, is_blank, is_comment, split
 from seqbatch._tables.text import lines_of, refusal
 
 _TOTAL = re.compile(r"(grand )?total:?|sum:?", re.IGNORECASE)
@@ -28,7 +28,7 @@ class Delimited:
         width, line, cells = len(self.names), 0, [""]
         for line, cells in self._rows():
             if len(cells) != width:
-                if cells[0].startswith("#"):
+                if is_comment(cells[0]):
                     continue
                 if any(cells[width:]):
                     raise refusal(
@@ -38,7 +38,7 @@ class Delimited:
                         line,
                     )
                 cells = cells + [""] * width
-            if width > 1 or not cells[0].startswith("#"):
+            if width > 1 or not is_comment(cells[0]):
                 yield line, [cells[column] for column in columns]
         if width > 1 and _TOTAL.fullmatch(cells[0]):
             raise refusal(self.path, "the last row is a total, not a sample. Remove it.", line)

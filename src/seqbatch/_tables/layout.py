@@ -32,6 +32,11 @@ def is_blank(line: str) -> bool:
     return not line.strip(" \t\n\xa0,;|")
 
 
+def is_comment(cell: str) -> bool:
+    """Not every "#" starts one: a spreadsheet's errors do too, as in #DIV/0!."""
+    return cell == "#" or cell.startswith(("# ", "## "))
+
+
 def unquote(cell: str) -> str:
     cell = cell.strip()
     quoted = len(cell) > 1 and cell[0] == cell[-1] == '"'
@@ -160,11 +165,11 @@ def _first_full_row(rows: list[Row], width: int) -> int:
     for place, (_, cells) in enumerate(rows):
         if filled == 1 and any(map(_is_data, cells)):
             return place - (place > 0 and len(rows[place - 1][1]) == width)
-        is_comment = cells[0].startswith("#") and not any(map(_is_data, cells[1:]))
+        is_remark = is_comment(cells[0]) and not any(map(_is_data, cells[1:]))
         starts_as_data = _is_data(cells[0]) or (len(cells) == width and any(map(_is_data, cells)))
         if (
             filled > 1
-            and not is_comment
+            and not is_remark
             and (starts_as_data or _is_full(cells, width, filled) or cells[:2] == ["", "0"])
         ):
             return place

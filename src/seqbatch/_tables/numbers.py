@@ -13,7 +13,7 @@ from seqbatch._tables.names import unit_of
 from seqbatch._tables.text import refusal
 
 _NUMBER = re.compile(r"[-+]?(?=[.,]?\d)[\d.,'’ \xa0\u202f]{1,64}(?:[eE][-+]?\d{1,4})?")
-_MISSING = {"nan", "na", "n/a", "#n/a", "inf", "-inf", "infinity", "null", "none"}
+_MISSING = re.compile(r"nan|n/?a|-?inf(inity)?|null|none|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 _SPACED = re.compile(r"\d{1,3}(?:['’ \xa0\u202f]\d{3})+(?:[.,]\d+)?")
 _GROUPED = {
     ",": re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?"),
@@ -24,7 +24,7 @@ _GROUPED = {
 def looks_numeric(cell: Any) -> bool:
     """True of a number however spelled, and of the usual words for a missing one."""
     if isinstance(cell, str):
-        return bool(_NUMBER.fullmatch(cell)) or cell.lower() in _MISSING
+        return bool(_NUMBER.fullmatch(cell) or _MISSING.fullmatch(cell))
     return isinstance(cell, int | float) and not isinstance(cell, bool)
 
 

@@ -32,6 +32,7 @@ class Table:
         wanted = [] if column is None else [column, *column.split(",")]
         data = read_utf8(path)
         is_json = re.match(rb'\s*(\{|\[\s*[\d{"\]])', data)
+        is_json = is_json or re.match(rb'[^\n,;]*\n\{"', data)  # under a stray first line
         self.path = path
         self.body = Records(data, path) if is_json else Delimited(data, path, wanted)
         self.names = self.body.names

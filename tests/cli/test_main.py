@@ -1,0 +1,138 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+from support import python, spread_lengths, write_noise
+
+from seqbatch._cli.main import main
+
+QUICK = ["--seconds", "0.1", "--bucket-sizes", "4", "--json"]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for number in range(12):
+        write_noise(tmp_path / "audio" / f"{number}.wav", 400 + 160 * number)
+    (tmp_path / "labels.csv").write_text(
+        "path,digit\n" + "".join(f"audio/{n}.wav,7\n" for n in range(12))
+    )
+    (tmp_path / "seconds.csv").write_text("duration\n" + "0.25\n0.5\n" * 6)
+    (tmp_path / "pairs.csv").write_text("a,b\n" + "1,2\n0,4\n" * 6)
+    np.save(tmp_path / "lengths.npy", np.arange(12))
+    (tmp_path / "own_data.py").write_text(
+        "print('noise')\n"
+        "tokens = [{'name': 'a', 'ids': [5] * n} for n in range(1, 13)]\n"
+        "def broken(): return [*tokens, None]\n"
+    )
+    (tmp_path / "empty").mkdir()
+
+
+def run(capsys, *arguments, status=0):
+    assert main(arguments) == status
+    return capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("source", "total"),
+    [
+        (["audio"], 78),
+        (["labels.csv"], 78),
+        (["seconds.csv"], 4.5),
+        (["pairs.csv", "--column", "a,b"], 42),
+        (["lengths.npy"], 66),
+        (["own_data:tokens"], 78),
+        (["own_data.py:tokens", "--column", "ids"], 78),
+    ],
+)
+@pytest.mark.parametrize("command", [["plan", "--json"], ["bench", *QUICK]])
+def test_every_kind_of_source_keeps_its_unit(capsys, command, source, total):
+    result = json.loads(run(capsys, *command, *source, "--batch-size", "4").out)
+    assert (result["samples"], result["total_length"], result["rows"][-1]["bucket_size"]) == (
+        12,
+        total,
+        12,
+    )
+    for row in result["rows"]:
+        assert {"bucket_size", "padding", "repeat_rate"} < set(row)
+        assert ("samples_per_second" in row) == ("speedup" in row) == (command[0] == "bench")
+
+
+@pytest.mark.parametrize("model", ["gru", "transformer"])
+def test_bench_takes_a_model_a_budget_and_workers(capsys, tmp_path, model):
+    options = [
+        "--model",
+        model,
+        "--max-tokens",
+        "24",
+        "--workers",
+        "1",
+        "--cache",
+        "cache",
+        "--device",
+        "cpu",
+    ]
+    result = json.loads(run(capsys, "bench", "audio", *QUICK, *options, "--output", "out.json").out)
+    assert result == json.loads((tmp_path / "out.json").read_text())
+    assert (result["max_tokens"], result["batch_size"]) == (24, None)
+    assert len(list(tmp_path.glob("cache/*/*"))) == 12
+
+
+def test_bench_without_a_source_says_that_it_is_synthetic(capsys, monkeypatch):
+    monkeypatch.setattr("seqbatch._cli.standins.RECORDINGS", 24)
+    shown = run(capsys, "bench", "--seconds", "0.1", "--batch-size", "4")
+    assert shown.out.startswith("synthetic speech: 24 samples")
+    assert (
+        shown.out.splitlines()[-1]
+        .strip()
+        .startswith("BucketSampler(lengths, batch_size=4, bucket_size=")
+    )
+    assert "Timing" in shown.err
+
+
+def test_plan_shows_a_histogram_and_the_default_without_torch(tmp_path):
+    np.savetxt(tmp_path / "lengths.txt", spread_lengths(3200), "%d")
+    code = "import sys, seqbatch._cli.main as m; m.main(); print('torch' in sys.modules)"
+    lines = python("-c", code, "plan", "lengths.txt", "--output", "plan.png").stdout.splitlines()
+    assert sum(int(line.split()[-1].replace(",", "")) for line in lines if "#" in line) == 3200
+    assert [line.split()[0] for line in lines if "<- default" in line] == ["320"]
+    assert lines[-1] == python("-c", code, "plan", "audio").stdout.splitlines()[-1] == "False"
+    assert (tmp_path / "plan.png").exists()
+
+
+def test_check_exits_1_on_problems(capsys, tmp_path):
+    assert "No problems" in run(capsys, "check", "audio").out
+    report = json.loads(run(capsys, "check", "own_data:broken", "--json", status=1).out)
+    assert (report["ok"], report["problems"][0]["indices"]) == (False, [12])
+    (tmp_path / "audio" / "3.wav").write_bytes(b"")
+    assert "files: audio/3.wav" in run(capsys, "check", "audio", status=1).out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench missing", "does not exist"),
+        ("bench empty", "no audio files"),
+        ("bench audio --device abacus", "--device cpu"),
+        ("bench audio --seconds 0", "--seconds"),
+        ("bench audio --output out.xls", ".csv"),
+        ("bench own_data:broken --workers 1", "error: sample 12 has no array"),
+        ("plan pairs.csv", "--column"),
+        ("plan lengths.npy --max-tokens 5", "sample 6 has length 6"),
+        ("plan lengths.npy --batch-size 0", "at least 1"),
+        ("plan own_data:nothing", "no attribute 'nothing'"),
+        ("check seconds.csv", "only lengths"),
+    ],
+)
+def test_errors_are_messages(capsys, arguments, message):
+    shown = run(capsys, *arguments.split(), status=2)
+    assert message in shown.err
+    assert not shown.out
+
+
+def test_the_module_is_the_same_command_and_shows_no_traceback():
+    done = python("-m", "seqbatch", "plan", "gone\x1b[2J", check=False)
+    assert done.returncode == 2
+    assert done.stderr.startswith(r"seqbatch: error: gone\x1b[2J does not exist")

@@ -1,0 +1,87 @@
+from itertools import islice
+
+import lightning
+import pytest
+from frameworks.job_lightning import Recording, fit
+from support import flat, spread_lengths
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from seqbatch import BucketSampler, PadCollator
+
+LENGTHS = spread_lengths(40)
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torchdata")
+
+
+class WithoutHooks(Recording):
+    on_save_checkpoint = lightning.LightningModule.on_save_checkpoint
+    on_load_checkpoint = lightning.LightningModule.on_load_checkpoint
+
+
+class Stateful(WithoutHooks):
+    def train_dataloader(self):
+        options = {"collate_fn": PadCollator(), "num_workers": self.num_workers}
+        return StatefulDataLoader(self.dataset, batch_sampler=self.sampler, **options)
+
+
+def three_epochs():
+    sampler = Recording().sampler
+    return flat(sampler.plan(epoch) for epoch in range(3))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_lightning_gives_three_orders_with_no_callback(tmp_path, workers):
+    assert fit(WithoutHooks(workers), tmp_path) == three_epochs()
+    if workers:
+        with pytest.warns(UserWarning, match="had begun epoch 0 when epoch 2"):
+            assert sorted(flat(fit(WithoutHooks(workers), tmp_path, resume=24))) == list(range(96))
+    else:
+        assert fit(WithoutHooks(), tmp_path, resume=12) == three_epochs()[12:]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("kind", "every", "stop"),
+    [(Recording, None, 12), (Recording, 5, 15), (Recording, 6, 24), (Stateful, 5, 15)],
+)
+def test_lightning_resumes_from_its_checkpoint(tmp_path, kind, workers, every, stop):
+    fit(kind(workers), tmp_path, every=every)
+    assert fit(kind(workers), tmp_path, resume=stop) == three_epochs()[stop:]
+
+
+def test_a_stateful_loader_saved_at_an_epochs_last_step_gets_a_warning(tmp_path):
+    fit(Stateful(), tmp_path, every=6)
+    with pytest.warns(UserWarning, match="state_after"):
+        fit(Stateful(), tmp_path, resume=24)
+
+
+def stateful_loader(workers=0, batch_size=4, **options):
+    sampler = BucketSampler(LENGTHS, batch_size, **options)
+    return StatefulDataLoader(
+        range(40), batch_sampler=sampler, num_workers=workers, collate_fn=list
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_torchdata_resumes_at_every_step(workers):
+    loader = stateful_loader(workers)
+    list(loader)
+    batches = iter(loader)
+    states = [loader.state_dict()] + [loader.state_dict() for _ in batches] + [loader.state_dict()]
+    second, third = (list(loader.batch_sampler.plan(epoch)) for epoch in (1, 2))
+    for steps, state in enumerate(states):
+        resumed = stateful_loader(workers)
+        resumed.load_state_dict(state)
+        if steps <= 10:  # the last state is from after the loop had ended
+            assert list(resumed) == second[steps:]
+        assert list(resumed) == third
+
+
+def test_torchdata_resumes_on_another_world_size_but_not_with_other_options():
+    loaders = [stateful_loader(rank=rank, world_size=2) for rank in range(2)]
+    seen = flat(flat(islice(loader, 2) for loader in loaders))
+    same, changed = stateful_loader(), stateful_loader(batch_size=5)
+    for loader in (same, changed):
+        loader.load_state_dict(loaders[0].state_dict())
+    assert sorted(seen + flat(same)) == list(range(40))
+    with pytest.warns(UserWarning, match="epoch 0 starts again"):
+        assert sorted(flat(changed)) == list(range(40))

@@ -1,0 +1,58 @@
+import re
+
+import ctc
+import digits
+import pytest
+import tagger
+import torch
+from support import ROOT, python
+
+from seqbatch import PadCollator
+
+
+def run(name, *arguments, cwd):
+    return python(ROOT / "examples" / name, *arguments, cwd=cwd).stdout
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+
+
+def test_denoising_trains_where_the_default_collate_fails(tmp_path):
+    output = run("denoise.py", "--epochs", 2, cwd=tmp_path)
+    assert "[1219, 13] at entry 0 and [440, 13] at entry 1" in output
+    assert losses(output)[1] < losses(output)[0]
+
+
+def test_ctc_learns(tmp_path):
+    assert losses(run("ctc.py", cwd=tmp_path))[-1] < 0.2
+
+
+def test_ctc_sees_exact_lengths_behind_a_strided_convolution():
+    samples, model = [ctc.utterance(1), ctc.utterance(11)], ctc.Recogniser()
+    frames, symbols = PadCollator()(samples)
+    scores = model(frames)
+    assert (frames.lengths.tolist(), scores.lengths.tolist()) == ([1, 41], [1, 21])
+    assert frames.lengths.dtype == scores.lengths.dtype == torch.int64
+    each = [ctc.ctc_loss(model(one), its) for one, its in (PadCollator()([s]) for s in samples)]
+    torch.testing.assert_close(ctc.ctc_loss(scores, symbols), sum(each) / 2)
+
+
+@pytest.mark.parametrize(
+    ("task", "folder", "least"), [(digits, "fsdd", 0.95), (tagger, "ud", 0.88)]
+)
+def test_real_tasks_reach_their_accuracy(data, task, folder, least):
+    training, test = task.load(data / folder)
+    *_, model = task.train(training)
+    assert task.accuracy(model, test) >= least
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("with_torchdata.py", "40 samples before, 56 after, 96 distinct"),
+        ("with_lightning.py", "trained 36 steps"),
+    ],
+)
+def test_framework_examples_run(tmp_path, name, expected):
+    assert expected in run(name, cwd=tmp_path)
