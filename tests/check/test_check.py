@@ -55,6 +55,8 @@ def test_clean_data_is_ok_and_gets_its_rules():
         ({**good(0), "x": torch.full((5, 3), torch.inf)}, "x", "NaN or infinity"),
         ({**good(0), "y": float("nan")}, "y", "NaN or infinity"),
         ({**good(0), "x": np.ones((0, 3))}, "x", "is empty"),
+        ({**good(0), "x": np.full((5, 3), -1e300)}, "x", "too large"),
+        ({**good(0), "y": np.uint64(2**63)}, "y", "too large"),
         ({**good(0), "x": []}, "x", "is empty"),
         ({**good(0), "x": [[1], [1, 2]]}, "x", "differ in shape"),
     ],
@@ -94,8 +96,9 @@ def test_lengths_that_are_mostly_capped_are_no_problem():
     assert isinstance(report.collator()(dataset[5:]), Padded)
 
 
-def test_an_odd_image_size_is_reported_not_padded():
-    report = check_dataset([np.ones((60 if n == 4 else 64, 64, 3)) for n in range(30)])
+@pytest.mark.parametrize("rest", [(64, 3), ()])
+def test_one_odd_size_is_reported_not_padded(rest):
+    report = check_dataset([np.ones((60 if n == 4 else 64, *rest)) for n in range(30)])
     assert (found(report), repr(report.collator())) == ([(None, [4])], "PadCollator(Stack())")
 
 

@@ -91,6 +91,8 @@ def test_numpy_floats_follow_the_default_dtype_and_tensors_do_not():
         (Pad(), [np.array([2**24 + 1]), np.array([0.5])]),
         (Stack(), [2**24 + 1, 0.5]),
         (Stack(), [1e300]),
+        (Stack(), [2**63, 1]),
+        (Pad(), [[2**63, 1]]),
         (Pad(dtype=torch.uint8), [[-1]]),
         (Pad(dtype=torch.uint8), [torch.tensor([256])]),
         (Pad(dtype=torch.int64), [[0.5]]),

@@ -63,6 +63,17 @@ def test_any_chain_of_restarts_covers_each_sample(lengths, stops, kind):
     assert seen == set(range(len(lengths)))
 
 
+@pytest.mark.filterwarnings("ignore:.*repeated")
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 99)), min_size=30, max_size=90),
+    st.integers(0, 9),
+    st.sampled_from([{"batch_size": 2, "num_buckets": 9}, {"max_tokens": 200, "num_buckets": 9}]),
+)
+def test_pairs_resume_under_other_options(pairs, steps, options):
+    taken, state = stop_after(BucketSampler(pairs, 3), steps)
+    assert sorted(flat(taken) + flat(resumed(state, pairs, **options))) == list(range(len(pairs)))
+
+
 def test_set_epoch_keeps_the_position_only_for_the_same_epoch():
     _, state = stop_after(BucketSampler(LENGTHS, 4), 3)
     same, other = resumed(state, LENGTHS, 4), resumed(state, LENGTHS, 4)

@@ -118,6 +118,10 @@ def _is_time(name: str, words: set[str]) -> bool:
     return bool(set(found) & words) and all(names.unit_of(word) for word in others)
 
 
+def _is_span(name: str) -> bool:
+    return names.is_length(name) and (names.unit_of(name) != "counts" or "frame" in name.lower())
+
+
 def _times(
     table: Table, column: int | None, cells: list[Any], lines: tuple[int, ...]
 ) -> list[Time | None]:
@@ -147,8 +151,9 @@ def _segments(table: Table, cells: list[Any], lines: tuple[int, ...]) -> list[Se
     duration = None
     if start is not None and end is None:
         duration = _time_column(table, {"duration", "dur", "length", "len"})
-        if duration is None and (others := [n for n in table.names if names.is_length(n)]):
-            duration = table.names.index(others[0])
+        if duration is None:  # such as num_samples; a count of words is no span of time
+            spans = (at for at, name in enumerate(table.names) if _is_span(name))
+            duration = next(spans, None)
     times = zip(*(_times(table, at, cells, lines) for at in (start, duration, end)), strict=True)
     channels = cells[table.find("channel_selector")] if selects else [None] * len(lines)
     return [

@@ -36,8 +36,14 @@ def judge_arrays(field: Field, has_blanks: bool) -> Verdict:
         varying = (0,) if regular.usual(lambda seen: len(seen.shape)) else ()
     findings.append(
         (
-            field.where(lambda seen: seen.fault),
+            field.where(lambda seen: seen.fault == "not finite"),
             "has NaN or infinity, which would spoil the loss. Clean or remove these samples.",
+        )
+    )
+    findings.append(
+        (
+            field.where(lambda seen: seen.fault == "overflow"),
+            "has a value too large for the dtype that it becomes. Pass a wider dtype, or rescale.",
         )
     )
     rule: Pad | Stack | None = Stack(**options)
@@ -131,11 +137,11 @@ def _check_axes(field: Field, findings: list[Finding], channel_axis: int | None)
     sizes = {at: field.tally(partial(_size, at)) for at in range(rank)}
     uneven = [at for at in range(rank) if len(sizes[at]) > 1 and at != channel_axis]
     varying = [at for at in uneven if _is_spread(sizes[at], alone=len(uneven) == 1)]
-    # The collator pads axis 0 by default, so even rare differences there break nothing.
+    # Axis 0 is a length by default, even if most samples are cut to the same cap.
     is_image = channel_axis is not None or (
         rank == 3 and any(all(_channels(seen, at) for seen in field.forms) for at in (0, 2))
     )
-    if 0 in uneven and not varying and not is_image:
+    if 0 in uneven and not varying and not is_image and not _has_one_rare_size(sizes[0]):
         varying = [0]
     findings += [_odd_sizes(field, at) for at in uneven if at not in varying]
     return tuple(varying)
@@ -151,6 +157,12 @@ def _odd_sizes(field: Field, axis: int) -> Finding:
     return odd, (
         f"has shape {_shapes(odd)}, where most samples have size {size} on axis {axis}. Resize or "
         f"remove these samples; if that axis is a length, use Pad(axis={axis})."
+    )
+
+
+def _has_one_rare_size(counts: dict[int, int]) -> bool:
+    return (
+        len(counts) == 2 and 0 not in counts and 10 * min(counts.values()) <= max(counts.values())
     )
 
 

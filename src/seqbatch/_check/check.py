@@ -103,6 +103,8 @@ class _Judge:
             self._container(path, field)
         elif usual in _NUMERIC:
             self._numeric(path, field)
+        elif usual is Kind.EMPTY:
+            self._report(path, field.indices(), "is empty in every sample. Check how it is filled.")
         else:
             self.about[_name(path)] = f"{usual.value}, kept in a list"
 

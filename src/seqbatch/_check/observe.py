@@ -36,16 +36,24 @@ def _see(kind: Kind, value: Any) -> Seen:
     if kind not in (Kind.SEQUENCE, Kind.NUMBER):
         return Seen(kind)
     loose = not hasattr(value, "dtype")
+    try:
+        value = to_array(value, None, "") if loose else value
+    except ValueError:
+        return Seen(Kind.OBJECT, fault="uneven")
+    dtype = natural_dtype(value.dtype)
+    return Seen(kind, tuple(value.shape), dtype, loose, _fault(value, dtype))
+
+
+def _fault(value: Any, dtype: torch.dtype) -> str:
     if isinstance(value, torch.Tensor):
-        finite = not (value.is_floating_point() or value.is_complex()) or value.isfinite().all()
-    else:
-        try:
-            value = to_array(value, None, "") if loose else value
-        except ValueError:
-            return Seen(Kind.OBJECT, fault="uneven")
-        finite = value.dtype.kind not in "fc" or np.isfinite(value).all()
-    fault = "" if finite else "not finite"
-    return Seen(kind, tuple(value.shape), natural_dtype(value.dtype), loose, fault)
+        inexact = value.is_floating_point() or value.is_complex()
+        return "not finite" if inexact and not value.isfinite().all() else ""
+    if value.dtype.kind in "fc" and not np.isfinite(value).all():
+        return "not finite"
+    if value.dtype.kind in "fu" and value.dtype.itemsize >= 8 and value.size:  # these are narrowed
+        limit = torch.finfo(dtype).max if dtype.is_floating_point else 2**63 - 1
+        return "overflow" if max(value.max().item(), -value.min().item()) > limit else ""
+    return ""
 
 
 class Field:

@@ -1,5 +1,6 @@
 """One field's values as arrays of one dtype and rank."""
 
+import numbers
 import os
 import reprlib
 import struct
@@ -57,8 +58,8 @@ def to_array(value: Any, dtype: torch.dtype | None, where: str) -> Array:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         raise ValueError(
-            f"{where} is a list whose parts differ in shape: {reprlib.repr(value)}. Pad them in "
-            "the dataset, or keep them as they are with the rule `list`."
+            f"{where} is a list whose parts differ in shape: {reprlib.repr(value)}. Make it a "
+            "tuple if they are separate fields, or keep them as they are with the rule `list`."
         ) from None
     if array.dtype.kind not in "biufc":
         raise ValueError(
@@ -75,10 +76,10 @@ def _refuse_changed_integers(value: Any, array: Array, dtype: torch.dtype, where
     exact_up_to = 2 / torch.finfo(dtype).eps if dtype.is_floating_point else 2**53
     large = np.abs(array) >= np.float64(exact_up_to)
     for number in np.array(value, object)[large] if large.any() else ():
-        if (
-            isinstance(number, int)
-            and torch.tensor(float(number), dtype=torch.float64).to(dtype).item() != number
-        ):
+        if not isinstance(number, numbers.Integral):
+            continue
+        as_float = torch.tensor(float(number), dtype=torch.float64)
+        if as_float.abs() >= 2**63 or as_float.to(dtype).item() != int(number):
             raise ValueError(
                 f"{where} has the integer {number}, which does not fit {dtype_name(dtype)} beside "
                 "its other values. Pass a wider dtype."

@@ -94,9 +94,14 @@ class Stack(_Rule):
         return self._collate(values, "the field")
 
     def _collate(self, values: Sequence[Any], name: str) -> Tensor:
-        if set(map(type, values)) in ({int}, {float}, {bool}) and self.channels is None:
+        types = set(map(type, values))
+        if (
+            len(types) == 1
+            and issubclass(types.pop(), int | float | np.number)
+            and not self.channels
+        ):
             try:
-                return self._stack([np.array(values)], name)[0].clone()
+                return self._stack([list(values)], name)[0]
             except ValueError:
                 pass  # one at a time, the error names the sample
         return self._stack(values, name)

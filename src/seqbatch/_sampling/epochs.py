@@ -13,7 +13,7 @@ from seqbatch._plan.planning import check_rank
 from seqbatch._plan.result import BatchPlan
 from seqbatch._plan.schedule import Batcher, Schedule
 from seqbatch._sampling import state as stored
-from seqbatch._sampling.ranks import Placement, accelerator_is_live, find_placement
+from seqbatch._sampling.ranks import Placement, accelerate_shards, find_placement
 from seqbatch._sampling.run import Run, run_from
 from seqbatch._sampling.state import Position
 
@@ -130,7 +130,7 @@ class EpochSampler(Sampler[list[int]]):
                 "Call sampler.set_epoch(epoch) before each epoch. Without it, one extra look at "
                 "the loader on one rank puts the ranks out of step, and they repeat samples."
             )
-        if accelerator_is_live():
+        if accelerate_shards():
             warn(
                 "This sampler shards by the rank and world_size that you passed, and "
                 "accelerator.prepare would shard its loader again, losing data. Leave out both "

@@ -18,7 +18,7 @@ def find_placement(rank: int | None, world_size: int | None) -> Placement:
     """In order: the arguments, no process group, a live Accelerator, the process group."""
     if rank is not None and world_size is not None:
         return Placement(rank, world_size, "the arguments")
-    if not (distributed.is_available() and distributed.is_initialized()):
+    if not _has_process_group():
         if rank is None and world_size is None:
             return Placement(0, 1, "no process group")
         raise ValueError(
@@ -31,12 +31,16 @@ def find_placement(rank: int | None, world_size: int | None) -> Placement:
             f"rank={rank} and world_size={world_size} do not match the process group, where this "
             f"is rank {found_rank} of {found_size}. Pass both to override it, or neither."
         )
-    if accelerator_is_live():
+    if accelerate_shards():
         return Placement(found_rank, found_size, "accelerate, which shards", deals_for_all=True)
     return Placement(found_rank, found_size, "the process group")
 
 
-def accelerator_is_live() -> bool:
+def _has_process_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def accelerate_shards() -> bool:
     # Every Accelerator shares this dict, which is empty until the first one is built.
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
-    return bool(getattr(state, "_shared_state", None))
+    return _has_process_group() and bool(getattr(state, "_shared_state", None))
