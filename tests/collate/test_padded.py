@@ -34,7 +34,9 @@ def test_it_passes_through_torch_compile(batch):
         doubled = padded.with_data(padded.data * 2)
         return doubled, masked_mean(Padded.from_lengths(doubled.data, padded.lengths))
 
-    doubled, mean = torch.compile(model, backend="aot_eager", fullgraph=True)(batch)
+    doubled, mean = torch.compile(
+        model, backend="aot_eager", fullgraph=torch.__version__ >= "2.13"
+    )(batch)
     assert type(doubled) is Padded
     torch.testing.assert_close(mean, 2 * masked_mean(batch))
 

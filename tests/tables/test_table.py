@@ -143,6 +143,7 @@ def test_any_bytes_give_lengths_or_our_own_error(read, content):
         ("id;frames\na;1.234\nb;7\n", [1234, 7]),
         ("id;frames\na;1 234\nb;7\n", [1234, 7]),
         ("id;duration\na;1,234\nb;7\n", [1.234, 7]),
+        ("frames\n1.234\n1e3\n", [1234, 1000]),
         ("duration\n1.234\n7\n", [1.234, 7]),
         ('text,frames\n"two\nlines",5\nb,7\n', [5, 7]),
         ('text\tframes\n"open\t5\nshut"\t7\n', [5, 7]),

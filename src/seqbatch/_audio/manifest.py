@@ -67,7 +67,7 @@ def read_manifest(
         table.names[:] = dict.fromkeys(
             [*table.names, *(n for _, r in table.body.records() for n in r)]
         )
-    lines, rows = zip(*table.body.rows(list(range(len(table.names)))), strict=True)
+    lines, rows = table.all_rows(list(range(len(table.names))))
     cells = list(zip(*rows, strict=True))
     paths = [_resolve(table, cell, line) for cell, line in zip(cells[column], lines, strict=True)]
     found = None if labels is None else _labels(table, table.find(labels), cells, lines)

@@ -12,6 +12,7 @@ import numpy as np
 
 from seqbatch._plan.lengths import Array
 from seqbatch._tables.layout import SPACE, Row, find_layout, is_blank, is_comment, split
+from seqbatch._tables.numbers import dot_may_group
 from seqbatch._tables.text import lines_of, refusal
 
 _TOTAL = re.compile(r"(grand )?total:?|sum:?", re.IGNORECASE)
@@ -77,12 +78,17 @@ class Delimited:
         body = self._data.rstrip(b"\n")
         if re.search(rb"(?i)total|sum", body[body.rfind(b"\n") + 1 :]) or b"\n#" in body:
             return None
-        # Naming every column makes NumPy check each row's width.
-        dtype = [(f"c{at}", "f8" if at in columns else "U1") for at in range(len(self.names))]
+        # Naming every column makes NumPy check each row's width. Where 1.234 might be 1234, only
+        # integers are taken here.
+        types = {
+            at: "i8" if dot_may_group(self.names[at], self.delimiter) else "f8" for at in columns
+        }
+        dtype = [(f"c{at}", types.get(at, "U1")) for at in range(len(self.names))]
         delimiter = None if self.delimiter == SPACE else self.delimiter
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about a file without rows
+                warnings.simplefilter("error", DeprecationWarning)  # old NumPy would cut a float
                 table = np.loadtxt(
                     lines_of(body),
                     dtype,
@@ -92,7 +98,7 @@ class Delimited:
                     quotechar='"',
                     ndmin=1,
                 )
-        except ValueError:
+        except (ValueError, DeprecationWarning):
             return None
         if b'"' in body and len(table) != body.count(b"\n") + 1 - self._skip:
             return None  # a quote may have swallowed rows

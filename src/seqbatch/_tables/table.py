@@ -13,7 +13,7 @@ from seqbatch._messages import listing
 from seqbatch._plan.lengths import MAX_LENGTH, Array, as_lengths
 from seqbatch._tables import names
 from seqbatch._tables.delimited import Delimited
-from seqbatch._tables.numbers import dot_may_group, looks_numeric, parse_column
+from seqbatch._tables.numbers import looks_numeric, parse_column
 from seqbatch._tables.records import Records
 from seqbatch._tables.text import read_utf8, refusal
 
@@ -40,12 +40,17 @@ class Table:
     @cached_property
     def head(self) -> list[list[Any]]:
         """The first cells of each column."""
-        rows = [row for _, row in islice(self.body.rows(list(range(len(self.names)))), _HEAD)]
-        if not rows:
-            raise refusal(self.path, "it has no rows of data. It needs one for each sample.")
+        _, rows = self.all_rows(list(range(len(self.names))), _HEAD)
         return [
             [cell for cell in cells if cell not in ("", None)] for cells in zip(*rows, strict=True)
         ]
+
+    def all_rows(self, columns: list[int], most: int | None = None) -> tuple[Any, Any]:
+        """The line numbers, and each row's cells."""
+        found = list(islice(self.body.rows(columns), most))
+        if not found:
+            raise refusal(self.path, "it has no rows of data. It needs one for each sample.")
+        return [line for line, _ in found], [cells for _, cells in found]
 
     def find(self, name: str) -> int:
         """A column by its name in any letter case, or else by its number from 1."""
@@ -100,9 +105,9 @@ class Table:
         whole_name = column is None or any(names.same_name(column, name) for name in self.names)
         parts = [column] if whole_name or column is None else column.split(",")
         columns = [self.length_column() if p is None else self.find(p.strip()) for p in parts]
-        values = self.body.quick_numbers(columns) if self.head else None
-        if values is None or not self._is_settled(values, columns):
-            lines, rows = zip(*self.body.rows(columns), strict=True) if self.head else ((), ())
+        values = self.body.quick_numbers(columns)
+        if values is None or not (values.min() >= 0 and values.max() <= MAX_LENGTH):
+            lines, rows = self.all_rows(columns)
             cells = zip(columns, zip(*rows, strict=True), strict=True)
             values = np.stack([self.numbers(at, some, lines) for at, some in cells], axis=1)
         values = values[:, 0] if len(columns) == 1 else values
@@ -111,17 +116,6 @@ class Table:
 
     def numbers(self, column: int, cells: Any, lines: Any) -> Array:
         return parse_column(cells, lines, self.names[column], self.path, self.body.delimiter)
-
-    def _is_settled(self, values: Array, columns: list[int]) -> bool:
-        """Whether NumPy's reading is valid, and the only one possible."""
-        if not (values.min() >= 0 and values.max() <= MAX_LENGTH):
-            return False
-        for at, some in zip(columns, values.T, strict=True):
-            if dot_may_group(self.names[at], self.body.delimiter):
-                dotted = any("." in str(cell) for cell in self.head[at])
-                if some.max() < 1000 and (dotted or (some != np.floor(some)).any()):
-                    return False
-        return True
 
 
 def is_npy(path: Path) -> bool:
