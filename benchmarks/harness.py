@@ -28,4 +28,4 @@ def publish(name, header, rows):
     for page in DOCS.glob("*.md"):
         text = page.read_text(encoding="utf-8")
         if place.search(text):
-            page.write_text(place.sub(lambda _: table, text), encoding="utf-8")
+            page.write_text(place.sub(lambda _: table, text, count=1), encoding="utf-8")

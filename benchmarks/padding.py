@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from benchmarks import corpora, figures, peers
 from benchmarks.harness import DOCS, publish
@@ -45,6 +45,7 @@ def draw(axes, name, lengths, point, grouped):
         axes.plot(rate, padding, marker, markersize=8, label=label)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
+        axis.set_minor_formatter(NullFormatter())
     axes.set_title(name)
     axes.grid(alpha=0.25)
 

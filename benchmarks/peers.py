@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import torch
 
 
@@ -26,11 +27,13 @@ def lhotse_epochs(lengths, count, num_buckets=30, **caps):
     from lhotse import CutSet, MonoCut
     from lhotse.dataset import DynamicBucketingSampler
 
-    cuts = CutSet.from_cuts(MonoCut(str(at), 0, float(size), 0) for at, size in enumerate(lengths))
     epochs = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the cuts are in memory
         for seed in range(count):
+            # It shuffles only within a buffer, so it gets its cuts in a new order each time.
+            order = np.random.default_rng(seed).permutation(len(lengths))
+            cuts = CutSet.from_cuts(MonoCut(str(at), 0, float(lengths[at]), 0) for at in order)
             options = {"num_buckets": num_buckets, "shuffle": True, "seed": seed, **caps}
             batches = DynamicBucketingSampler(cuts, **options)
             epochs.append([[int(cut.id) for cut in batch] for batch in batches])

@@ -78,7 +78,8 @@ def balance():
     for name, lengths in corpora.shared().items():
         rows.append([name])
         for caps in ({"batch_size": 32}, {"max_tokens": corpora.budget(lengths)}):
-            plans = [plan_batches(lengths, rank=rank, world_size=8, **caps) for rank in range(8)]
+            samplers = [BucketSampler(lengths, rank=r, world_size=8, **caps) for r in range(8)]
+            plans = [[b for epoch in range(5) for b in one.plan(epoch)] for one in samplers]
             costs = np.array([[len(b) * lengths[b].max() for b in plan] for plan in plans])
             rows[-1].append(f"{costs.max(axis=0).sum() / costs.mean(axis=0).sum():.3f}")
     publish("balance", ["lengths", "`batch_size=32`", "`max_tokens`"], rows)

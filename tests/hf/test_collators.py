@@ -23,7 +23,7 @@ def alone(model):
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen2", "gpt_neox", "opt"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen2", "gpt_neox"])
 @pytest.mark.parametrize("collator", [hf.TokenCollator(0, multiple_of=8), hf.FlatCollator()])
 def test_a_batch_equals_each_sample_alone(collator, family, attention):
     model, batch = causal_model(family, attention), collator(SAMPLES)

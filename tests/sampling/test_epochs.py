@@ -102,6 +102,24 @@ def test_a_step_costs_every_rank_about_the_same():
     assert costs.sum(axis=1).max() < 1.05 * costs.sum(axis=1).min()
 
 
+@pytest.mark.filterwarnings("ignore:.*repeated")
+@given(st.integers(0, 99), st.integers(2, 4), st.integers(1, 6), st.sampled_from([0, 1, 0.5]))
+def test_outliers_leave_the_promises_on_ranks_intact(seed, world, size, scale):
+    lengths = scale * spread_lengths(500 + seed, seed)
+    lengths[: 1 + seed % 9] = 10**5
+    plans = [list(sampler) for sampler in ranks(BucketSampler, lengths, world, batch_size=size)]
+    assert {len(plan) for plan in plans} == {-(-len(lengths) // (size * world))}
+    assert set(flat(flat(plans))) == set(range(len(lengths)))
+    assert size == 1 or len(flat(flat(plans))) == len(lengths)
+    assert all(0 < len(batch) <= size for batch in flat(plans))
+
+
+def test_outliers_are_shared_among_the_ranks():
+    lengths = np.concatenate([np.full(12, 10_000), spread_lengths(3200 - 12 - 40)])
+    plans = [flat(sampler) for sampler in ranks(BucketSampler, lengths, 4, batch_size=16)]
+    assert max(sum(index < 12 for index in plan) for plan in plans) <= 6
+
+
 def test_a_sharded_sampler_asks_for_set_epoch(recwarn):
     careful, careless = ranks(BucketSampler, LENGTHS, 2, batch_size=4)
     for epoch in range(2):

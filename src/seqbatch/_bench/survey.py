@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -56,5 +55,5 @@ def _candidate(lengths: Array, options: Options, size: int, is_default: bool) ->
     schedule = Schedule(BucketBatcher(lengths, options), options, 1)
     epochs = min(max(_AVERAGED_SAMPLES // len(lengths), 2), 12)
     plans = [schedule.plan(epoch, 0) for epoch in range(epochs)]
-    repeat_rate = fmean(one.repeat_rate(other) for one, other in pairwise(plans))
+    repeat_rate = fmean(plans[0].repeat_rate(other) for other in plans[1:])
     return Candidate(size, is_default, plans[0], fmean(p.padding for p in plans), repeat_rate)

@@ -54,9 +54,17 @@ class Batches:
                 total += np.add.reduceat(column[self.indices], self.edges[:-1], dtype=np.float64)
         return total
 
-    def halve(self, which: Array) -> "Batches":
-        middles = self.edges[which] + (self.sizes[which] + 1) // 2
-        return Batches(self.indices, np.sort(np.concatenate([self.edges, middles])))
+    def split(self, which: Array, lengths: Array) -> "Batches":
+        """Part each of these batches into its longer and shorter samples, at about equal cost."""
+        indices, middles = self.indices.copy(), []
+        for start, stop in zip(self.edges[which], self.edges[which + 1], strict=True):
+            sizes = lengths[indices[start:stop]].sum(axis=1, dtype=float)
+            order = np.argsort(-sizes, kind="stable")
+            indices[start:stop], sizes = indices[start:stop][order], sizes[order]
+            counts = np.arange(1, stop - start)
+            costs = np.maximum(counts * sizes[0], counts[::-1] * sizes[1:])
+            middles.append(start + counts[costs.argmin()])
+        return Batches(indices, np.sort(np.concatenate([self.edges, middles])))
 
 
 def even_edges(walls: Array, size: int) -> Array:

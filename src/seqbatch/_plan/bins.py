@@ -31,9 +31,11 @@ class BinBatcher:
         elif (lengths % 2**-10).any():
             self._budget *= 1 - 1e-10  # the sum must fit in whatever order it is taken
 
-    def draw(self, rng: Generator, keep: Array | None = None, tightness: float = 1) -> Batches:
+    def draw(
+        self, rng: Generator, phase: float, keep: Array | None = None, tightness: float = 1
+    ) -> Batches:
         """Bins of the samples in `keep`. Greater `tightness` chooses fewer of them at random."""
-        order, _ = self._sorted.arrange(rng, keep)
+        order, _ = self._sorted.arrange(rng, keep, phase)
         values = self.lengths[order, 0]
         if self._shuffle and tightness < math.inf:
             reserve = float(values[len(values) // 10]) * tightness

@@ -39,14 +39,16 @@ class BucketBatcher:
             one_sort = isinstance(self._layout, Sorted) and lengths.shape[1] == 1
             self.steady = by_size or one_sort or not options.shuffle
 
-    def draw(self, rng: Generator, keep: Array | None = None, tightness: float = 1) -> Batches:
+    def draw(
+        self, rng: Generator, phase: float, keep: Array | None = None, tightness: float = 1
+    ) -> Batches:
         """Batches of the samples in `keep`, with `tightness` times as many buckets."""
         layout = self._layout
         if tightness > 1:
             layout = self._make_layout(math.ceil(min(self._count * tightness, self.fewest_batches)))
         if tightness == math.inf and self._options.boundaries is not None:
             layout = Bounded(self._ranking(0), self._options.boundaries, shuffle=False)
-        order, walls = layout.arrange(rng, keep)
+        order, walls = layout.arrange(rng, keep, phase)
         return _cut(order, walls, self._caps, longest_first=not self._options.shuffle)
 
     def costs(self, batches: Batches) -> Array:
@@ -113,7 +115,7 @@ class BucketBatcher:
 
         def waste(shape: _Shape) -> float:
             layout = _shaped(shape, lengths, None, caps, count)
-            drawn = [_cut(*layout.arrange(rng, None), caps) for _ in range(3)]
+            drawn = [_cut(*layout.arrange(rng, None, phase), caps) for phase in (0.2, 0.5, 0.8)]
             return sum(len(batches) * batches.padded_sizes(lengths).sum() for batches in drawn)
 
         first, second = np.argsort(-lengths.std(axis=0), kind="stable")[:2].tolist()

@@ -2,7 +2,7 @@
 
 The repeat rate depends on the number of buckets and hardly on their sizes, so the cuts are free
 to go where they save the most padding. Dynamic programming finds those places. Each epoch then
-slides the cuts by one random phase, which lowers the repeat rate by a third at little cost in
+slides the cuts by one phase, which lowers the repeat rate by a third or more at little cost in
 padding. A cut that sliding would make costly, as at a gap between two clusters, is pinned.
 """
 

@@ -1,6 +1,7 @@
 """Ways to put samples in an order whose neighbours are alike in length, yet random.
 
 Each `arrange` returns the order, shortest bucket first, and the walls that no batch may cross.
+`phase`, from 0 to 1, says how far sliding cuts have moved.
 """
 
 from typing import Protocol
@@ -16,7 +17,7 @@ _WORTH_WIDENING = range(512, 2**18)
 
 
 class Layout(Protocol):
-    def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]: ...
+    def arrange(self, rng: Generator, keep: Array | None, phase: float) -> tuple[Array, Array]: ...
 
 
 class Ranking:
@@ -72,7 +73,7 @@ class Sorted:
     def __init__(self, ranking: Ranking) -> None:
         self._ranking = ranking
 
-    def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]:
+    def arrange(self, rng: Generator, keep: Array | None, phase: float) -> tuple[Array, Array]:
         order, values = self._ranking.select(keep)
         edges = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
         _shuffle_runs(rng, order, edges[:-1], edges[1:])
@@ -85,7 +86,7 @@ class Bounded:
     def __init__(self, ranking: Ranking, boundaries: tuple[float, ...], shuffle: bool) -> None:
         self._ranking, self._boundaries, self._shuffle = ranking, boundaries, shuffle
 
-    def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]:
+    def arrange(self, rng: Generator, keep: Array | None, phase: float) -> tuple[Array, Array]:
         order, values = self._ranking.select(keep)
         walls = np.union1d(np.searchsorted(values, self._boundaries, "right"), _ends(order))
         if self._shuffle:
@@ -101,14 +102,14 @@ class Sliding:
         self._step = caps if isinstance(caps, int) else 1
         self._cuts = optimise_cuts(ranking.values, _caps_by_rank(caps, ranking.indices), count)
 
-    def buckets(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]:
+    def buckets(self, rng: Generator, keep: Array | None, phase: float) -> tuple[Array, Array]:
         order, values = self._ranking.select(keep)
-        cuts = self._cuts.draw(values, self._step, rng.uniform(-0.5, 0.5))
+        cuts = self._cuts.draw(values, self._step, phase - 0.5)
         _shuffle_buckets(rng, order, values, cuts)
         return order, cuts
 
-    def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]:
-        order, _ = self.buckets(rng, keep)
+    def arrange(self, rng: Generator, keep: Array | None, phase: float) -> tuple[Array, Array]:
+        order, _ = self.buckets(rng, keep, phase)
         return order, _ends(order)
 
 
@@ -121,8 +122,8 @@ class Grid:
         by_rank = _caps_by_rank(caps, np.arange(len(key)))
         self._cuts = optimise_cuts(np.sort(key), by_rank, max(2, round(count**0.5)))
 
-    def arrange(self, rng: Generator, keep: Array | None) -> tuple[Array, Array]:
-        order, edges = self._strips.buckets(rng, keep)
+    def arrange(self, rng: Generator, keep: Array | None, phase: float) -> tuple[Array, Array]:
+        order, edges = self._strips.buckets(rng, keep, phase)
         # Padding falls as 1/buckets within a strip, so the best share goes by the root of its size.
         shares = np.sqrt(np.diff(edges))
         counts = np.diff(np.rint(np.cumsum([0, *shares]) * self._count / shares.sum()))

@@ -46,8 +46,9 @@ class BatchPlan:
     @cached_property
     def padding(self) -> float:
         """1 − Σ lengths / Σ (count × longest), over all columns."""
-        padded = self._batches.padded_sizes(self._lengths).sum()
-        real = self._batches.real_sizes(self._lengths).sum()
+        lengths = self._lengths.take(self._batches.indices, axis=0)  # the slow part, so done once
+        in_order = Batches(np.arange(len(lengths), dtype=np.int32), self._batches.edges)
+        padded, real = in_order.padded_sizes(lengths).sum(), lengths.sum(dtype=float)
         return max(0.0, float(1 - real / padded)) if padded else 0.0
 
     def repeat_rate(self, other: "BatchPlan") -> float:

@@ -14,9 +14,12 @@ from seqbatch._plan.batches import Batches
 from seqbatch._plan.lengths import Array
 from seqbatch._plan.options import Options
 from seqbatch._plan.result import BatchPlan
+from seqbatch._plan.stragglers import even_out
 
 _TRIAL_SAMPLES = 400_000  # trial epochs stop after about this many samples
 _REDRAWS = (1, 1, 1, 1.25, 1.6, 2.5)  # the tightness of each attempt to fit an epoch into `len`
+# The golden ratio of a turn, in units of 2**-32, gives nearby epochs phases that are far apart.
+_GOLDEN_TURN = 0x9E3779B9
 _NOTHING = Batches(np.zeros(0, np.int32), np.zeros(1, np.int64))
 
 
@@ -25,7 +28,9 @@ class Batcher(Protocol):
     eligible: Array | None  # None: every sample
     steady: bool  # every draw has the same number of batches
 
-    def draw(self, rng: Generator, keep: Array | None = None, tightness: float = 1) -> Batches: ...
+    def draw(
+        self, rng: Generator, phase: float, keep: Array | None = None, tightness: float = 1
+    ) -> Batches: ...
 
     def costs(self, batches: Batches) -> Array: ...
 
@@ -114,7 +119,9 @@ class Schedule:
         if dropped:
             keep = np.ones(samples, bool) if keep is None else keep.copy()
             keep[np.flatnonzero(keep)[rng.choice(samples, dropped, replace=False)]] = False
-        return self._batcher.draw(rng, keep, draw.tightness)
+        turns = (draw.epoch + draw.attempt) * _GOLDEN_TURN % 2**32
+        phase = (self._stream().random() + turns / 2**32) % 1
+        return self._batcher.draw(rng, phase, keep, draw.tightness)
 
     @cached_property
     def _quota(self) -> tuple[int, _Draw]:
@@ -181,14 +188,22 @@ class Schedule:
         while len(batches) < count:
             divisible = np.flatnonzero(batches.sizes > 1)
             costliest = np.argsort(-self._batcher.costs(batches)[divisible], kind="stable")
-            batches = batches.halve(divisible[costliest[: count - len(batches)]])
+            batches = batches.split(
+                divisible[costliest[: count - len(batches)]], self._batcher.lengths
+            )
         return batches
 
     def _deal(self, number: int, count: int, batches: Batches) -> Epoch:
         rng = self._stream(number)
         batches = self._spread(batches, count, rng)
-        if not self._options.shuffle:
+        options = self._options
+        if not options.shuffle:
             return Epoch(batches, np.arange(len(batches)).reshape(-1, self.world_size))
+        # max_tokens evens out costs by itself, and the other two allow no new cuts.
+        free = not (options.max_tokens or options.boundaries or options.drop_last)
+        if free and options.batch_size and self.world_size > 1 and count:
+            batches = even_out(batches, self._batcher.lengths, self.world_size, options.batch_size)
+            batches = self._spread(batches, count, rng)
         order = rng.permutation(len(batches))
         if self.world_size == 1:
             return Epoch(batches, order.reshape(-1, 1))

@@ -123,7 +123,9 @@ class BucketStream(IterableDataset[list[Any]]):
     def _choose(self, buffer: list[tuple[Any, Any]], rng: Generator, last: bool) -> list[list[int]]:
         """Batch the whole buffer, and let a random half go; at the end, all of it."""
         options = dataclasses.replace(self._options, num_buckets=_BUCKETS)
-        drawn = BucketBatcher(as_lengths([row[1] for row in buffer]), options).draw(rng)
+        drawn = BucketBatcher(as_lengths([row[1] for row in buffer]), options).draw(
+            rng, rng.random()
+        )
         batches = list(drawn.as_lists(np.arange(len(drawn))))
         if not last and len(batches) > 1 and len(batches[-1]) != options.batch_size:
             batches.pop()  # it may not be full yet
