@@ -158,6 +158,10 @@ def _cast_row(row: Row, index: int, dtype: torch.dtype) -> Tensor:
 
 def _copy(data: Any, rows: list[Any], frame: Frame) -> None:
     """Write each row, and the padding beside it, into an array or tensor."""
+    if frame.axes == (0,) and not frame.left:  # the usual case, with the least indexing
+        for index, row in enumerate(rows):
+            data[index, : len(row)], data[index, len(row) :] = row, frame.pad_value
+        return
     whole = [slice(None)] * (max(frame.axes, default=-1) + 1)
     for index, (row, lengths) in enumerate(zip(rows, frame.lengths.tolist(), strict=True)):
         place: list[Any] = [index, *whole]
