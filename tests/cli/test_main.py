@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from support import python, spread_lengths, write_noise
 
+from seqbatch import plan_batches
 from seqbatch._cli.main import main
 
 QUICK = ["--seconds", "0.1", "--bucket-sizes", "4", "--json"]
@@ -100,6 +101,21 @@ def test_plan_shows_a_histogram_and_the_default_without_torch(tmp_path):
     assert [line.split()[0] for line in lines if "<- default" in line] == ["320"]
     assert lines[-1] == python("-c", code, "plan", "audio").stdout.splitlines()[-1] == "False"
     assert (tmp_path / "plan.png").exists()
+
+
+def test_plans_figures_are_the_samplers_own(capsys, tmp_path):
+    lengths = spread_lengths(500)
+    np.save(tmp_path / "lengths.npy", lengths)
+    row = json.loads(run(capsys, "plan", "lengths.npy", "--bucket-sizes", "100", "--json").out)[
+        "rows"
+    ][0]
+    first, *others = (plan_batches(lengths, 32, bucket_size=100, epoch=e) for e in range(12))
+    assert row["padding"] == pytest.approx(np.mean([plan.padding for plan in (first, *others)]))
+    assert row["repeat_rate"] == pytest.approx(np.mean([first.repeat_rate(p) for p in others]))
+    assert (
+        f"sample {lengths.argmax()} has"
+        in run(capsys, "plan", "lengths.npy", "--max-tokens", str(lengths.max() - 1), status=2).err
+    )
 
 
 def test_check_exits_1_on_problems(capsys, tmp_path):

@@ -9,6 +9,7 @@ from seqbatch._bench.survey import survey
 from seqbatch._cli.output import show, table_options
 from seqbatch._cli.sources import audio_frames, open_source
 from seqbatch._messages import printable, progress
+from seqbatch._plan.caps import eligible_samples
 from seqbatch._plan.lengths import Array, as_lengths
 from seqbatch._tables.table import Column
 
@@ -25,6 +26,9 @@ def run(args: Namespace) -> int:
         assert listing is not None
         column = Column(audio_frames(listing, args.samplerate), "MFCC frames")
     lengths = as_lengths(column.lengths)
+    eligible_samples(lengths, options)  # names an oversize sample by its place in the source
+    if lengths.shape[1] == 1:
+        lengths.sort(axis=0)  # the figures stay the same, and memory is then read in order
     count, candidates = survey(lengths, options, args.bucket_sizes)
     figures = [
         (found.bucket_size, len(found.plan), found.padding, found.repeat_rate, found.is_default)
