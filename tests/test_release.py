@@ -1,0 +1,60 @@
+import json
+import pickle
+
+import release
+import torch
+from support import FROZEN
+
+FOLDER = FROZEN / "release-0.1.0"
+
+
+def frozen(name):
+    return json.loads((FOLDER / f"{name}.json").read_text())
+
+
+def takes_the_same_calls(old, new):
+    """Old parameters keep their place and their default, and new ones are optional."""
+    if old is None or new is None:
+        return old == new
+    now = {name: (kind, default) for name, kind, default in new}
+    for place, (name, kind, default) in enumerate(old):
+        kind_now, default_now = now.pop(name, (None, None))
+        moved = kind == "POSITIONAL_OR_KEYWORD" and kind_now and new[place][0] != name
+        if kind_now != kind or moved or default not in (None, default_now):
+            return False
+    return all(default is not None or kind.startswith("VAR") for kind, default in now.values())
+
+
+def test_public_names_take_the_calls_that_they_took():
+    old, new = frozen("signatures"), release.signatures()
+    assert [name for name in old if name not in new] == []
+    assert [name for name in old if not takes_the_same_calls(old[name], new[name])] == []
+
+
+def test_the_commands_keep_their_flags():
+    new = release.flags()
+    for command, flags in frozen("flags").items():
+        assert set(flags) <= set(new[command])
+
+
+def test_the_batches_have_not_changed():
+    old, new = frozen("plans"), release.plans()
+    assert [name for name in old if new[name] != old[name]] == []
+
+
+def test_printed_json_only_gains_keys(tmp_path):
+    new = release.json_keys(tmp_path)
+    for command, keys in frozen("json-keys").items():
+        assert set(keys) <= set(new[command])
+
+
+def test_pickles_load_and_work():
+    old, new = pickle.loads((FOLDER / "objects.pickle").read_bytes()), release.objects()
+    assert {name: type(value) for name, value in old.items()} == {n: type(new[n]) for n in new}
+    assert repr(old) == repr(new)
+    assert old["Padded"].data.tolist() == [[0, 5, 6, 7], [0, 0, 0, 8]]
+    assert old["Pad"]([[1, 2, 3], [4]]).data.tolist() == [[1, 2], [4, -100]]
+    assert old["Stack"]([sample["image"] for sample in release.SAMPLES]).shape == (2, 3, 5, 5)
+    one, other = (found["PadCollator"]([*release.SAMPLES, None]) for found in (old, new))
+    assert one.pop("name") == other.pop("name") == ["a", "b"]
+    torch.testing.assert_close(one, other)
