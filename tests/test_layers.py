@@ -12,7 +12,7 @@ LAYERS = [
 
 def test_imports_point_one_way():
     for place, layer in enumerate(LAYERS):
-        for path in [*SOURCE.glob(f"{layer}.py"), *SOURCE.glob(f"{layer}/*.py")]:
+        for path in [*SOURCE.glob(f"{layer}.py"), *SOURCE.glob(f"{layer}/**/*.py")]:
             used = set(re.findall(r"from seqbatch\.(\w+)", path.read_text(encoding="utf-8")))
             assert used <= set(LAYERS[: place + 1]), path
 

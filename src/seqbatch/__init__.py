@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from seqbatch._check.check import check_dataset as check_dataset
     from seqbatch._collate.collator import PadCollator as PadCollator
     from seqbatch._collate.device import to_device as to_device
+    from seqbatch._collate.packing import pack as pack
+    from seqbatch._collate.packing import unpack as unpack
     from seqbatch._collate.padded import Padded as Padded
     from seqbatch._collate.rules import Pad as Pad
     from seqbatch._collate.rules import Stack as Stack
     from seqbatch._nn.loss import masked_loss as masked_loss
-    from seqbatch._nn.packing import pack as pack
-    from seqbatch._nn.packing import unpack as unpack
     from seqbatch._nn.pooling import last_step as last_step
     from seqbatch._nn.pooling import masked_mean as masked_mean
-    from seqbatch._nn.rnn import run_rnn as run_rnn
+    from seqbatch._nn.rnn.run import run_rnn as run_rnn
     from seqbatch._plan.planning import plan_batches as plan_batches
     from seqbatch._plan.result import BatchPlan as BatchPlan
     from seqbatch._sampling.samplers import BinPackSampler as BinPackSampler
@@ -42,12 +42,12 @@ else:
         "last_step": "_nn.pooling",
         "masked_loss": "_nn.loss",
         "masked_mean": "_nn.pooling",
-        "pack": "_nn.packing",
+        "pack": "_collate.packing",
         "plan_batches": "_plan.planning",
-        "run_rnn": "_nn.rnn",
+        "run_rnn": "_nn.rnn.run",
         "scan_lengths": "_scan.scan",
         "to_device": "_collate.device",
-        "unpack": "_nn.packing",
+        "unpack": "_collate.packing",
     }
     _MODULES = ("audio", "bench", "hf")
     __all__ = list(_HOMES)

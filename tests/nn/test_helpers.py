@@ -76,6 +76,16 @@ def test_a_loss_over_two_length_axes():
     )
 
 
+@pytest.mark.parametrize("first", [1, 2])
+def test_a_length_axis_of_width_one_is_not_mistaken_for_a_fixed_one(first):
+    rows = [torch.ones(first, 5, 3), 2 * torch.ones(first, 5, 2)]
+    batch = Pad(axis=(0, 2), pad_value=math.nan)(rows)
+    loss = masked_loss(functional.l1_loss, torch.zeros(2, first, 5, 3), batch)
+    assert loss.item() == pytest.approx(7 / 5)
+    torch.testing.assert_close(batch.unbind(), rows)
+    assert batch.with_data(torch.ones(2, first, 8, 3)).mask is batch.mask
+
+
 def test_a_trailing_one_is_squeezed_and_nothing_is_broadcast():
     flat, tall = Pad()([[1.0, 3.0]]), Pad()([[[1.0], [3.0]]])
     assert (

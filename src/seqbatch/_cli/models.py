@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from seqbatch._collate.padded import Padded, time_first
 from seqbatch._nn.loss import masked_loss
-from seqbatch._nn.rnn import run_rnn
+from seqbatch._nn.rnn.run import run_rnn
 
 DESCRIPTIONS = {
     "lstm": "a BiLSTM(64)",

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from seqbatch._arguments import flag
-from seqbatch._collate.padded import Axis, Side
+from seqbatch._collate.axes import Axis, Side
 from seqbatch._collate.rows import CHECK_HINT
 from seqbatch._collate.rules import DEFAULTS, Pad, Stack
 from seqbatch._messages import listing

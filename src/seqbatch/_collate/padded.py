@@ -1,16 +1,22 @@
 """A padded batch that knows its lengths."""
 
 from collections.abc import Iterable
-from itertools import combinations
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from seqbatch._arguments import one_of, whole
-
-Side = Literal["right", "left"]
-Axis = int | tuple[int, ...] | list[int]
+from seqbatch._arguments import one_of
+from seqbatch._collate.axes import (
+    Axis,
+    Side,
+    as_axes,
+    check_lengths,
+    length_axes,
+    length_mask,
+    masked_axes,
+    resolve_axes,
+)
 
 
 class _Fields(NamedTuple):
@@ -83,9 +89,8 @@ class Padded(_Fields):
 
     def with_data(self, data: Tensor) -> "Padded":
         """The same lengths and mask around new data, as after an `Embedding` or `Linear`."""
-        rank = self.mask.ndim
-        kept = {0, rank - 1, *(at for at in range(rank) if self.mask.shape[at] != 1)}
-        if data.ndim < rank or any(data.shape[at] != self.mask.shape[at] for at in kept):
+        kept = masked_axes(*self)
+        if data.ndim < self.mask.ndim or any(data.shape[at] != self.mask.shape[at] for at in kept):
             raise ValueError(
                 f"data of shape {tuple(data.shape)} does not fit a mask of shape "
                 f"{tuple(self.mask.shape)}: the batch size or the length has changed. Use "
@@ -100,24 +105,12 @@ class Padded(_Fields):
         sizes = self.lengths.reshape(len(self.data), -1)
         flat = self.mask.flatten(1)
         left = flat.shape[1] > 0 and bool((flat[:, -1] & ~flat[:, 0]).any())
-        axes, rows = self._length_axes(sizes), []
+        axes, rows = length_axes(*self), []
         for row, lengths in zip(self.data, sizes.tolist(), strict=True):
             for at, length in zip(axes, lengths, strict=True):
-                row = row.narrow(at, row.shape[at] - length if left else 0, length)
+                row = row.narrow(at - 1, row.shape[at - 1] - length if left else 0, length)
             rows.append(row)
         return rows
-
-    def _length_axes(self, sizes: Tensor) -> tuple[int, ...]:
-        widths, longest = self.mask.shape[1:], sizes.amax(dim=0).tolist()
-        needed = {len(widths) - 1, *(at for at, width in enumerate(widths) if width != 1)}
-        for axes in reversed(list(combinations(range(len(widths)), len(longest)))):
-            room = all(n <= widths[at] for at, n in zip(axes, longest, strict=True))
-            if room and needed <= set(axes):
-                return axes
-        raise ValueError(
-            f"lengths of up to {longest} do not fit a mask of shape {tuple(self.mask.shape)}. "
-            "Build the batch with Padded.from_lengths."
-        )
 
     def to(self, device: Any, non_blocking: bool | None = None) -> "Padded":
         """Move all three tensors. A dtype instead of a device converts `data` alone.
@@ -139,7 +132,7 @@ class Padded(_Fields):
             min_seqlen=int(self.lengths.min()),
             max_seqlen=int(self.lengths.max()),
         )
-        for at in range(1, self.mask.ndim - 1):
+        for at in range(1, length_axes(*self)[0]):
             nested = nested.transpose(at, at + 1)
         return nested
 
@@ -148,38 +141,6 @@ def move(tensor: Tensor, device: Any, non_blocking: bool | None) -> Tensor:
     if non_blocking is None:
         non_blocking = tensor.device.type == "cpu" and torch.device(device).type == "cuda"
     return tensor.to(device, non_blocking=non_blocking)
-
-
-def as_axes(axis: Any) -> tuple[int, ...]:
-    axes = tuple(axis) if isinstance(axis, tuple | list) and axis else (axis,)
-    return tuple(whole("axis", at, least=None) for at in axes)
-
-
-def resolve_axes(axes: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
-    """`axes` counted from 0 and sorted, for a sample of `shape`."""
-    resolved = {at % len(shape) for at in axes if -len(shape) <= at < len(shape)}
-    if len(resolved) != len(axes):
-        raise ValueError(
-            f"axis={axes[0] if len(axes) == 1 else axes} is out of range or repeats an axis, for "
-            f"samples of shape {shape}. Axes count within one sample; for one field's own, pass "
-            "fields={name: Pad(axis=...)}."
-        )
-    return tuple(sorted(resolved))
-
-
-def length_mask(lengths: Tensor, width: int, side: str = "right") -> Tensor:
-    steps = torch.arange(width, device=lengths.device)
-    return steps < lengths[:, None] if side == "right" else steps >= width - lengths[:, None]
-
-
-def check_lengths(lengths: Tensor, width: int) -> None:
-    wrong = (lengths < 0) | (lengths > width)
-    if wrong.any():
-        row = int(wrong.nonzero()[0])
-        raise ValueError(
-            f"row {row} has length {int(lengths[row])}, but lengths must be from 0 to the data's "
-            f"width, {width}. After a layer that shortens time, compute the new lengths too."
-        )
 
 
 def time_first(padded: Any, caller: str) -> tuple[Tensor, Tensor]:
@@ -193,4 +154,5 @@ def time_first(padded: Any, caller: str) -> tuple[Tensor, Tensor]:
         raise ValueError(
             f"{caller} needs one length axis, but lengths has shape {tuple(padded.lengths.shape)}."
         )
-    return padded.data.movedim(padded.mask.ndim - 1, 1), padded.mask.flatten(1)
+    [time] = length_axes(*padded)
+    return padded.data.movedim(time, 1), padded.mask.flatten(1)

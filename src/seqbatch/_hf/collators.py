@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from seqbatch._arguments import whole
+from seqbatch._collate.axes import Side
 from seqbatch._collate.collator import PadCollator
-from seqbatch._collate.padded import Padded, Side
+from seqbatch._collate.padded import Padded
 from seqbatch._collate.rules import Pad, Stack
 from seqbatch._messages import listing, warn
 from seqbatch._samples.structure import Kind, kind_of

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from seqbatch._collate.axes import masked_axes
 from seqbatch._collate.padded import Padded
 
 # These broadcast, and never take class indices.
@@ -68,12 +69,9 @@ def _check_same_mask(prediction: Padded, target: Padded) -> None:
 
 def _real(value: Padded | Tensor, leader: Padded, name: str) -> Tensor:
     """The real steps as (n, ...). Axes that the mask skips, such as channels, follow n."""
-    data, mask = (value.data, value.mask) if isinstance(value, Padded) else (value, leader.mask)
-    kept = [at for at in range(mask.ndim) if at in (0, mask.ndim - 1) or mask.shape[at] != 1]
-    if leader.lengths.ndim == 2 and len(kept) <= leader.lengths.shape[1]:
-        # A length axis of width 1 looks like a skipped one; take the last such.
-        spare = [at for at in range(mask.ndim) if at not in kept]
-        kept = sorted(kept + spare[len(kept) - 1 - leader.lengths.shape[1] :])
+    layout = value if isinstance(value, Padded) else leader
+    data, mask = value.data if isinstance(value, Padded) else value, layout.mask
+    kept = masked_axes(*layout)
     shape = tuple(mask.shape[at] for at in kept)
     moved = data.movedim(kept, list(range(len(kept)))) if data.ndim >= mask.ndim else data
     if moved.shape[: len(shape)] != shape:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from seqbatch._collate.padded import Padded, time_first
-from seqbatch._nn.steps import zero_padding
+from seqbatch._collate.steps import zero_padding
 
 
 def last_step(padded: Padded, *, bidirectional: bool = False) -> Tensor:

@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from seqbatch._arguments import one_of
 from seqbatch._collate.padded import Padded
-from seqbatch._nn.dense import State, run_dense
-from seqbatch._nn.route import is_plain, prefers_dense
-from seqbatch._nn.steps import Steps, right_padded
+from seqbatch._collate.steps import Steps, right_padded
+from seqbatch._nn.rnn.choose import is_plain, prefers_dense
+from seqbatch._nn.rnn.dense import State, run_dense
 
 
 def run_rnn(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqbatch._nn.steps import Steps, reorder, zero_padding
+from seqbatch._collate.steps import Steps, reorder, zero_padding
 
 _SHUT = 1e4  # saturates a gate in every float type, and fits float16
 _GATES = {"LSTM": (-_SHUT, _SHUT, 0, -_SHUT), "GRU": (0, _SHUT, 0), "RNN_TANH": (0,)}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from seqbatch import Pad, Padded, run_rnn
-from seqbatch._nn.route import prefers_dense
+from seqbatch._nn.rnn.choose import prefers_dense
 
 KINDS = {
     "lstm": nn.LSTM,

@@ -4,7 +4,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from seqbatch._arguments import optional_whole
 from seqbatch._collate.padded import Padded
-from seqbatch._nn.steps import right_padded
+from seqbatch._collate.steps import right_padded
 
 
 def pack(padded: Padded) -> PackedSequence:

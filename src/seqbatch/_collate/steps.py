@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqbatch._collate.padded import Padded, check_lengths, length_mask, time_first
+from seqbatch._collate.axes import check_lengths, length_mask
+from seqbatch._collate.padded import Padded, time_first
 
 
 @dataclass(frozen=True)

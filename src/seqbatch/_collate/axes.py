@@ -1,0 +1,82 @@
+"""Which axes of a batch hold lengths, and the masks that those lengths give."""
+
+from itertools import combinations
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from seqbatch._arguments import whole
+
+Side = Literal["right", "left"]
+Axis = int | tuple[int, ...] | list[int]
+
+
+def as_axes(axis: Any) -> tuple[int, ...]:
+    axes = tuple(axis) if isinstance(axis, tuple | list) and axis else (axis,)
+    return tuple(whole("axis", at, least=None) for at in axes)
+
+
+def resolve_axes(axes: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`axes` counted from 0 and sorted, for a sample of `shape`."""
+    resolved = {at % len(shape) for at in axes if -len(shape) <= at < len(shape)}
+    if len(resolved) != len(axes):
+        raise ValueError(
+            f"axis={axes[0] if len(axes) == 1 else axes} is out of range or repeats an axis, for "
+            f"samples of shape {shape}. Axes count within one sample; for one field's own, pass "
+            "fields={name: Pad(axis=...)}."
+        )
+    return tuple(sorted(resolved))
+
+
+def length_mask(lengths: Tensor, width: int, side: str = "right") -> Tensor:
+    steps = torch.arange(width, device=lengths.device)
+    return steps < lengths[:, None] if side == "right" else steps >= width - lengths[:, None]
+
+
+def check_lengths(lengths: Tensor, width: int) -> None:
+    wrong = (lengths < 0) | (lengths > width)
+    if wrong.any():
+        row = int(wrong.nonzero()[0])
+        raise ValueError(
+            f"row {row} has length {int(lengths[row])}, but lengths must be from 0 to the data's "
+            f"width, {width}. After a layer that shortens time, compute the new lengths too."
+        )
+
+
+def length_axes(data: Tensor, lengths: Tensor, mask: Tensor) -> tuple[int, ...]:
+    """The axes of a `Padded`'s data that its lengths describe. The batch axis is 0.
+
+    The mask ends at the last of them, and has size 1 on the axes that it skips.
+
+    >>> length_axes(torch.ones(4, 2, 9), torch.ones(4), torch.ones(4, 1, 9))
+    (2,)
+    """
+    last = mask.ndim - 1
+    if lengths.ndim == 1:
+        return (last,)
+    # A length axis of width 1 looks skipped, but there the data has that width too.
+    possible = [
+        at for at in range(1, min(mask.ndim, data.ndim)) if data.shape[at] == mask.shape[at]
+    ]
+    needed = {last, *(at for at in range(1, last) if mask.shape[at] != 1)}
+    found = [axes for axes in combinations(possible, lengths.shape[1]) if needed <= set(axes)]
+    if len(found) > 1 and len(lengths):
+        longest = lengths.amax(dim=0).tolist()
+        found = [
+            axes
+            for axes in found
+            if all(length <= mask.shape[at] for at, length in zip(axes, longest, strict=True))
+        ]
+    if not found:
+        raise ValueError(
+            f"lengths of shape {tuple(lengths.shape)} do not fit data of shape {tuple(data.shape)} "
+            f"and a mask of shape {tuple(mask.shape)}. Build the batch with Padded.from_lengths."
+        )
+    return found[-1]
+
+
+def masked_axes(data: Tensor, lengths: Tensor, mask: Tensor) -> list[int]:
+    """The axes on which the data must have the mask's size: all but those that the mask skips."""
+    axes = (0, *length_axes(data, lengths, mask))
+    return [at for at in range(mask.ndim) if at in axes or mask.shape[at] != 1]

@@ -1,0 +1,1 @@
+"""Running an `nn.LSTM`, `GRU` or `RNN` over a batch, by one of several interchangeable routes."""
