@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from seqbatch._collate.axes import length_mask
 from seqbatch._collate.steps import Steps, reorder, zero_padding
+from seqbatch._nn.rnn.route import Call, State
 
 _SHUT = 1e4  # saturates a gate in every float type, and fits float16
 _GATES = {"LSTM": (-_SHUT, _SHUT, 0, -_SHUT), "GRU": (0, _SHUT, 0), "RNN_TANH": (0,)}
@@ -21,17 +23,23 @@ _OPERATORS: dict[str, Any] = {
     "RNN_RELU": torch.rnn_relu,
 }
 
-State = tuple[Tensor, ...]  # (h,) or (h, c), each (layers × directions, B, size)
+COMPUTES_PADDING = True
 
 
-def run_dense(rnn: nn.RNNBase, steps: Steps, state: State, fresh: bool) -> tuple[Tensor, State]:
-    """Run rows of at least one step each. `fresh` says that `state` is all zeros."""
+def why_not(call: Call) -> str | None:
+    return None if call.plain else "would bypass this module's own forward or its hooks"
+
+
+def run(call: Call) -> tuple[Tensor, State]:
+    rnn, state, fresh = call.rnn, call.initial_state(), call.state is None
+    mask = length_mask(call.lengths.to(call.data.device), call.data.shape[1])
+    steps = Steps(call.data, call.lengths, mask, None)
     directions = 1 + rnn.bidirectional
     # Going backward through the padding, a GRU keeps its state but the others lose their h.
     fused = directions == 1 or rnn.mode == "GRU" or (fresh and rnn.mode != "RNN_TANH")
     padding = (~steps.mask)[..., None].to(steps.data.dtype)
     last = steps.lengths.to(steps.data.device) - 1
-    data, finals = zero_padding(steps.data, steps.mask), []
+    data, finals = steps.data, []
     for layer in range(rnn.num_layers):
         if layer:
             data = functional.dropout(data, rnn.dropout, rnn.training)

@@ -1,19 +1,20 @@
 """`run_rnn`: what each sequence would give if it were run alone."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from seqbatch._arguments import one_of
 from seqbatch._collate.padded import Padded
-from seqbatch._collate.steps import Steps, right_padded
+from seqbatch._collate.steps import Steps, right_padded, zero_padding
+from seqbatch._nn.rnn import dense, packed
 from seqbatch._nn.rnn.choose import is_plain, prefers_dense
-from seqbatch._nn.rnn.dense import State, run_dense
+from seqbatch._nn.rnn.route import Call, Route, State
+
+ROUTES: dict[str, Route] = {"dense": dense, "packed": packed}
 
 
 def run_rnn(
@@ -36,7 +37,7 @@ def run_rnn(
     """
     one_of("route", route, ("auto", "packed", "dense"))
     steps = right_padded(padded, "run_rnn")
-    _check_module(rnn, steps.data, route)
+    _check_module(rnn, steps.data)
     start = _initial_state(rnn, steps.data, state)
     if len(steps.lengths) and steps.lengths.all():
         output, final = _run(rnn, steps, start, state is None, route)
@@ -46,15 +47,11 @@ def run_rnn(
     return result, final if rnn.mode == "LSTM" else final[0]
 
 
-def _check_module(rnn: Any, data: Tensor, route: str) -> None:
+def _check_module(rnn: Any, data: Tensor) -> None:
     if not isinstance(rnn, nn.RNNBase):
         raise TypeError(
             f"rnn must be an nn.LSTM, nn.GRU or nn.RNN, but is a {type(rnn).__name__}. Call "
             "run_rnn inside your model's forward, on the recurrent layer itself."
-        )
-    if route == "dense" and not is_plain(rnn):
-        raise ValueError(
-            'route="dense" would bypass this module\'s own forward or its hooks. Use route="auto".'
         )
     if not is_plain(rnn):
         return  # its forward may take other input
@@ -94,34 +91,17 @@ def _run(
     width, longest = steps.data.shape[1], int(steps.lengths.max())
     if longest < width:
         steps = Steps(steps.data[:, :longest], steps.lengths, steps.mask[:, :longest], None)
-    if route == "dense" or (route == "auto" and prefers_dense(rnn, steps.data, steps.lengths)):
-        output, final = run_dense(rnn, steps, state, fresh)
-    else:
-        packed = pack_padded_sequence(steps.data, steps.lengths, True, enforce_sorted=False)
-        start = () if fresh else (state if len(state) == 2 else state[0],)
-        with _same_kernel_under_autocast():
-            packed, last = rnn(packed, *start)
-        output = pad_packed_sequence(packed, batch_first=True)[0]
-        final = tuple(last) if rnn.mode == "LSTM" else (last,)
+    call = Call(rnn, steps.data, steps.lengths, None if fresh else state, is_plain(rnn))
+    if route == "auto":
+        route = "dense" if prefers_dense(rnn, steps.data, steps.lengths) else "packed"
+    if reason := ROUTES[route].why_not(call):
+        raise ValueError(f'route="{route}" {reason}. Use route="auto".')
+    if ROUTES[route].COMPUTES_PADDING:
+        call = replace(call, data=zero_padding(steps.data, steps.mask))
+    output, final = ROUTES[route].run(call)
     return (
         functional.pad(output, (0, 0, 0, width - longest)) if longest < width else output
     ), final
-
-
-@contextmanager
-def _same_kernel_under_autocast() -> Iterator[None]:
-    """torch gives a batch of equal lengths to oneDNN, which fails on a CPU without bfloat16.
-
-    Bucketing makes such batches common, so that would stop training at a random step.
-    """
-    if not (torch.is_autocast_enabled("cpu") and torch.backends.mkldnn.enabled):
-        yield
-        return
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
 
 
 def _run_with_empty_rows(
