@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import NO_GPU
 
 settings.register_profile(
     "seeded",
@@ -15,8 +16,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +29,11 @@ def data():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(params=["auto", "dense", "packed"])
+def route(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
+import torch
 
 ROOT = Path(__file__).parent.parent
 FROZEN = ROOT / "tests" / "frozen"
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 ENVIRONMENT = {
     **os.environ,
     "OMP_NUM_THREADS": "1",

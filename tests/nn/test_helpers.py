@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -106,6 +107,23 @@ def test_masks_must_exist_and_agree():
         masked_loss(functional.mse_loss, torch.ones(2, 3), one)
     with pytest.raises(TypeError, match="needs a mask"):
         masked_loss(functional.mse_loss, one.data, one.data)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "ignored"),
+    [
+        (functional.cross_entropy, -100),
+        (lambda scores, labels: functional.nll_loss(scores, labels), -100),
+        (nn.CrossEntropyLoss(ignore_index=0, label_smoothing=0.1), 0),
+        (partial(functional.cross_entropy, weight=torch.ones(3), ignore_index=2), 2),
+    ],
+)
+def test_labels_that_are_all_ignored_give_zero(loss_fn, ignored):
+    scores = torch.randn(2, 2, 3, requires_grad=True)
+    loss = masked_loss(loss_fn, scores, Pad(pad_value=1)([[ignored] * 2, [ignored]]))
+    loss.backward()
+    assert (loss.item(), scores.grad.abs().sum().item()) == (0, 0)
+    assert masked_loss(loss_fn, scores * math.nan, Pad()([[ignored, 1], [ignored]])).isnan()
 
 
 def test_no_real_steps_give_a_zero_on_the_graph():

@@ -17,6 +17,7 @@ from seqbatch._collate.axes import (
     masked_axes,
     resolve_axes,
 )
+from seqbatch._collate.capture import is_tracing
 
 
 class _Fields(NamedTuple):
@@ -63,21 +64,13 @@ class Padded(_Fields):
         if not isinstance(data, Tensor):
             raise TypeError(f"data must be a tensor, but is a {type(data).__name__}.")
         axes = resolve_axes(as_axes(axis), tuple(data.shape[1:]))
-        lengths = torch.as_tensor(lengths, device=data.device)
-        if lengths.is_floating_point() and bool((lengths != lengths.floor()).any()):
-            raise ValueError(f"lengths must be whole numbers, but is {lengths}. Round them first.")
-        expected = (len(data),) if len(axes) == 1 else (len(data), len(axes))
-        if lengths.shape != expected:
-            raise ValueError(
-                f"lengths must have shape {expected} for data of shape {tuple(data.shape)}, which "
-                f"is batch first, but has shape {tuple(lengths.shape)}."
-            )
-        lengths, mask = lengths.long(), None
-        for column, at in zip(lengths.reshape(len(data), len(axes)).T, axes, strict=True):
-            width = data.shape[at + 1]
-            if not torch.compiler.is_compiling():
-                check_lengths(column, width)
-            shape = [len(data)] + [width if other == at else 1 for other in range(axes[-1] + 1)]
+        lengths = lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths)
+        if not is_tracing():
+            _check_given_lengths(data, lengths, axes)
+        lengths, mask, rows = move(lengths.long(), data.device, None), None, data.shape[0]
+        for number, at in enumerate(axes):
+            column, width = lengths if len(axes) == 1 else lengths[:, number], data.shape[at + 1]
+            shape = [rows] + [width if other == at else 1 for other in range(axes[-1] + 1)]
             here = length_mask(column, width, side).view(shape)
             mask = here if mask is None else mask & here
         return cls(data, lengths, mask)
@@ -135,6 +128,20 @@ class Padded(_Fields):
         for at in range(1, length_axes(*self)[0]):
             nested = nested.transpose(at, at + 1)
         return nested
+
+
+def _check_given_lengths(data: Tensor, lengths: Tensor, axes: tuple[int, ...]) -> None:
+    if lengths.is_floating_point() and bool((lengths != lengths.floor()).any()):
+        raise ValueError(f"lengths must be whole numbers, but is {lengths}. Round them first.")
+    expected = (data.shape[0],) if len(axes) == 1 else (data.shape[0], len(axes))
+    if lengths.shape != expected:
+        raise ValueError(
+            f"lengths must have shape {expected} for data of shape {tuple(data.shape)}, which "
+            f"is batch first, but has shape {tuple(lengths.shape)}."
+        )
+    if not torch.compiler.is_compiling():
+        for column, at in zip(lengths.reshape(len(data), len(axes)).T, axes, strict=True):
+            check_lengths(column, data.shape[at + 1])
 
 
 def move(tensor: Tensor, device: Any, non_blocking: bool | None) -> Tensor:

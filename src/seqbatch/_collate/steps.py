@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from seqbatch._collate.axes import check_lengths, length_mask
-from seqbatch._collate.padded import Padded, time_first
+from seqbatch._collate.capture import is_capturing
+from seqbatch._collate.padded import Padded, move, time_first
 
 
 @dataclass(frozen=True)
@@ -23,36 +24,47 @@ class Steps:
 
 def right_padded(padded: Padded, caller: str) -> Steps:
     data, mask = time_first(padded, caller)
-    lengths = padded.lengths.cpu().long()
-    check_lengths(lengths, data.shape[1])
-    if mask.shape != data.shape[:2] or len(lengths) != len(data):
+    lengths, mask = padded.lengths.long(), move(mask, data.device, None)
+    capturing = is_capturing()
+    if not capturing and (mask.shape != data.shape[:2] or len(lengths) != len(data)):
         raise ValueError(
             f"{caller} got data of shape {tuple(padded.data.shape)} with a mask of shape "
             f"{tuple(padded.mask.shape)} and {len(lengths)} lengths. Use Padded.from_lengths."
         )
-    mask, wanted = mask.to(data.device), length_mask(lengths.to(data.device), data.shape[1])
-    if torch.equal(mask, wanted):
-        return Steps(data, lengths, wanted, None)
-    wrong = mask.sum(dim=1).cpu() != lengths
-    if wrong.any():
-        row = int(wrong.nonzero()[0])
+    beside = move(lengths, data.device, None)
+    wanted = length_mask(beside, data.shape[1])
+    if capturing:
+        lengths = lengths.cpu()
+    else:
+        # One copy to the host, as each waits for the device.
+        lengths, misplaced = torch.stack([beside, (mask != wanted).any(dim=1)]).cpu()
+        check_lengths(lengths, data.shape[1])
+        if not misplaced.any():
+            return Steps(data, lengths, wanted, None)
+        _check_counts(lengths, mask.sum(dim=1).cpu())
+    origin = mask.logical_not().to(torch.uint8).argsort(dim=1, stable=True)
+    return Steps(reorder(data, origin), lengths, wanted, origin)
+
+
+def _check_counts(lengths: Tensor, counts: Tensor) -> None:
+    wrong = (counts != lengths).nonzero()
+    if len(wrong):
+        row = int(wrong[0])
         raise ValueError(
-            f"row {row} has length {int(lengths[row])}, but its mask has {int(mask[row].sum())} "
+            f"row {row} has length {int(lengths[row])}, but its mask has {int(counts[row])} "
             "real steps. Build the batch with Padded.from_lengths."
         )
-    origin = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
-    return Steps(reorder(data, origin), lengths, wanted, origin)
 
 
 def reorder(data: Tensor, places: Tensor) -> Tensor:
     """`result[b, t] = data[b, places[b, t]]`."""
-    starts = torch.arange(len(data), device=data.device)[:, None] * data.shape[1]
+    starts = torch.arange(data.shape[0], device=data.device)[:, None] * data.shape[1]
     return data.flatten(0, 1).index_select(0, (places + starts).flatten()).view(data.shape)
 
 
 def zero_padding(data: Tensor, mask: Tensor) -> Tensor:
     """By selection: a product would let NaN padding through."""
-    if data.device.type == "cpu" and data.ndim > 2 and not torch.compiler.is_compiling():
+    if data.is_cpu and data.ndim > 2 and not (torch.compiler.is_compiling() or is_capturing()):
         padding = (~mask).flatten().nonzero()[:, 0]  # several times faster there than `where`
         return data.flatten(0, 1).index_fill(0, padding, 0).view(data.shape)
     return torch.where(mask.view(*mask.shape, *[1] * (data.ndim - 2)), data, data.new_zeros(()))

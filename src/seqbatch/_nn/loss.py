@@ -1,6 +1,7 @@
 """A loss over the real steps alone."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,8 +28,8 @@ def masked_loss(
 ) -> Tensor:
     """`loss_fn(prediction[mask], target[mask])`, where at least one of the two is a `Padded`.
 
-    A trailing axis of 1 is squeezed to match, and nothing is broadcast. Without any real step, the
-    result is a zero that `backward` accepts.
+    A trailing axis of 1 is squeezed to match, and nothing is broadcast. Without any real step, or
+    with every label ignored, the loss is zero, and `backward()` still works.
 
     >>> target = Padded.from_lengths(torch.tensor([[1.0, 3.0], [2.0, 99.0]]), [2, 1])
     >>> masked_loss(functional.l1_loss, torch.zeros(2, 2), target)
@@ -42,9 +43,21 @@ def masked_loss(
         )
     if isinstance(target, Padded) and target.mask is not leader.mask:
         _check_same_mask(leader, target)
-    predicted, wanted = _real(prediction, leader, "prediction"), _real(target, leader, "target")
-    predicted, wanted = _matched(predicted, wanted, loss_fn)
-    return loss_fn(predicted, wanted) if len(predicted) else predicted.sum()
+    places = leader.mask.flatten().nonzero()[:, 0]
+    predicted = _real(prediction, leader, places, "prediction")
+    predicted, wanted = _matched(predicted, _real(target, leader, places, "target"), loss_fn)
+    if not len(predicted):
+        return predicted.sum()
+    loss = loss_fn(predicted, wanted)
+    if wanted.is_floating_point() or not isinstance(loss, Tensor) or loss.ndim:
+        return loss
+    # A mean over no labels is 0 / 0.
+    return loss.masked_fill(loss.isnan() & (wanted == _ignore_index(loss_fn)).all(), 0)
+
+
+def _ignore_index(loss_fn: object) -> Any:
+    options = getattr(loss_fn, "keywords", {})  # of a functools.partial
+    return getattr(loss_fn, "ignore_index", options.get("ignore_index", -100))
 
 
 def _compact(padded: Padded) -> Tensor:
@@ -67,7 +80,7 @@ def _check_same_mask(prediction: Padded, target: Padded) -> None:
     )
 
 
-def _real(value: Padded | Tensor, leader: Padded, name: str) -> Tensor:
+def _real(value: Padded | Tensor, leader: Padded, places: Tensor, name: str) -> Tensor:
     """The real steps as (n, ...). Axes that the mask skips, such as channels, follow n."""
     layout = value if isinstance(value, Padded) else leader
     data, mask = value.data if isinstance(value, Padded) else value, layout.mask
@@ -79,7 +92,6 @@ def _real(value: Padded | Tensor, leader: Padded, name: str) -> Tensor:
             f"{name} has shape {tuple(data.shape)}, which does not fit the mask's "
             f"{tuple(mask.shape)}. It must be batch first, with time on the same axis."
         )
-    places = mask.flatten().nonzero()[:, 0]
     return moved.flatten(0, len(shape) - 1).index_select(0, places)
 
 

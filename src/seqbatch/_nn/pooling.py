@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from seqbatch._collate.capture import is_tracing
 from seqbatch._collate.padded import Padded, time_first
 from seqbatch._collate.steps import zero_padding
 
@@ -22,9 +23,9 @@ def last_step(padded: Padded, *, bidirectional: bool = False) -> Tensor:
             "bidirectional=True needs an even number of features, one half for each direction, "
             f"but the data has shape {tuple(padded.data.shape)}."
         )
-    if not data.shape[1]:
+    if not is_tracing() and not data.shape[1]:
         return data.sum(dim=1, dtype=data.dtype)
-    rows = torch.arange(len(data), device=data.device)
+    rows = torch.arange(data.shape[0], device=data.device)
     last = (mask * torch.arange(data.shape[1], device=data.device)).amax(dim=1)
     result = data[rows, last]
     if bidirectional:

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 from seqbatch import Pad, Padded, run_rnn
-from seqbatch._nn.rnn.choose import prefers_dense
 
 KINDS = {
     "lstm": nn.LSTM,
@@ -131,20 +130,6 @@ def test_parametrised_weights_are_used():
     rnn = nn.utils.parametrizations.weight_norm(nn.LSTM(2, 3), "weight_ih_l0")
     batch = Pad()([torch.randn(5, 2), torch.randn(2, 2)])
     torch.testing.assert_close(*(run_rnn(rnn, batch, route=r)[1] for r in ("dense", "packed")))
-
-
-def test_auto_packs_where_that_is_faster_or_needed():
-    narrow, data, lengths = nn.LSTM(13, 13), torch.empty(32, 200, 13), torch.full((32,), 190)
-    assert prefers_dense(narrow, data, lengths)
-    with torch.no_grad():
-        assert not prefers_dense(
-            nn.LSTM(512, 512), torch.empty(32, 200, 512), torch.tensor([200] + [20] * 31)
-        )
-    with torch.autocast("cpu"):
-        assert not prefers_dense(narrow, data, lengths)
-        assert (
-            run_rnn(narrow, Pad()([torch.ones(3, 13), torch.ones(0, 13)]))[0].data.isfinite().all()
-        )
 
 
 @pytest.mark.parametrize(

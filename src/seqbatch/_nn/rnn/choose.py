@@ -1,7 +1,13 @@
-"""Choose between the packed and the dense route."""
+"""Choose a route."""
 
 import torch
 from torch import Tensor, nn
+
+from seqbatch._collate.capture import is_capturing
+from seqbatch._nn.rnn import dense, packed
+from seqbatch._nn.rnn.route import FORWARDS, Call, Route
+
+ROUTES: dict[str, Route] = {"dense": dense, "packed": packed}
 
 # Nanoseconds on the CPU, as (dense, packed), by kernel and by whether there is a backward pass.
 # Fitted by non-negative least squares to 700 random modules and batches; benchmarks/recurrent.py
@@ -44,15 +50,25 @@ def is_plain(rnn: nn.RNNBase) -> bool:
         getattr(rnn, f"_{kind}", None) or getattr(nn.modules.module, f"_global_{kind}", None)
         for kind in kinds
     )
-    return forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward) and not hooked
+    return forward in FORWARDS.values() and not hooked
 
 
-def prefers_dense(rnn: nn.RNNBase, data: Tensor, lengths: Tensor) -> bool:
-    """cuDNN skips padding by itself, and autocast knows only the module's own call."""
-    if data.device.type != "cpu" or torch.is_autocast_enabled("cpu") or not is_plain(rnn):
-        return False
-    parameters = list(rnn.parameters())
+def choose(call: Call, route: str) -> str:
+    """The name of the route to take, or an error if a forced one cannot be."""
+    if route == "auto":
+        route = "dense" if call.plain and (is_capturing() or _prefers_dense(call)) else "packed"
+    if reason := ROUTES[route].why_not(call):
+        raise ValueError(f'route="{route}" {reason}. Use route="auto", on a module without hooks.')
+    return route
+
+
+def _prefers_dense(call: Call) -> bool:
+    rnn, data, lengths = call.rnn, call.data, call.lengths
+    if not data.is_cpu:
+        return False  # cuDNN skips padding by itself
+    parameters = [weight for some in call.weights for weight in some]
     backward = torch.is_grad_enabled() and any(t.requires_grad for t in (data, *parameters))
+    backward = backward or (rnn.training and rnn.dropout > 0)
     weights, passes = sum(p.numel() for p in parameters), rnn.num_layers * (1 + rnn.bidirectional)
     steps = data.shape[1]
 

@@ -1,100 +1,107 @@
-"""The exact result of a packed sequence, from the fused operators that padded tensors get.
+"""The dense route: a packed sequence's exact result, from the operators that padded tensors get.
 
-Each layer's input gains one column that is 1 in the padding. Its fixed weights shut the gates
-there, so the state passes through the padding unchanged, or stays zero before a backward pass.
+Real steps come first in each row, so the padding cannot reach their outputs, and the final h is
+the output at the last of them. The backward direction runs forward, on each row mirrored within
+its length. No branch depends on a value, so this route can be traced and exported.
+
+Two modules need more. Their input gains a column that is 1 in the padding, with fixed weights that
+shut the gates there: an LSTM's c then passes through unchanged, and a ReLU cannot overflow.
 """
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from seqbatch._collate.axes import length_mask
-from seqbatch._collate.steps import Steps, reorder, zero_padding
-from seqbatch._nn.rnn.route import Call, State
-
-_SHUT = 1e4  # saturates a gate in every float type, and fits float16
-_GATES = {"LSTM": (-_SHUT, _SHUT, 0, -_SHUT), "GRU": (0, _SHUT, 0), "RNN_TANH": (0,)}
-_OPERATORS: dict[str, Any] = {
-    "LSTM": torch.lstm,
-    "GRU": torch.gru,
-    "RNN_TANH": torch.rnn_tanh,
-    "RNN_RELU": torch.rnn_relu,
-}
+from seqbatch._collate.capture import is_capturing
+from seqbatch._collate.padded import move
+from seqbatch._collate.steps import reorder
+from seqbatch._nn.rnn.route import BYPASSES, OPERATORS, Call, State
 
 COMPUTES_PADDING = True
 
+_SHUT = {"LSTM": (-1, 1, 0, -1), "RNN_RELU": (-1,)}  # the sign that shuts each gate
+
 
 def why_not(call: Call) -> str | None:
-    return None if call.plain else "would bypass this module's own forward or its hooks"
+    return None if call.plain else BYPASSES
 
 
 def run(call: Call) -> tuple[Tensor, State]:
-    rnn, state, fresh = call.rnn, call.initial_state(), call.state is None
-    mask = length_mask(call.lengths.to(call.data.device), call.data.shape[1])
-    steps = Steps(call.data, call.lengths, mask, None)
-    directions = 1 + rnn.bidirectional
-    # Going backward through the padding, a GRU keeps its state but the others lose their h.
-    fused = directions == 1 or rnn.mode == "GRU" or (fresh and rnn.mode != "RNN_TANH")
-    padding = (~steps.mask)[..., None].to(steps.data.dtype)
-    last = steps.lengths.to(steps.data.device) - 1
-    data, finals = steps.data, []
+    data, width, capturing = call.data, call.data.shape[1], is_capturing()
+    if not capturing:
+        data = data[:, : int(call.lengths.max())]
+    lengths, state = move(call.lengths, data.device, None), call.initial_state()
+    if capturing or not call.lengths.all():
+        filled = (lengths > 0)[:, None]
+        output, final = _layers(call, data, lengths, tuple(s.where(filled, 0) for s in state))
+        final = tuple(new.where(filled, old) for new, old in zip(final, state, strict=True))
+    else:
+        output, final = _layers(call, data, lengths, state)
+    if not capturing and output.shape[1] < width:
+        output = functional.pad(output, (0, 0, 0, width - output.shape[1]))
+    return output, final
+
+
+def _layers(call: Call, data: Tensor, lengths: Tensor, state: State) -> tuple[Tensor, State]:
+    rnn, count, finals = call.rnn, call.directions, []
+    mask, last = length_mask(lengths, data.shape[1]), (lengths - 1).clamp(min=0)
     for layer in range(rnn.num_layers):
         if layer:
             data = functional.dropout(data, rnn.dropout, rnn.training)
-        data = torch.cat([data, padding], dim=-1)
-        start = tuple(part[layer * directions : (layer + 1) * directions] for part in state)
-        if fused:
-            data, final = _layer(rnn, layer, range(directions), data, start)
+        own = slice(layer * count, (layer + 1) * count)
+        weights, start = call.weights[own], tuple(part[own] for part in state)
+        if rnn.mode in _SHUT:
+            data = torch.cat([data, (~mask)[..., None].to(data.dtype)], dim=-1)
+            weights = [[_with_shutter(first, rnn.mode), *rest] for first, *rest in weights]
+        # Behind shut gates a state of zeros stays zeros, so the backward direction needs no mirror.
+        if count == 1 or (rnn.mode in _SHUT and call.state is None):
+            data, final = _operate(call, weights, data, start)
         else:
-            data, final = _mirrored_layer(rnn, layer, data, start, steps.mask, last)
-        if rnn.mode != "GRU":  # its h has come through the padding whole
-            final = (_with_last_outputs(final[0], data, last), *final[1:])
-        if rnn.mode in ("GRU", "RNN_TANH"):  # the others' gates have left zeros already
-            data = zero_padding(data, steps.mask)
-        finals.append(final)
+            data, final = _mirrored(call, weights, data, start, mask, last)
+        finals.append((_last_outputs(data, last, count), *final[1:]))
     return data, tuple(torch.cat(parts) for parts in zip(*finals, strict=True))
 
 
-def _with_last_outputs(hidden: Tensor, output: Tensor, last: Tensor) -> Tensor:
-    """The forward h from each row's last real step, and the backward h from its first."""
-    size = hidden.shape[-1]
-    forward = output[torch.arange(len(output), device=output.device), last, :size]
-    return forward[None] if len(hidden) == 1 else torch.stack([forward, output[:, 0, size:]])
+def _with_shutter(weight: Tensor, mode: str) -> Tensor:
+    under_autocast = weight.is_cuda and torch.is_autocast_enabled("cuda")
+    most = torch.finfo(torch.float16 if under_autocast else weight.dtype).max
+    # A ReLU's state has no bound. An LSTM's has, and a smaller weight keeps its gradients finite.
+    size = most / 4 if mode == "RNN_RELU" else min(most / 4, 1e20)
+    gates = zip(weight[:, :1].chunk(len(_SHUT[mode])), _SHUT[mode], strict=True)
+    column = torch.cat([torch.full_like(gate, sign * size) for gate, sign in gates])
+    return torch.cat([weight, column], dim=1)
 
 
-def _layer(
-    rnn: nn.RNNBase, layer: int, directions: Any, data: Tensor, state: State
+def _operate(
+    call: Call, weights: list[list[Tensor]], data: Tensor, state: State
 ) -> tuple[Tensor, State]:
-    weights = [weight for direction in directions for weight in _weights(rnn, layer, direction)]
-    hidden = state if rnn.mode == "LSTM" else state[0]
+    rnn, flat = call.rnn, [weight for direction in weights for weight in direction]
+    hidden: Any = state if rnn.mode == "LSTM" else state[0]
     # cuDNN keeps what the backward pass needs only in training mode. There is no dropout here.
-    training = rnn.training or torch.is_grad_enabled()
-    output, *final = _OPERATORS[rnn.mode](
-        data, hidden, weights, rnn.bias, 1, 0.0, training, len(directions) == 2, True
+    training = rnn.training or torch.is_grad_enabled() or is_capturing()
+    output, *final = OPERATORS[rnn.mode](
+        data, hidden, flat, rnn.bias, 1, 0.0, training, len(weights) == 2, True
     )
     return output, tuple(final)
 
 
-def _mirrored_layer(
-    rnn: nn.RNNBase, layer: int, data: Tensor, state: State, mask: Tensor, last: Tensor
+def _mirrored(
+    call: Call, weights: list[list[Tensor]], data: Tensor, state: State, mask: Tensor, last: Tensor
 ) -> tuple[Tensor, State]:
-    """Run the backward direction forward, over each row reversed within its length."""
     places = torch.arange(data.shape[1], device=data.device)
     mirror = torch.where(mask, last[:, None] - places, places)
-    ahead, one = _layer(rnn, layer, [0], data, tuple(part[:1] for part in state))
-    back, other = _layer(rnn, layer, [1], reorder(data, mirror), tuple(part[1:] for part in state))
+    ahead, one = _operate(call, weights[:1], data, tuple(part[:1] for part in state))
+    back, other = _operate(call, weights[1:], reorder(data, mirror), tuple(s[1:] for s in state))
     final = tuple(torch.cat(pair) for pair in zip(one, other, strict=True))
     return torch.cat([ahead, reorder(back, mirror)], dim=-1), final
 
 
-def _weights(rnn: nn.RNNBase, layer: int, direction: int) -> list[Tensor]:
-    names = ["weight_ih", "weight_hh"]
-    names += ["bias_ih", "bias_hh"] * bool(rnn.bias) + ["weight_hr"] * bool(rnn.proj_size)
-    weights = [getattr(rnn, f"{name}_l{layer}{'_reverse' * direction}") for name in names]
-    first = weights[0]
-    # A ReLU's state has no bound, so only the type's own limit is sure to outweigh it.
-    gates = _GATES.get(rnn.mode) or (torch.finfo(first.dtype).min / 4,)
-    column = first.new_tensor(gates)[:, None].expand(-1, rnn.hidden_size).reshape(-1, 1)
-    return [torch.cat([first, column], dim=1), *weights[1:]]
+def _last_outputs(output: Tensor, last: Tensor, directions: int) -> Tensor:
+    """The forward h from each row's last real step, and the backward h from its first."""
+    ends = output[torch.arange(output.shape[0], device=output.device), last]
+    if directions == 1:
+        return ends[None]
+    return torch.stack([ends.chunk(2, dim=1)[0], output[:, 0].chunk(2, dim=1)[1]])

@@ -1,42 +1,41 @@
-"""The packed route: the module's own call, on a `PackedSequence`."""
+"""The packed route: the module's own code, on a `PackedSequence`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from seqbatch._nn.rnn.route import Call, State
+from seqbatch._collate.capture import is_exporting, is_tracing
+from seqbatch._collate.padded import move
+from seqbatch._nn.rnn.route import FORWARDS, Call, State
 
 COMPUTES_PADDING = False
 
 
 def why_not(call: Call) -> str | None:
+    if is_exporting():
+        return "cannot be exported, as the shape of a PackedSequence depends on its lengths"
     return None
 
 
 def run(call: Call) -> tuple[Tensor, State]:
+    if not is_tracing() and call.lengths.all():
+        return _run_filled(call)
+    # A PackedSequence cannot hold an empty row.
+    rows = call.lengths.nonzero()[:, 0]
+    lengths, rows = call.lengths[rows], move(rows, call.data.device, None)
+    state = call.state and tuple(part[:, rows] for part in call.state)
+    output, final = _run_filled(replace(call, data=call.data[rows], lengths=lengths, state=state))
+    whole = output.new_zeros(call.data.shape[0], *output.shape[1:]).index_copy(0, rows, output)
+    pairs = zip(call.initial_state(), final, strict=True)
+    return whole, tuple(old.to(new.dtype).index_copy(1, rows, new) for old, new in pairs)
+
+
+def _run_filled(call: Call) -> tuple[Tensor, State]:
+    rnn, state = call.rnn, call.state
     packed = pack_padded_sequence(call.data, call.lengths, True, enforce_sorted=False)
-    state = call.state
     start = () if state is None else (state if len(state) == 2 else state[0],)
-    with _same_kernel_under_autocast():
-        packed, last = call.rnn(packed, *start)
-    output = pad_packed_sequence(packed, batch_first=True)[0]
-    return output, tuple(last) if call.rnn.mode == "LSTM" else (last,)
-
-
-@contextmanager
-def _same_kernel_under_autocast() -> Iterator[None]:
-    """torch gives a batch of equal lengths to oneDNN, which fails on a CPU without bfloat16.
-
-    Bucketing makes such batches common, so that would stop training at a random step.
-    """
-    if not (torch.is_autocast_enabled("cpu") and torch.backends.mkldnn.enabled):
-        yield
-        return
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
+    packed, last = (partial(FORWARDS[rnn.mode], rnn) if call.plain else rnn)(packed, *start)
+    output = pad_packed_sequence(packed, True, total_length=call.data.shape[1])[0]
+    return output, tuple(last) if rnn.mode == "LSTM" else (last,)

@@ -2,11 +2,19 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 State = tuple[Tensor, ...]  # (h,) or (h, c), each (layers × directions, B, size)
+
+# By the module's `mode`.
+GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
+OPERATORS: dict[str, Any] = {mode: getattr(torch, mode.lower()) for mode in GATES}
+FORWARDS: dict[str, Any] = {mode: getattr(nn, mode.partition("_")[0]).forward for mode in GATES}
+
+BYPASSES = "would bypass this module's own forward or its hooks"
 
 
 @dataclass(frozen=True)
@@ -24,20 +32,26 @@ class Call:
         return 1 + self.rnn.bidirectional
 
     @cached_property
-    def weights(self) -> list[list[Tensor]]:
-        """For each layer and direction, in torch's order. Read by name, as torch does."""
+    def weight_names(self) -> list[list[str]]:
+        """For each layer and direction, in torch's order."""
         rnn = self.rnn
         names = ["weight_ih", "weight_hh"]
         names += ["bias_ih", "bias_hh"] * bool(rnn.bias) + ["weight_hr"] * bool(rnn.proj_size)
         return [
-            [getattr(rnn, f"{name}_l{layer}{suffix}") for name in names]
+            [f"{name}_l{layer}{suffix}" for name in names]
             for layer in range(rnn.num_layers)
             for suffix in ("", "_reverse")[: self.directions]
         ]
 
+    @cached_property
+    def weights(self) -> list[list[Tensor]]:
+        """By name: a parametrized module or a DataParallel replica has no such parameters."""
+        return [[getattr(self.rnn, name) for name in names] for names in self.weight_names]
+
     def state_shapes(self) -> list[tuple[int, int, int]]:
         rnn = self.rnn
-        sizes = [rnn.proj_size or rnn.hidden_size] + [rnn.hidden_size] * (rnn.mode == "LSTM")
+        output_size = getattr(rnn, "proj_size", 0) or rnn.hidden_size  # a quantized module has none
+        sizes = [output_size] + [rnn.hidden_size] * (rnn.mode == "LSTM")
         return [(rnn.num_layers * self.directions, self.lengths.shape[0], size) for size in sizes]
 
     def initial_state(self) -> State:

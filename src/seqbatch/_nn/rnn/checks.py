@@ -1,0 +1,73 @@
+"""Refuse a module, batch or state that does not fit, before any route sees it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqbatch._collate.capture import is_tracing
+from seqbatch._nn.rnn.route import GATES, Call, State
+
+
+def check_module(rnn: Any) -> None:
+    quantized = type(rnn).__module__ == "torch.ao.nn.quantized.dynamic.modules.rnn"
+    if not (isinstance(rnn, nn.RNNBase) or (quantized and hasattr(rnn, "mode"))):
+        raise TypeError(
+            "rnn must be a torch.nn.LSTM, GRU or RNN, or a dynamically quantized one, but is a "
+            f"{type(rnn).__module__}.{type(rnn).__qualname__}. Call run_rnn inside your model's "
+            "forward, on the recurrent layer itself."
+        )
+
+
+def as_state(state: Any) -> State | None:
+    if state is None:
+        return None
+    return tuple(state) if isinstance(state, tuple | list) else (state,)
+
+
+def check_call(call: Call) -> None:
+    if is_tracing():
+        return  # sizes are tensors there, and each comparison would warn
+    if call.state is not None:
+        _check_state(call.state, call.state_shapes())
+    if call.plain:  # any other forward may take other input
+        _check_weights(call)
+        _check_data(call.data, call.rnn.input_size, call.weights[0][0])
+
+
+def _check_state(state: State, shapes: list[tuple[int, int, int]]) -> None:
+    found = [tuple(getattr(part, "shape", ())) for part in state]
+    if found != shapes:
+        raise ValueError(
+            f"state must be {'(h, c)' if len(shapes) == 2 else 'h'} of shape "
+            f"{' and '.join(map(str, shapes))}, that is (layers × directions, B, size), but has "
+            f"shape {' and '.join(map(str, found))}."
+        )
+
+
+def _check_weights(call: Call) -> None:
+    rnn = call.rnn
+    gates, size = GATES[rnn.mode] * rnn.hidden_size, rnn.proj_size or rnn.hidden_size
+    rest = [(gates, size), *[(gates,)] * 2 * bool(rnn.bias), (size, rnn.hidden_size)]
+    for number, (names, weights) in enumerate(zip(call.weight_names, call.weights, strict=True)):
+        inputs = rnn.input_size if number < call.directions else size * call.directions
+        for name, weight, shape in zip(names, weights, [(gates, inputs), *rest], strict=False):
+            found = tuple(getattr(weight, "shape", ()))
+            if found != shape:
+                raise ValueError(
+                    f"The module's {name} has shape {found}, but its sizes call for {shape}. "
+                    "Build a module of the sizes that your weights have."
+                )
+
+
+def _check_data(data: Tensor, features: int, weight: Tensor) -> None:
+    if data.ndim != 3 or data.shape[2] != features:
+        raise ValueError(
+            f"The module needs data of shape (B, T, {features}), but got {tuple(data.shape)}. "
+            "Embed tokens first, with padded.with_data(embedding(padded.data))."
+        )
+    if data.dtype != weight.dtype and not (data.is_cuda and torch.is_autocast_enabled("cuda")):
+        raise ValueError(
+            f"The data is {data.dtype} and the module's weights are {weight.dtype}. Convert the "
+            f"field with Pad(dtype={weight.dtype})."
+        )
