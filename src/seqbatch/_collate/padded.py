@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from seqbatch._arguments import one_of
+from seqbatch._arguments import one_of, optional_whole
 from seqbatch._collate.axes import (
     Axis,
     Side,
@@ -18,6 +18,7 @@ from seqbatch._collate.axes import (
     resolve_axes,
 )
 from seqbatch._collate.capture import is_tracing
+from seqbatch._collate.misuse import NotATensor
 
 
 class _Fields(NamedTuple):
@@ -26,7 +27,7 @@ class _Fields(NamedTuple):
     mask: Tensor
 
 
-class Padded(_Fields):
+class Padded(NotATensor, _Fields):
     """A named tuple of `data` (B, T, ...), `lengths` (B,) int64 and `mask` (B, T), True if real.
 
     Where time is not the sample's first axis, the mask has size 1 on the axes before it: (B, C, T)
@@ -86,8 +87,10 @@ class Padded(_Fields):
         if data.ndim < self.mask.ndim or any(data.shape[at] != self.mask.shape[at] for at in kept):
             raise ValueError(
                 f"data of shape {tuple(data.shape)} does not fit a mask of shape "
-                f"{tuple(self.mask.shape)}: the batch size or the length has changed. Use "
-                "Padded.from_lengths(data, new_lengths)."
+                f"{tuple(self.mask.shape)}. If time has moved to another axis, as for a "
+                "convolution, move the mask with it: padded.transpose(1, 2).with_data(data). If "
+                "the batch size or the lengths have changed, use Padded.from_lengths(data, "
+                "new_lengths), with axis=-1 where time is last."
             )
         return Padded(data, self.lengths, self.mask)
 
@@ -96,8 +99,7 @@ class Padded(_Fields):
         if not len(self.data):
             return []
         sizes = self.lengths.reshape(len(self.data), -1)
-        flat = self.mask.flatten(1)
-        left = flat.shape[1] > 0 and bool((flat[:, -1] & ~flat[:, 0]).any())
+        left = _is_left_padded(self.mask)
         axes, rows = length_axes(*self), []
         for row, lengths in zip(self.data, sizes.tolist(), strict=True):
             for at, length in zip(axes, lengths, strict=True):
@@ -105,15 +107,67 @@ class Padded(_Fields):
             rows.append(row)
         return rows
 
-    def to(self, device: Any, non_blocking: bool | None = None) -> "Padded":
-        """Move all three tensors. A dtype instead of a device converts `data` alone.
+    def transpose(self, dim0: int, dim1: int) -> "Padded":
+        """`data.transpose(dim0, dim1)`, with the mask following time. The batch axis stays first.
+
+        >>> Padded.from_lengths(torch.ones(2, 9, 4), [9, 5]).transpose(1, 2).mask.shape
+        torch.Size([2, 1, 9])
+        """
+        data = self.data.transpose(dim0, dim1)
+        one, other = dim0 % data.ndim, dim1 % data.ndim
+        if one != other and 0 in (one, other):
+            raise ValueError(
+                f"transpose({dim0}, {dim1}) would move the batch axis, which a Padded keeps first. "
+                'Transpose its .data, or use PadCollator(output="tensor", batch_first=False).'
+            )
+        axes = [{one: other, other: one}.get(at, at) for at in length_axes(*self)]
+        mask = self.mask[(..., *[None] * (data.ndim - self.mask.ndim))].transpose(one, other)
+        order = sorted(range(len(axes)), key=axes.__getitem__)
+        lengths = self.lengths if self.lengths.ndim == 1 else self.lengths[:, order]
+        return Padded(data, lengths, mask.flatten(max(axes)))
+
+    def slice(self, start: int | None = None, stop: int | None = None) -> "Padded":
+        """`row[start:stop]` of each row's own steps, padded as this batch is, to the longest.
+
+        >>> tokens = Padded.from_lengths(torch.tensor([[1, 2, 3], [4, 5, 0]]), [3, 2])
+        >>> tokens.slice(None, -1).data.tolist(), tokens.slice(1).data.tolist()
+        ([[1, 2], [4, 0]], [[2, 3], [5, 0]])
+        """
+        data, mask = time_first(self, "slice")
+        start, stop = (optional_whole(*b, least=None) for b in (("start", start), ("stop", stop)))
+        first = _position(start or 0, self.lengths)
+        lengths = self.lengths if stop is None else _position(stop, self.lengths)
+        lengths = (lengths - first).clamp(min=0)
+        side = "left" if _is_left_padded(mask) else "right"
+        kept = length_mask(lengths, int(lengths.max()) if len(lengths) else 0, side)
+        steps = mask.cumsum(dim=1).to(lengths.device) - 1 - first[:, None]
+        chosen = mask.to(lengths.device) & (steps >= 0) & (steps < lengths[:, None])
+        # Only the batch's own padding knows the pad value. Without any, the result needs none.
+        padding = mask.flatten().logical_not().nonzero()[:1]
+        places = torch.full_like(kept, int(padding.sum()), dtype=torch.int64)
+        places[kept] = chosen.flatten().nonzero()[:, 0]
+        sliced, [time] = data.flatten(0, 1)[places], length_axes(*self)
+        kept = kept.to(mask.device).view(*self.mask.shape[:-1], kept.shape[1])
+        return Padded(sliced.movedim(1, time), lengths, kept)
+
+    def to(
+        self, device: Any = None, dtype: Any = None, non_blocking: bool | None = None
+    ) -> "Padded":
+        """As a tensor's `to`. All three tensors move, but a dtype converts `data` alone.
 
         By default only a copy from the host to a CUDA device does not block: the others would hand
         back values that have not arrived.
         """
+        if isinstance(dtype, int):  # to(device, non_blocking)
+            dtype, non_blocking = None, bool(dtype)
         if isinstance(device, torch.dtype):
-            return Padded(self.data.to(device), self.lengths, self.mask)
-        return Padded(*(move(tensor, device, non_blocking) for tensor in self))
+            device, dtype = None, device
+        elif isinstance(device, Tensor):
+            device, dtype = device.device, device.dtype
+        data, lengths, mask = (
+            self if device is None else (move(t, device, non_blocking) for t in self)
+        )
+        return Padded(data if dtype is None else data.to(dtype=dtype), lengths, mask)
 
     def to_nested(self) -> Tensor:
         """A `torch.jagged` nested tensor, with time as its ragged axis. Keeps gradients."""
@@ -128,6 +182,17 @@ class Padded(_Fields):
         for at in range(1, length_axes(*self)[0]):
             nested = nested.transpose(at, at + 1)
         return nested
+
+
+def _position(index: int, lengths: Tensor) -> Tensor:
+    """Where Python's `index` falls in rows of these lengths."""
+    index = min(max(index, -(2**62)), 2**62)
+    return (lengths + index).clamp(min=0) if index < 0 else lengths.clamp(max=index)
+
+
+def _is_left_padded(mask: Tensor) -> bool:
+    flat = mask.flatten(1)
+    return flat.shape[1] > 0 and bool((flat[:, -1] & ~flat[:, 0]).any())
 
 
 def _check_given_lengths(data: Tensor, lengths: Tensor, axes: tuple[int, ...]) -> None:
