@@ -3,13 +3,15 @@
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
 from seqbatch._arguments import flag
 from seqbatch._collate.axes import Axis, Side
+from seqbatch._collate.output import Output, make_output
+from seqbatch._collate.padded import Padded
 from seqbatch._collate.rows import CHECK_HINT
 from seqbatch._collate.rules import DEFAULTS, Pad, Stack
 from seqbatch._messages import listing
@@ -34,11 +36,16 @@ class PadCollator:
         side: "right" or "left".
         multiple_of: rounds the padded width up.
         skip_none: leave out samples that are None.
+        output: what a padded field becomes: a `Padded`; a plain "tensor" without lengths, as from
+            `pad_sequence`; or a "packed" `PackedSequence`.
+        batch_first: False, with `output="tensor"`, puts the length axis first: (T, B, ...).
 
     >>> tokens, labels = PadCollator()([([5, 0, 6, 0], 1), ([0], 2)])
     >>> tokens.data.tolist(), tokens.lengths.tolist(), labels
     ([[5, 0, 6, 0], [0, 0, 0, 0]], [4, 1], tensor([1, 2]))
     """
+
+    _output = Output()  # also for a collator that release 0.1.0 pickled
 
     def __init__(
         self,
@@ -49,12 +56,15 @@ class PadCollator:
         side: Side = "right",
         multiple_of: int | None = None,
         skip_none: bool = False,
+        output: Literal["padded", "tensor", "packed"] = "padded",
+        batch_first: bool = True,
     ) -> None:
         self._fields = dict(fields) if isinstance(fields, Mapping) else fields
         self._rules = _read_rules(fields)
         self._pad = Pad(pad_value=pad_value, axis=axis, side=side, multiple_of=multiple_of)
         self._defaults: dict[Kind, Rule] = {Kind.SEQUENCE: Pad(), Kind.NUMBER: Stack()}
         self._skip_none = flag("skip_none", skip_none)
+        self._output = make_output(output, batch_first)
 
     def __repr__(self) -> str:
         shown = []
@@ -66,7 +76,10 @@ class PadCollator:
         for name in ("pad_value", "axis", "side", "multiple_of"):
             if getattr(self._pad, name) != getattr(DEFAULTS, name):
                 shown.append(f"{name}={getattr(self._pad, name)!r}")
-        return f"PadCollator({', '.join(shown + ['skip_none=True'] * self._skip_none)})"
+        shown += ["skip_none=True"] * self._skip_none
+        shown += [f"output={self._output.kind!r}"] * (self._output.kind != "padded")
+        shown += ["batch_first=False"] * (not self._output.batch_first)
+        return f"PadCollator({', '.join(shown)})"
 
     def __call__(self, samples: Iterable[Any]) -> Any:
         if isinstance(samples, Mapping | str):
@@ -102,17 +115,18 @@ class PadCollator:
         return self._apply(rule, values, path)
 
     def _apply(self, rule: Rule, values: list[Any], path: Path) -> Any:
-        name = label(path)
+        name, is_ours = label(path), type(rule) in (Pad, Stack)
+        result = None if is_ours else rule(values)  # the user's own errors pass unchanged
         try:
             if type(rule) is Stack:
-                return rule._collate(values, name)
-            if type(rule) is Pad:
+                result = rule._collate(values, name)
+            elif type(rule) is Pad:
                 is_mask = bool(path) and str(path[-1]).lower().endswith("mask")
-                return rule._collate(values, name, self._pad, is_mask)
+                result = rule._collate(values, name, self._pad, is_mask)
+            return self._output.convert(result) if isinstance(result, Padded) else result
         except ValueError as error:
             error.args = (f"{name}: {error}" if path else str(error),)
             raise
-        return rule(values)
 
     def _collate_fields(self, values: list[Any], kind: Kind, path: Path, rules: _Rules) -> Any:
         columns = _columns(values, kind, path)

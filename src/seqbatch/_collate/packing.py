@@ -20,8 +20,8 @@ def pack(padded: Padded) -> PackedSequence:
     empty = (steps.lengths == 0).nonzero()
     if len(empty):
         raise ValueError(
-            f"row {int(empty[0])} is empty, and a PackedSequence cannot hold an empty row. Use "
-            "run_rnn, which can, or filter out such samples."
+            f"row {int(empty[0])} is empty, and a PackedSequence cannot hold an empty row. Filter "
+            "out such samples, or keep the batch a Padded, which run_rnn takes with them."
         )
     return pack_padded_sequence(steps.data, steps.lengths, batch_first=True, enforce_sorted=False)
 
