@@ -38,6 +38,12 @@ class Batches:
         positions += np.arange(edges[-1], dtype=np.int32)
         return Batches(self.indices[positions], edges)
 
+    def longest_first(self, lengths: Array) -> "Batches":
+        """The same batches, each sorted by the first column. Equal lengths keep their order."""
+        numbers = np.repeat(np.arange(len(self)), self.sizes)
+        order = np.lexsort((-lengths[self.indices, 0].astype(np.float64), numbers))
+        return Batches(self.indices[order], self.edges)
+
     def padded_sizes(self, lengths: Array) -> Array:
         """Count × longest for each batch, summed over the columns."""
         longest = np.zeros(len(self))

@@ -20,6 +20,7 @@ class Options:
     seed: int
     drop_last: bool
     oversize: str
+    sort_within_batch: bool = False
 
 
 def make_options(
@@ -33,6 +34,7 @@ def make_options(
     seed: Any = 0,
     drop_last: Any = False,
     oversize: Any = "error",
+    sort_within_batch: Any = False,
 ) -> Options:
     options = Options(
         batch_size=optional_whole("batch_size", batch_size),
@@ -44,6 +46,7 @@ def make_options(
         seed=whole("seed", seed, least=0),
         drop_last=flag("drop_last", drop_last),
         oversize=one_of("oversize", oversize, ("error", "alone", "skip")),
+        sort_within_batch=flag("sort_within_batch", sort_within_batch),
     )
     if options.batch_size is None and options.max_tokens is None:
         raise ValueError(

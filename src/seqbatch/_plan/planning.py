@@ -27,6 +27,7 @@ def plan_batches(
     seed: int = 0,
     drop_last: bool = False,
     oversize: Oversize = "error",
+    sort_within_batch: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
 ) -> BatchPlan:
@@ -48,6 +49,7 @@ def plan_batches(
         seed=seed,
         drop_last=drop_last,
         oversize=oversize,
+        sort_within_batch=sort_within_batch,
     )
     rank, world_size = check_rank(rank, world_size)
     if (rank is None) != (world_size is None):

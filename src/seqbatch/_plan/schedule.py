@@ -95,7 +95,9 @@ class Schedule:
 
     def plan(self, number: int, rank: int) -> BatchPlan:
         epoch = self.epoch(number)
-        return BatchPlan(epoch.batches.take(epoch.table[:, rank]), self._batcher.lengths)
+        batches, lengths = epoch.batches.take(epoch.table[:, rank]), self._batcher.lengths
+        sort = self._options.sort_within_batch
+        return BatchPlan(batches.longest_first(lengths) if sort else batches, lengths)
 
     def _stream(self, *key: int) -> Generator:
         return np.random.default_rng(np.random.SeedSequence(self._options.seed, spawn_key=key))

@@ -4,10 +4,12 @@ import logging
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Sampler
 
 from seqbatch._arguments import whole
 from seqbatch._messages import warn
+from seqbatch._plan.lengths import Array
 from seqbatch._plan.options import Options
 from seqbatch._plan.planning import check_rank
 from seqbatch._plan.result import BatchPlan
@@ -42,6 +44,14 @@ class EpochSampler(Sampler[list[int]]):
     def epoch(self) -> int:
         """The epoch last started, set or resumed."""
         return self._epoch
+
+    @cached_property
+    def lengths(self) -> Array:
+        """The samples' lengths, read-only: (N,), or (N, k) for pairs; int64 or float64."""
+        table = self._batcher.lengths
+        lengths = table.astype(np.float64 if table.dtype.kind == "f" else np.int64)
+        lengths.flags.writeable = False
+        return lengths[:, 0] if lengths.shape[1] == 1 else lengths
 
     def __len__(self) -> int:
         placement, schedule = self._place()
@@ -173,7 +183,11 @@ class _Batches:
         table = self._run.epoch.table[self._run.start :]
         self._per_step = placement.world_size if placement.deals_for_all else 1
         queue = table.ravel() if placement.deals_for_all else table[:, placement.rank]
-        self._batches = self._run.epoch.batches.as_lists(queue)
+        batches = self._run.epoch.batches
+        if self._owner._options.sort_within_batch:  # only now, so that states do not depend on it
+            batches = batches.take(queue).longest_first(self._owner._batcher.lengths)
+            queue = np.arange(len(queue))
+        self._batches = batches.as_lists(queue)
         self._taken = 0
         return self._run
 

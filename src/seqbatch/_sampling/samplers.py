@@ -30,6 +30,7 @@ class BucketSampler(EpochSampler):
         seed: with the epoch, it decides the order. Use the same on every rank.
         drop_last: leave out N mod (batch_size × world size) random samples in each epoch.
         oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a "skip".
+        sort_within_batch: list each batch longest first, as `pack_padded_sequence` expects.
         rank, world_size: by default those of `torch.distributed`. `world_size=1` never shards.
 
     >>> sampler = BucketSampler([2, 2, 2, 2, 8, 8], max_tokens=8, shuffle=False)
@@ -50,6 +51,7 @@ class BucketSampler(EpochSampler):
         seed: int = 0,
         drop_last: bool = False,
         oversize: Oversize = "error",
+        sort_within_batch: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
@@ -64,6 +66,7 @@ class BucketSampler(EpochSampler):
             seed=seed,
             drop_last=drop_last,
             oversize=oversize,
+            sort_within_batch=sort_within_batch,
         )
         super().__init__(BucketBatcher(lengths, options), options, rank, world_size)
 

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import spread_lengths
+
+from seqbatch import BinPackSampler, BucketSampler, plan_batches
+
+NUMBERS = st.sampled_from([st.integers(0, 9), st.floats(0, 9), st.tuples(*[st.integers(0, 9)] * 2)])
+
+
+@given(
+    NUMBERS.flatmap(lambda n: st.lists(n, min_size=12, max_size=40)),
+    st.sampled_from([{"batch_size": 4}, {"max_tokens": 40}, {"batch_size": 5, "shuffle": False}]),
+    st.sampled_from([{}, {"rank": 1, "world_size": 2}]),
+)
+def test_sorting_within_batches_changes_only_their_inner_order(lengths, options, place):
+    first = np.reshape(lengths, (len(lengths), -1))[:, 0]
+    plain = BucketSampler(lengths, **options, **place)
+    expected = [sorted(batch, key=lambda index: -first[index]) for batch in plain]
+    options = {**options, **place, "sort_within_batch": True}
+    sampler = BucketSampler(lengths, **options)
+    assert list(sampler) == list(sampler.plan()) == expected
+    assert list(plan_batches(lengths, **options)) == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_states_resume_whether_or_not_batches_are_sorted():
+    lengths = spread_lengths(40)
+    plain = BucketSampler(lengths, 4)
+    batches = iter(plain)
+    next(batches)
+    sampler = BucketSampler.from_dataset(lengths.tolist(), 4, key=int, sort_within_batch=True)
+    rest = list(sampler.plan(0))[1:]
+    assert all(lengths[batch].tolist() == sorted(lengths[batch])[::-1] for batch in rest)
+    sampler.resume(plain.state_after(1))
+    assert list(sampler) == rest
+    resumed = iter(sampler)
+    resumed.load_state_dict(batches.state_dict())
+    assert list(resumed) == rest
+
+
+@pytest.mark.parametrize("lengths", [[300, 2], [0.5, 2.25], [[300, 1], [2, 7]]])
+def test_a_sampler_gives_back_its_lengths(lengths):
+    found = BucketSampler(lengths, 2).lengths
+    assert (found**2).tolist() == (np.array(lengths) ** 2).tolist()  # no narrow dtype overflows
+    with pytest.raises(ValueError, match="read-only"):
+        found[0] = 1
+    assert BinPackSampler([3, 4], max_tokens=9).lengths.tolist() == [3, 4]
