@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test bench
 
-demo: $(VENV)/.plot
+demo: $(VENV)/.demo
 	$(BIN)/seqbatch bench $(SOURCE)
 
 test: $(VENV)/.test
@@ -19,10 +19,12 @@ bench: $(VENV)/.bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra. torch goes first, so that no other package chooses its version.
+EXTRAS_demo = native,plot
+
+# One stamp for each target. torch goes first, so that no other package chooses its version.
 $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[$(or $(EXTRAS_$*),$*)]"
 	touch $@
 
 .PRECIOUS: $(VENV)/.%

@@ -1,10 +1,13 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from support import NO_GPU
+
+from seqbatch._nn.rnn.native import host
 
 settings.register_profile(
     "seeded",
@@ -16,6 +19,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--vector-width", type=int, help="compile the kernel for this many floats")
+    parser.addoption("--without-numba", action="store_true", help="as if it were not installed")
+
+
+def pytest_configure(config):
+    if width := config.getoption("vector_width"):
+        host.vector_width = lambda: width
+    if config.getoption("without_numba"):
+        sys.modules["numba"] = None
 
 
 @pytest.fixture(scope="session")
@@ -31,9 +46,21 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture(params=["auto", "dense", "packed"])
+@pytest.fixture(params=["auto", "native", "dense", "packed"])
 def route(request):
+    if request.param == "native" and request.config.getoption("without_numba"):
+        pytest.skip("needs Numba")
     return request.param
+
+
+@pytest.fixture(params=[1, 2])
+def threads(request, monkeypatch):
+    """Even the smallest batch is then shared among them."""
+    for name in ("_LEAST_ROWS", "_LEAST_STEPS", "_LEAST_PRODUCTS"):
+        monkeypatch.setattr(f"seqbatch._nn.rnn.native.sizes.{name}", 1)
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

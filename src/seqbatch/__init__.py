@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from seqbatch._nn.loss import masked_loss as masked_loss
     from seqbatch._nn.pooling import last_step as last_step
     from seqbatch._nn.pooling import masked_mean as masked_mean
+    from seqbatch._nn.rnn.modules import speed_up_rnns as speed_up_rnns
     from seqbatch._nn.rnn.run import run_rnn as run_rnn
     from seqbatch._plan.planning import plan_batches as plan_batches
     from seqbatch._plan.result import BatchPlan as BatchPlan
@@ -46,6 +47,7 @@ else:
         "plan_batches": "_plan.planning",
         "run_rnn": "_nn.rnn.run",
         "scan_lengths": "_scan.scan",
+        "speed_up_rnns": "_nn.rnn.modules",
         "to_device": "_collate.device",
         "unpack": "_collate.packing",
     }

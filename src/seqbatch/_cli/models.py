@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from seqbatch._collate.padded import Padded, time_first
 from seqbatch._nn.loss import masked_loss
-from seqbatch._nn.rnn.run import run_rnn
+from seqbatch._nn.rnn.choose import NOT_NATIVE
+from seqbatch._nn.rnn.run import run_padded
 
 DESCRIPTIONS = {
     "lstm": "a BiLSTM(64)",
@@ -33,7 +34,8 @@ class _Model(nn.Module):
 
     def forward(self, batch: Padded) -> Tensor:
         if isinstance(self.body, nn.RNNBase):
-            hidden = run_rnn(self.body, batch)[0].data
+            # It stands in for the user's model, which pays for padding. The native route does not.
+            hidden = run_padded(self.body, batch, None, NOT_NATIVE, True)[0].data
         else:
             ignored = batch.padding_mask
             ignored[:, 0] = False  # attention over an empty row is NaN

@@ -35,9 +35,9 @@ def length_mask(lengths: Tensor, width: int, side: str = "right") -> Tensor:
 
 
 def check_lengths(lengths: Tensor, width: int) -> None:
-    wrong = (lengths < 0) | (lengths > width)
-    if wrong.any():
-        row = int(wrong.nonzero()[0])
+    values = lengths.tolist()
+    if values and not 0 <= min(values) <= max(values) <= width:
+        row = next(row for row, length in enumerate(values) if not 0 <= length <= width)
         raise ValueError(
             f"row {row} has length {int(lengths[row])}, but lengths must be from 0 to the data's "
             f"width, {width}. After a layer that shortens time, compute the new lengths too."

@@ -227,4 +227,6 @@ def time_first(padded: Any, caller: str) -> tuple[Tensor, Tensor]:
             f"{caller} needs one length axis, but lengths has shape {tuple(padded.lengths.shape)}."
         )
     [time] = length_axes(*padded)
+    if time == 1:
+        return padded.data, padded.mask
     return padded.data.movedim(time, 1), padded.mask.flatten(1)

@@ -36,14 +36,21 @@ def right_padded(padded: Padded, caller: str) -> Steps:
     if capturing:
         lengths = lengths.cpu()
     else:
-        # One copy to the host, as each waits for the device.
-        lengths, misplaced = torch.stack([beside, (mask != wanted).any(dim=1)]).cpu()
+        lengths, in_place = _on_host(beside, mask, wanted)
         check_lengths(lengths, data.shape[1])
-        if not misplaced.any():
+        if in_place:
             return Steps(data, lengths, wanted, None)
         _check_counts(lengths, mask.sum(dim=1).cpu())
     origin = mask.logical_not().to(torch.uint8).argsort(dim=1, stable=True)
     return Steps(reorder(data, origin), lengths, wanted, origin)
+
+
+def _on_host(lengths: Tensor, mask: Tensor, wanted: Tensor) -> tuple[Tensor, bool]:
+    """The lengths, and whether the masks are equal, in one copy: each waits for the device."""
+    if lengths.is_cpu:
+        return lengths, torch.equal(mask, wanted)
+    both = torch.cat([lengths, (mask == wanted).all()[None]]).cpu()
+    return both[:-1], bool(both[-1])
 
 
 def _check_counts(lengths: Tensor, counts: Tensor) -> None:
@@ -65,6 +72,6 @@ def reorder(data: Tensor, places: Tensor) -> Tensor:
 def zero_padding(data: Tensor, mask: Tensor) -> Tensor:
     """By selection: a product would let NaN padding through."""
     if data.is_cpu and data.ndim > 2 and not (torch.compiler.is_compiling() or is_capturing()):
-        padding = (~mask).flatten().nonzero()[:, 0]  # several times faster there than `where`
-        return data.flatten(0, 1).index_fill(0, padding, 0).view(data.shape)
+        padding = (~mask).nonzero(as_tuple=True)  # faster there than `where`
+        return data.index_put(padding, data.new_zeros(()))
     return torch.where(mask.view(*mask.shape, *[1] * (data.ndim - 2)), data, data.new_zeros(()))

@@ -5,8 +5,10 @@ import warnings
 
 import pytest
 import torch
+from recurrent import batch_of
 from support import NO_GPU
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
@@ -14,10 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from seqbatch import Pad, Padded, last_step, masked_loss, masked_mean, run_rnn
 
 EACH_KIND = pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-
-
-def batch_of(lengths, features=3, **options):
-    return Pad(**options)([torch.randn(length, features) for length in lengths])
 
 
 @EACH_KIND
@@ -173,6 +171,63 @@ def test_a_weight_of_another_shape_is_named(route, name):
     setattr(rnn, name, nn.Parameter(getattr(rnn, name)[:-1]))
     with pytest.raises(ValueError, match=rf"{name} has shape \(15,"):
         run_rnn(rnn, batch_of([3, 1]), route=route)
+
+
+def penalty(rnn, batch, state, route):
+    """A loss on gradients, as in WGAN-GP, whose own gradient needs a second backward pass."""
+    output, final = run_rnn(rnn, batch, state, route=route)
+    loss = output.data.sin().sum() + final[-1].square().sum()
+    [gradient] = torch.autograd.grad(loss, batch.data, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum() + loss, [batch.data, *rnn.parameters()])
+
+
+@EACH_KIND
+@pytest.mark.parametrize("lengths", [[3, 0, 4], [2, 2]])
+def test_double_backward(route, kind, lengths):
+    rnn, batch = kind(3, 3, 2, bidirectional=True), batch_of(lengths, side="left")
+    rnn.weight_hh_l0 = rnn.weight_ih_l0  # tied weights, and a state that comes from the data
+    start = batch.data.requires_grad_().sum(dim=1).expand(4, -1, -1)
+    state = (start, start) if kind is nn.LSTM else start
+    found, expected = (penalty(rnn, batch, state, name) for name in (route, "packed"))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_retained_graphs_and_batched_gradients(route):
+    rnn, batch = nn.GRU(3, 4), batch_of([3, 1])
+    output = run_rnn(rnn, batch, route=route)[1].flatten()
+    rows = [torch.autograd.grad(one, rnn.weight_hh_l0, retain_graph=True)[0] for one in output]
+    [batched] = torch.autograd.grad(output, rnn.weight_hh_l0, torch.eye(8), is_grads_batched=True)
+    torch.testing.assert_close(batched, torch.stack(rows))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_auto_works_under_torch_func_and_forward_mode():
+    model, batch = Summary(nn.GRU(3, 4)), batch_of([3, 3])
+
+    def loss(weights, data=batch.data):
+        return torch.func.functional_call(model, weights, tuple(batch.with_data(data)))[3].sum()
+
+    weights, data = dict(model.named_parameters()), batch.data.clone().requires_grad_()
+    *expected, slope = torch.autograd.grad(loss(weights, data), [*weights.values(), data])
+    torch.testing.assert_close([*torch.func.grad(loss)(weights).values()], expected)
+    with forward_ad.dual_level():
+        dual = loss(weights, forward_ad.make_dual(batch.data, torch.ones_like(data)))
+        torch.testing.assert_close(forward_ad.unpack_dual(dual).tangent, slope.sum())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_compile_of_a_whole_step(route):
+    torch.compiler.reset()
+    model = Summary(nn.LSTM(3, 4), route)
+
+    def step(batch):
+        model.zero_grad()
+        model(*batch)[3].square().sum().backward()
+        return model.rnn.weight_hh_l0.grad.clone()
+
+    compiled = torch.compile(step, backend="aot_eager")
+    for batch in (batch_of([3, 1]), batch_of([1, 3]), batch_of([5, 0, 2])):
+        torch.testing.assert_close(compiled(batch), step(batch))
 
 
 @NO_GPU

@@ -1,83 +1,23 @@
-import math
-
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import assume, example, given
+from recurrent import Case, cases, compare_with_each_alone
 from torch import nn
 
 from seqbatch import Pad, Padded, run_rnn
 
-KINDS = {
-    "lstm": nn.LSTM,
-    "projected": lambda *sizes, **options: nn.LSTM(*sizes, proj_size=2, **options),
-    "gru": nn.GRU,
-    "tanh": nn.RNN,
-    "relu": lambda *sizes, **options: nn.RNN(*sizes, nonlinearity="relu", **options),
-}
-FLAGS = ("bidirectional", "batch_first", "bias")
-OPTIONS = st.fixed_dictionaries(
-    {"num_layers": st.integers(1, 3), **dict.fromkeys(FLAGS, st.booleans())}
-)
-
-
-def as_tuple(state):
-    return state if isinstance(state, tuple) else (state,)
-
-
-def run_each_alone(rnn, rows, state):
-    outputs, finals = [], []
-    for index, row in enumerate(rows):
-        own = tuple(part[:, index].contiguous() for part in state)
-        output = row.new_zeros(0, own[0].shape[1] * (1 + rnn.bidirectional))
-        if len(row):
-            output, own = rnn(row, own if len(own) == 2 else own[0])
-        outputs.append(output)
-        finals.append(as_tuple(own))
-    return outputs, [torch.stack(parts, dim=1) for parts in zip(*finals, strict=True)]
-
-
-def gradients(results, inputs):
-    loss = sum((part * part.detach().cos()).sum() for part in results) + 0 * sum(
-        x.sum() for x in inputs
-    )
-    return torch.autograd.grad(loss, inputs)
-
 
 @pytest.mark.filterwarnings("ignore:.*(projections|contiguous chunk)")
-@pytest.mark.parametrize("route", ["dense", "packed", "auto"])
-@given(
-    kind=st.sampled_from(list(KINDS)),
-    options=OPTIONS,
-    lengths=st.lists(st.integers(0, 6), min_size=1, max_size=4),
-    given_state=st.booleans(),
-    side=st.sampled_from(["right", "left"]),
-    pad_value=st.sampled_from([0, math.nan, 1e30]),
-)
-@example("lstm", {"bidirectional": True}, [2, 1, 3], False, "right", math.nan)
-@example("lstm", {"bidirectional": True}, [2, 1, 3], True, "left", math.nan)
-@example("gru", {"num_layers": 2}, [2, 0], True, "right", math.nan)
-def test_a_batch_equals_each_sequence_alone(
-    route, device, kind, options, lengths, given_state, side, pad_value
-):
-    rnn = KINDS[kind](3, 4, **options).to(device)
-    rows = [torch.randn(length, 3, device=device, requires_grad=True) for length in lengths]
-    shapes = [part.shape for part in as_tuple(rnn(torch.zeros(1, 3, device=device))[1])]
-    fill = torch.randn if given_state else torch.zeros
-    state = [fill(n, len(rows), size, device=device, requires_grad=True) for n, size in shapes]
-    batch = Pad(side=side, pad_value=pad_value, multiple_of=2)(rows)
-    start = (tuple(state) if len(state) == 2 else state[0]) if given_state else None
-    inputs = [*rows, *rnn.parameters(), *(state if given_state else [])]
+@given(case=cases())
+@example(Case("lstm", [2, 1, 3], bidirectional=True))
+@example(Case("lstm", [2, 1, 3], bidirectional=True, given_state=True, side="left"))
+@example(Case("gru", [2, 0], layers=2, given_state=True))
+def test_a_batch_equals_each_sequence_alone(route, device, case):
+    if route == "native" and device.type != "cpu":
+        pytest.skip("the kernel is for the CPU")
+    assume(route != "native" or case.kind != "projected")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        output, final = run_rnn(rnn, batch, start, route=route)
-        outputs, finals = run_each_alone(rnn, rows, state)
-        found, expected = [*output.unbind(), *as_tuple(final)], [*outputs, *finals]
-        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
-        torch.testing.assert_close(
-            gradients(found, inputs), gradients(expected, inputs), atol=1e-4, rtol=1e-3
-        )
-    assert torch.equal(output.mask, batch.mask)
-    assert not output.data[output.padding_mask].any()
+        compare_with_each_alone(case, route, device)
 
 
 def test_a_relu_does_not_overflow_in_long_padding():
@@ -92,7 +32,6 @@ def test_a_relu_does_not_overflow_in_long_padding():
     assert rnn.weight_hh_l0.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("route", ["dense", "packed"])
 def test_dropout_acts_only_in_training(route):
     rnn, batch = nn.LSTM(2, 8, 2, dropout=0.5), Pad()([torch.ones(5, 2), torch.ones(2, 2)])
 
@@ -126,10 +65,11 @@ def test_hooks_and_overrides_are_never_bypassed():
         run_rnn(hooked, batch, route="dense")
 
 
-def test_parametrised_weights_are_used():
+def test_parametrised_weights_are_used(route):
     rnn = nn.utils.parametrizations.weight_norm(nn.LSTM(2, 3), "weight_ih_l0")
     batch = Pad()([torch.randn(5, 2), torch.randn(2, 2)])
-    torch.testing.assert_close(*(run_rnn(rnn, batch, route=r)[1] for r in ("dense", "packed")))
+    states = [run_rnn(rnn, batch, route=name)[1][1] for name in (route, "packed")]
+    torch.testing.assert_close(*(torch.autograd.grad(c.sum(), [*rnn.parameters()]) for c in states))
 
 
 @pytest.mark.parametrize(

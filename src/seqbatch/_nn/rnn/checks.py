@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from seqbatch._collate.capture import is_tracing
 from seqbatch._nn.rnn.route import GATES, Call, State
@@ -23,6 +25,25 @@ def as_state(state: Any) -> State | None:
     if state is None:
         return None
     return tuple(state) if isinstance(state, tuple | list) else (state,)
+
+
+def check_packed(packed: PackedSequence) -> None:
+    data, batch_sizes, order, inverse = packed
+    if data.ndim != 2 or batch_sizes.ndim != 1 or batch_sizes.dtype != torch.int64:
+        raise ValueError(
+            "A PackedSequence needs data of shape (steps, features) and int64 batch_sizes of one "
+            f"axis, but has {tuple(data.shape)}, and {batch_sizes.dtype} batch_sizes of shape "
+            f"{tuple(batch_sizes.shape)}. Embed tokens before you pack them."
+        )
+    if order is None and inverse is None:
+        return
+    rows, count = [] if order is None else order.tolist(), sum(batch_sizes[:1].tolist())
+    whole = np.shape(rows) == (count,) and sorted(rows) == list(range(count))
+    if not (whole and inverse is not None and inverse.tolist() == np.argsort(rows).tolist()):
+        raise ValueError(
+            f"A PackedSequence of {count} rows needs sorted_indices that list each row once, and "
+            "unsorted_indices that undo them. Build it with pack_padded_sequence or pack_sequence."
+        )
 
 
 def check_call(call: Call) -> None:

@@ -1,88 +1,88 @@
-"""Choose a route."""
+"""Choose a route, from sizes alone. benchmarks/routes.py checks these rules, and fits the last."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from seqbatch._collate.capture import is_capturing
 from seqbatch._nn.rnn import dense, packed
-from seqbatch._nn.rnn.route import FORWARDS, Call, Route
+from seqbatch._nn.rnn.native import route as native
+from seqbatch._nn.rnn.route import FORWARDS, GATES, Call, Route
 
-ROUTES: dict[str, Route] = {"dense": dense, "packed": packed}
+ROUTES: dict[str, Route] = {"native": native, "dense": dense, "packed": packed}
+NOT_NATIVE = "dense or packed"  # as "auto" would choose without Numba
 
-# Nanoseconds on the CPU, as (dense, packed), by kernel and by whether there is a backward pass.
-# Fitted by non-negative least squares to 700 random modules and batches; benchmarks/recurrent.py
-# checks the choices on a grid. Each is for one: call, pass (layer × direction), step of a pass,
-# hidden value, multiplication, weight at a step, weight, and hidden value at a step. That last term
-# is the packed backward pass, which copies the whole gradient at every step.
-_COSTS = {
-    ("fused", True): (
-        (47e4, 80e4, 19e3, 36, 0.047, 0, 3.4, 0),
-        (83e4, 36e4, 190e3, 65, 0.058, 0.44, 1.1, 1.0),
-    ),
-    ("fused", False): (
-        (24e4, 34e4, 2.7e3, 15, 0.015, 0.017, 0.84, 0),
-        (45e4, 7.2e4, 24e3, 29, 0.020, 0.11, 0.72, 0),
-    ),
-    ("gated", True): (
-        (36e4, 23e4, 210e3, 42, 0.038, 0.53, 1.5, 0),
-        (76e4, 11e4, 240e3, 37, 0.053, 0.30, 2.0, 1.1),
-    ),
-    ("gated", False): (
-        (35e4, 11e4, 27e3, 16, 0.017, 0.18, 0.63, 0),
-        (47e4, 3.2e4, 28e3, 15, 0.025, 0.096, 0.094, 0),
-    ),
-    ("simple", True): (
-        (2e4, 62e4, 66e3, 29, 0.022, 0.81, 0.65, 0),
-        (58e4, 14e4, 89e3, 36, 0.039, 0.62, 0.95, 0.28),
-    ),
-    ("simple", False): (
-        (12e4, 32e4, 10e3, 9.9, 0.0089, 0.25, 1.2, 0),
-        (42e4, 6.6e4, 10e3, 9.1, 0.017, 0.11, 1.0, 0),
-    ),
-}
+# What packing adds to each time step, in multiply-adds: where it misses oneDNN's fused LSTM; in a
+# backward pass; and there for each real step and hidden unit, whose gradient it copies each time.
+PACKING_COSTS = (1e6, 5e5, 20.0)
+
+Forward = TypeVar("Forward", bound=Callable[..., Any])
+_PLAIN_FORWARDS = set(FORWARDS.values())
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+def stands_in_for_torch(forward: Forward) -> Forward:
+    _PLAIN_FORWARDS.add(forward)
+    return forward
 
 
 def is_plain(rnn: nn.RNNBase) -> bool:
     """Whether calling the module does nothing but what torch's own `forward` does."""
-    forward = getattr(rnn.forward, "__func__", None)
-    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
     hooked = any(
         getattr(rnn, f"_{kind}", None) or getattr(nn.modules.module, f"_global_{kind}", None)
-        for kind in kinds
+        for kind in _HOOKS
     )
-    return forward in FORWARDS.values() and not hooked
+    return getattr(rnn.forward, "__func__", None) in _PLAIN_FORWARDS and not hooked
 
 
 def choose(call: Call, route: str) -> str:
-    """The name of the route to take, or an error if a forced one cannot be."""
-    if route == "auto":
-        route = "dense" if call.plain and (is_capturing() or _prefers_dense(call)) else "packed"
+    """The name of the route to take, or an error if that one cannot be taken."""
+    fix = 'Use route="auto".' if route in ROUTES else "Remove the module's hooks, or trace it."
+    if route not in ROUTES:
+        if not call.plain or is_capturing():
+            route = "dense" if call.plain else "packed"
+        elif not call.data.is_cpu:
+            route = "packed"  # cuDNN skips the padding by itself
+        elif route == "auto" and _suits_native(call) and not native.why_not(call):
+            return "native"
+        else:
+            route = "dense" if padding_is_cheaper(call, PACKING_COSTS) else "packed"
     if reason := ROUTES[route].why_not(call):
-        raise ValueError(f'route="{route}" {reason}. Use route="auto", on a module without hooks.')
+        raise ValueError(f'route="{route}" {reason}. {fix}')
     return route
 
 
-def _prefers_dense(call: Call) -> bool:
-    rnn, data, lengths = call.rnn, call.data, call.lengths
-    if not data.is_cpu:
-        return False  # cuDNN skips padding by itself
-    parameters = [weight for some in call.weights for weight in some]
-    backward = torch.is_grad_enabled() and any(t.requires_grad for t in (data, *parameters))
-    backward = backward or (rnn.training and rnn.dropout > 0)
-    weights, passes = sum(p.numel() for p in parameters), rnn.num_layers * (1 + rnn.bidirectional)
-    steps = data.shape[1]
-
-    def cost(prices: tuple[float, ...], frames: int) -> float:
-        values = frames * passes * rnn.hidden_size
-        amounts = (1, passes, steps * passes, values, frames * weights, steps * weights, weights)
-        return sum(p * n for p, n in zip(prices, (*amounts, steps * values), strict=True))
-
-    dense, packed = _COSTS[_kernel(rnn, data), backward]
-    return cost(dense, len(data) * steps) < cost(packed, int(lengths.sum()))
+def _suits_native(call: Call) -> bool:
+    rnn, threads = call.rnn, torch.get_num_threads()
+    if 8 * call.real_steps < rnn.hidden_size:
+        return False  # too few to pay for packing the weights
+    # The kernel shares out rows, where oneDNN can share out one row's hidden units.
+    few_rows = threads > 1 and len(call.lengths) * call.directions < 4 * threads
+    return not (few_rows and rnn.hidden_size >= 256 and _is_fused(call))
 
 
-def _kernel(rnn: nn.RNNBase, data: Tensor) -> str:
+def native_beats_torch(call: Call, steps: int, rows: int) -> bool:
+    """For a plain tensor, where torch's call is exact too, and quicker to begin."""
+    long_enough = steps * rows >= 512 if call.rnn.mode == "LSTM" else steps >= 8
+    return long_enough and _suits_native(call) and not native.why_not(call)
+
+
+def padding_is_cheaper(call: Call, costs: tuple[float, float, float]) -> bool:
+    """Whether computing a time step's padding costs less than packing adds to that step."""
+    rnn, (unfused, backward, copying) = call.rnn, costs
+    empty_rows = len(call.lengths) - call.real_steps / max([1, *call.lengths.tolist()])
+    products = GATES[rnn.mode] * rnn.hidden_size * (rnn.input_size + rnn.hidden_size)
+    added = unfused * _is_fused(call)
+    # Reentrant checkpointing runs without gradients and then with, and must draw the same dropout.
+    has_dropout = rnn.training and rnn.dropout > 0
+    if has_dropout or (torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)):
+        added += backward + copying * call.real_steps * rnn.hidden_size
+    return empty_rows * products < added
+
+
+def _is_fused(call: Call) -> bool:
     one_dnn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if rnn.mode == "LSTM" and one_dnn and data.dtype == torch.float32 and not rnn.proj_size:
-        return "fused"
-    return "gated" if rnn.mode in ("LSTM", "GRU") else "simple"
+    is_lstm = call.rnn.mode == "LSTM" and not call.rnn.proj_size
+    return bool(one_dnn and is_lstm and call.data.dtype == torch.float32)

@@ -8,8 +8,6 @@ Two modules need more. Their input gains a column that is 1 in the padding, with
 shut the gates there: an LSTM's c then passes through unchanged, and a ReLU cannot overflow.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,7 +16,7 @@ from seqbatch._collate.axes import length_mask
 from seqbatch._collate.capture import is_capturing
 from seqbatch._collate.padded import move
 from seqbatch._collate.steps import reorder
-from seqbatch._nn.rnn.route import BYPASSES, OPERATORS, Call, State
+from seqbatch._nn.rnn.route import BYPASSES, OPERATORS, Call, State, as_torchs
 
 COMPUTES_PADDING = True
 
@@ -79,11 +77,10 @@ def _operate(
     call: Call, weights: list[list[Tensor]], data: Tensor, state: State
 ) -> tuple[Tensor, State]:
     rnn, flat = call.rnn, [weight for direction in weights for weight in direction]
-    hidden: Any = state if rnn.mode == "LSTM" else state[0]
     # cuDNN keeps what the backward pass needs only in training mode. There is no dropout here.
     training = rnn.training or torch.is_grad_enabled() or is_capturing()
     output, *final = OPERATORS[rnn.mode](
-        data, hidden, flat, rnn.bias, 1, 0.0, training, len(weights) == 2, True
+        data, as_torchs(state), flat, rnn.bias, 1, 0.0, training, len(weights) == 2, True
     )
     return output, tuple(final)
 

@@ -1,14 +1,13 @@
 """The packed route: the module's own code, on a `PackedSequence`."""
 
 from dataclasses import replace
-from functools import partial
 
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from seqbatch._collate.capture import is_exporting, is_tracing
 from seqbatch._collate.padded import move
-from seqbatch._nn.rnn.route import FORWARDS, Call, State
+from seqbatch._nn.rnn.route import Call, State
 
 COMPUTES_PADDING = False
 
@@ -33,9 +32,6 @@ def run(call: Call) -> tuple[Tensor, State]:
 
 
 def _run_filled(call: Call) -> tuple[Tensor, State]:
-    rnn, state = call.rnn, call.state
     packed = pack_padded_sequence(call.data, call.lengths, True, enforce_sorted=False)
-    start = () if state is None else (state if len(state) == 2 else state[0],)
-    packed, last = (partial(FORWARDS[rnn.mode], rnn) if call.plain else rnn)(packed, *start)
-    output = pad_packed_sequence(packed, True, total_length=call.data.shape[1])[0]
-    return output, tuple(last) if rnn.mode == "LSTM" else (last,)
+    packed, final = call.run_torchs(packed)
+    return pad_packed_sequence(packed, True, total_length=call.data.shape[1])[0], final

@@ -32,6 +32,10 @@ class Call:
         return 1 + self.rnn.bidirectional
 
     @cached_property
+    def real_steps(self) -> int:
+        return sum(self.lengths.tolist())
+
+    @cached_property
     def weight_names(self) -> list[list[str]]:
         """For each layer and direction, in torch's order."""
         rnn = self.rnn
@@ -48,6 +52,10 @@ class Call:
         """By name: a parametrized module or a DataParallel replica has no such parameters."""
         return [[getattr(self.rnn, name) for name in names] for names in self.weight_names]
 
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        return [self.data, *(self.state or ()), *(w for some in self.weights for w in some)]
+
     def state_shapes(self) -> list[tuple[int, int, int]]:
         rnn = self.rnn
         output_size = getattr(rnn, "proj_size", 0) or rnn.hidden_size  # a quantized module has none
@@ -56,6 +64,17 @@ class Call:
 
     def initial_state(self) -> State:
         return self.state or tuple(self.data.new_zeros(shape) for shape in self.state_shapes())
+
+    def run_torchs(self, given: Any) -> tuple[Any, State]:
+        """The module's own code, on a tensor or a `PackedSequence`."""
+        rnn, state = self.rnn, [as_torchs(self.state)] if self.state else []
+        output, final = FORWARDS[rnn.mode](rnn, given, *state) if self.plain else rnn(given, *state)
+        return output, tuple(final) if rnn.mode == "LSTM" else (final,)
+
+
+def as_torchs(state: State) -> Any:
+    """(h, c) for an LSTM, and otherwise the bare h."""
+    return state if len(state) == 2 else state[0]
 
 
 class Route(Protocol):

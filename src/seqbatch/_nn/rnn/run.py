@@ -13,7 +13,8 @@ from seqbatch._collate.padded import Padded
 from seqbatch._collate.steps import right_padded, zero_padding
 from seqbatch._nn.rnn.checks import as_state, check_call, check_module
 from seqbatch._nn.rnn.choose import ROUTES, choose, is_plain
-from seqbatch._nn.rnn.route import Call, State
+from seqbatch._nn.rnn.eager import never_compiled
+from seqbatch._nn.rnn.route import Call, State, as_torchs
 
 
 def run_rnn(
@@ -21,7 +22,7 @@ def run_rnn(
     padded: Padded,
     state: Tensor | tuple[Tensor, Tensor] | None = None,
     *,
-    route: Literal["auto", "dense", "packed"] = "auto",
+    route: Literal["auto", "native", "dense", "packed"] = "auto",
 ) -> tuple[Padded, Any]:
     """Run an `nn.LSTM`, `GRU` or `RNN` over a batch, as if each sequence were alone.
 
@@ -39,6 +40,7 @@ def run_rnn(
     return run_padded(rnn, padded, state, route, is_plain(rnn))
 
 
+@never_compiled
 def run_padded(
     rnn: nn.RNNBase, padded: Padded, state: Any, route: str, plain: bool
 ) -> tuple[Padded, Any]:
@@ -47,7 +49,7 @@ def run_padded(
     def run(call: Call) -> tuple[Tensor, State]:
         check_call(call)
         chosen = ROUTES[choose(call, route)]
-        if not (is_capturing() or call.lengths.any()):
+        if not (is_capturing() or call.real_steps):
             return _without_steps(call)
         if not chosen.COMPUTES_PADDING:
             return chosen.run(call)
@@ -57,7 +59,7 @@ def run_padded(
     call = Call(rnn, steps.data, steps.lengths, as_state(state), plain)
     output, final = without_cpu_autocast(run, call)
     result = Padded(steps.put_back(output).contiguous(), padded.lengths, padded.mask.flatten(1))
-    return result, final if rnn.mode == "LSTM" else final[0]
+    return result, as_torchs(final)
 
 
 def without_cpu_autocast(

@@ -1,0 +1,94 @@
+"""The `forward` of a sped-up module: a tensor, a `PackedSequence` or a `Padded`, by any route."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from seqbatch._collate.capture import is_capturing
+from seqbatch._collate.padded import Padded
+from seqbatch._nn.rnn import dense
+from seqbatch._nn.rnn.checks import as_state, check_call, check_packed
+from seqbatch._nn.rnn.choose import choose, native_beats_torch, stands_in_for_torch
+from seqbatch._nn.rnn.eager import never_compiled
+from seqbatch._nn.rnn.native import route as native
+from seqbatch._nn.rnn.native.order import StepOrder, order_of_packed, order_of_padded
+from seqbatch._nn.rnn.route import FORWARDS, Call, State, as_torchs
+from seqbatch._nn.rnn.run import run_padded, without_cpu_autocast
+
+
+@stands_in_for_torch
+@never_compiled
+def forward(self: nn.RNNBase, input: Any, hx: Any = None) -> Any:
+    """The arguments and results of torch's own, and a `Padded` for a `Padded`."""
+    if isinstance(input, Padded):
+        return run_padded(self, input, hx, "auto", True)
+    data = input.data if isinstance(input, PackedSequence) else input
+    if type(data) in (Tensor, nn.Parameter) and data.is_cpu and not is_capturing():
+        if isinstance(input, PackedSequence):
+            return _forward_packed(self, input, as_state(hx))
+        if data.ndim in (2, 3) and data.numel() and data.shape[-1] == self.input_size:
+            return _forward_tensor(self, data, as_state(hx))
+    return FORWARDS[self.mode](self, input, hx)
+
+
+def _forward_tensor(rnn: nn.RNNBase, data: Tensor, state: State | None) -> tuple[Tensor, Any]:
+    if data.ndim == 2:  # one sequence, without a batch axis
+        axis, state = int(not rnn.batch_first), state and tuple(s.unsqueeze(1) for s in state)
+        output, final = _forward_tensor(rnn, data.unsqueeze(axis), state)
+        return output.squeeze(axis), as_torchs(tuple(s.squeeze(1) for s in as_state(final) or ()))
+    steps, rows = data.shape[1::-1] if rnn.batch_first else data.shape[:2]
+    call = Call(rnn, data, torch.full((rows,), steps, device="cpu"), state, True)
+    output, final = without_cpu_autocast(partial(_run_tensor, steps, rows), call)
+    return output, as_torchs(final)
+
+
+def _run_tensor(steps: int, rows: int, call: Call) -> tuple[Tensor, State]:
+    check_call(call)
+    if not native_beats_torch(call, steps, rows):
+        return call.run_torchs(call.data)
+    # Time first in memory, as torch's result is, so that the same views of it work.
+    axes = (0, int(call.rnn.batch_first))
+    order = order_of_packed(np.full(steps, rows), (steps, rows))
+    output, final = native.run_in_order(replace(call, data=call.data.transpose(*axes)), order)
+    return output.transpose(*axes), final
+
+
+def _forward_packed(
+    rnn: nn.RNNBase, packed: PackedSequence, state: State | None
+) -> tuple[PackedSequence, Any]:
+    check_packed(packed)
+    order = order_of_packed(np.array(packed.batch_sizes.tolist()), (len(packed.data),))
+    lengths = torch.from_numpy(order.sorted_lengths)
+
+    def run(call: Call) -> tuple[Tensor, State]:
+        check_call(call)
+        longest_first = _permuted(call.state or (), packed.sorted_indices) or None
+        output, final = _run_sorted(replace(call, state=longest_first), order)
+        return output, _permuted(final, packed.unsorted_indices)
+
+    output, final = without_cpu_autocast(run, Call(rnn, packed.data[None], lengths, state, True))
+    return PackedSequence(output, *packed[1:]), as_torchs(final)
+
+
+def _permuted(state: State, order: Tensor | None) -> State:
+    return state if order is None else tuple(part.index_select(1, order) for part in state)
+
+
+def _run_sorted(call: Call, order: StepOrder) -> tuple[Tensor, State]:
+    """The call's data is (1, real steps, F), and its rows are longest first."""
+    route, data = choose(call, "auto"), call.data.squeeze(0)
+    if route == "native":
+        return native.run_in_order(replace(call, data=data), order)
+    if route == "packed":
+        output, final = call.run_torchs(PackedSequence(data, torch.from_numpy(order.batch_sizes)))
+        return output.data, final
+    order = order_of_padded(order.sorted_lengths, len(order.batch_sizes))
+    places, zeros = torch.from_numpy(order.places), data.new_zeros(*order.shape, data.shape[1])
+    padded = zeros.flatten(0, 1).index_copy(0, places, data).view_as(zeros)
+    output, final = dense.run(replace(call, data=padded))
+    return output.flatten(0, 1).index_select(0, places), final

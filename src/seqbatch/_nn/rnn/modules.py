@@ -1,0 +1,74 @@
+"""`speed_up_rnns`, and the classes that it gives to a model's modules.
+
+Saved models name these classes, so they keep their names and this place.
+"""
+
+import copy
+from typing import Any, TypeVar
+
+from torch import nn
+
+from seqbatch._arguments import flag
+from seqbatch._messages import warn
+from seqbatch._nn.rnn.inputs import forward
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _SpedUp(nn.RNNBase):
+    forward = forward
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """`torch.jit.script` takes torch's own module instead, which shares these weights."""
+        return speed_up_rnns(copy.copy(self), undo=True)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig" and value is None:  # quantization's mark for a module that it skips
+            warn(
+                f"torch's quantization does not know a sped-up {type(self).__name__}, and leaves "
+                "it as it is. To quantize it, first call speed_up_rnns(model, undo=True)."
+            )
+        super().__setattr__(name, value)
+
+
+class LSTM(_SpedUp, nn.LSTM):
+    pass
+
+
+class GRU(_SpedUp, nn.GRU):
+    pass
+
+
+class RNN(_SpedUp, nn.RNN):
+    pass
+
+
+_OURS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
+_TORCHS = {ours: torchs for torchs, ours in _OURS.items()}
+
+
+def speed_up_rnns(model: Model, *, undo: bool = False) -> Model:
+    """Make each plain `nn.LSTM`, `GRU` and `RNN` in `model` run by `run_rnn`'s routes, in place.
+
+    Each then takes a tensor, a `PackedSequence` or a `Padded`, and returns the same kind. Its
+    weights and hooks stay as they are. Subclasses are left alone. `undo` gives torch's own back.
+
+    >>> import torch
+    >>> from seqbatch import Padded
+    >>> lstm = speed_up_rnns(nn.LSTM(3, 4))
+    >>> output, _ = lstm(Padded.from_lengths(torch.randn(2, 5, 3), [5, 2]))
+    >>> output.lengths.tolist(), isinstance(lstm, nn.LSTM)
+    ([5, 2], True)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but is a {type(model).__name__}.")
+    classes = _TORCHS if flag("undo", undo) else _OURS
+    for module in model.modules():
+        if type(module) in classes:
+            module.__class__ = classes[type(module)]
+    if not undo and not any(isinstance(module, _SpedUp) for module in model.modules()):
+        warn(
+            "speed_up_rnns changed nothing, as this model has no plain nn.LSTM, GRU or RNN. It "
+            "leaves subclasses and cells alone. Call it before you add a parametrization."
+        )
+    return model

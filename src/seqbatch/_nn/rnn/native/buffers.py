@@ -1,0 +1,57 @@
+"""The kernel's door. It works on raw memory, so each address that it gets is checked here."""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seqbatch._nn.rnn.native.job import WIDEST
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for sparse, fake, batched and other tensors whose values have no plain address."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return plain and not tensor.is_nested and torch._C._has_storage(tensor)
+
+
+def allocate(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def allocate_private(floats: int) -> Tensor:
+    """For what no user sees. NumPy asks for huge pages, which saves most of the page faults."""
+    array = np.empty(floats + WIDEST, np.float32)
+    first = -array.__array_interface__["data"][0] // 4 % WIDEST
+    return torch.from_numpy(array[first : first + floats])
+
+
+class Addresses:
+    """Gives tensors' addresses, in floats, and keeps the tensors alive for as long as it lives."""
+
+    def __init__(self) -> None:
+        self._held: list[Tensor] = []
+
+    def of(self, tensor: Tensor | None, *shape: int) -> int:
+        """Of a contiguous copy, if need be. None has the address 0."""
+        if tensor is None:
+            return 0
+        fits = tensor.shape == shape and tensor.dtype == torch.float32
+        if not (fits and tensor.is_cpu and has_memory(tensor)):
+            raise ValueError(
+                f"The native kernel needs a float32 CPU tensor of shape {shape}, but got a "
+                f"{tensor.dtype} one of shape {tuple(tensor.shape)} on {tensor.device}. Do not "
+                "replace a weight or an input between the forward and the backward pass."
+            )
+        if not tensor.is_contiguous() or tensor.is_neg() or tensor.data_ptr() % 4:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        if tensor.untyped_storage().nbytes() < 4 * (tensor.storage_offset() + tensor.numel()):
+            raise ValueError(f"The native kernel got a tensor of shape {shape} with freed storage.")
+        self._held.append(tensor)
+        return tensor.data_ptr() // 4
+
+    def scratch(self, floats: dict[str, int]) -> dict[str, int]:
+        """Buffers of these sizes, cut from one allocation."""
+        self._held.append(allocate(sum(floats.values())))
+        starts = accumulate(floats.values(), initial=self._held[-1].data_ptr() // 4)
+        return dict(zip(floats, starts, strict=False))

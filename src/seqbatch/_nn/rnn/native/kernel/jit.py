@@ -1,0 +1,38 @@
+"""Three ways to define a function of the kernel."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def compiled(function: Function) -> Function:
+    return cast(Function, numba.njit(function, **_OPTIONS))
+
+
+def inlined(function: Function) -> Function:
+    return cast(Function, numba.njit(function, forceinline=True, **_OPTIONS))
+
+
+def instructions(result: Any, *parameters: Any) -> Callable[[Any], Callable[..., Any]]:
+    """Define a function by the LLVM instructions that `emit(builder, *arguments)` writes."""
+
+    def define(emit: Any) -> Callable[..., Any]:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            typed = zip(arguments, signature.args, parameters, strict=True)
+            value = emit(builder, *(context.cast(builder, *conversion) for conversion in typed))
+            return context.get_dummy_value() if value is None else value
+
+        @wraps(emit)  # Numba reads the parameters' names from it
+        def choose_types(_: Any, *given: Any) -> Any:
+            return result(*given), generate
+
+        return cast(Callable[..., Any], intrinsic(choose_types))
+
+    return define

@@ -1,0 +1,68 @@
+"""Where a job's rows are at each step, and moving them between tensors and its buffers.
+
+Steps count in the order in which the direction takes them. The rows that are active at a step are
+always the job's first few: going forward they drop out, and in reverse they join.
+"""
+
+from seqbatch._nn.rnn.native.job import Job
+from seqbatch._nn.rnn.native.kernel.jit import compiled, inlined
+from seqbatch._nn.rnn.native.kernel.memory import copy, fill_row, read_integer
+
+
+@inlined
+def _share(job: Job, rows: int) -> int:
+    return (rows - job.group + job.groups - 1) // job.groups
+
+
+@inlined
+def active(job: Job, step: int) -> tuple[int, int]:
+    """How many of the job's rows are active, and where `places` lists the first of them."""
+    time = job.steps - 1 - step if job.reverse else step
+    start = read_integer(job.starts, time)
+    return _share(job, read_integer(job.starts, time + 1) - start), start + job.group
+
+
+@inlined
+def place(job: Job, start: int, row: int) -> int:
+    found: int = read_integer(job.places, start + row * job.groups)
+    return found
+
+
+@compiled
+def next_block(job: Job, step: int, stride: int) -> tuple[int, int]:
+    """From `step` onward (`stride` is 1) or back (−1): the steps that fit, and all their rows."""
+    steps = rows = 0
+    while 0 <= step < job.steps and rows + active(job, step)[0] <= job.block:
+        steps, rows, step = steps + 1, rows + active(job, step)[0], step + stride
+    return steps, rows
+
+
+@compiled
+def copy_block(job: Job, tensor: int, first: int, steps: int, outward: bool) -> None:
+    """Between a tensor shaped like the data and `block_data`, for these steps."""
+    own = job.block_data
+    for step in range(first, first + steps):
+        count, start = active(job, step)
+        for row in range(count):
+            theirs = tensor + place(job, start, row) * job.inputs
+            copy(theirs if outward else own, own if outward else theirs, job.inputs)
+            own += job.input_stride
+
+
+@compiled
+def load_state(job: Job) -> None:
+    for row in range(_share(job, job.rows)):
+        own = row * job.state_stride
+        theirs = read_integer(job.order, job.group + row * job.groups) * job.hidden
+        fill_row(job.h + own, job.first_h + theirs if job.first_h else 0, job.hidden)
+        fill_row(job.c + own, job.first_c + theirs if job.first_c else 0, job.hidden)
+
+
+@compiled
+def store_state(job: Job) -> None:
+    for row in range(_share(job, job.rows)):
+        own = row * job.state_stride
+        theirs = read_integer(job.order, job.group + row * job.groups) * job.hidden
+        copy(job.last_h + theirs, job.h + own, job.hidden)
+        if job.last_c:
+            copy(job.last_c + theirs, job.c + own, job.hidden)

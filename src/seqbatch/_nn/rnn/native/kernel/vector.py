@@ -1,0 +1,104 @@
+"""A vector of floats as a Numba type. Loops that the compiler vectorises itself are far slower."""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
+
+from seqbatch._nn.rnn.native import host
+from seqbatch._nn.rnn.native.kernel.jit import instructions
+
+WIDTH = host.vector_width()
+
+FLOAT, INTEGER = ir.FloatType(), ir.IntType(64)
+FLOATS, _BITS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(ir.IntType(32), WIDTH)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+VECTOR = _VectorType(f"seqbatch_vector_{WIDTH}")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+
+
+def emit_pointer(builder: Any, address: Any, kind: Any = FLOAT) -> Any:
+    return builder.inttoptr(builder.shl(address, INTEGER(2)), kind.as_pointer())
+
+
+def emit_load(builder: Any, pointer: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+
+
+def emit_store(builder: Any, pointer: Any, vector: Any) -> None:
+    builder.store(vector, builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+
+
+def emit_shuffle(builder: Any, one: Any, other: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(one, other, _BITS(lanes))
+
+
+def emit_broadcast(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(FLOATS(ir.Undefined), number, ir.IntType(32)(0))
+    return emit_shuffle(builder, first, first, [0] * WIDTH)
+
+
+def emit_multiply_add(builder: Any, one: Any, other: Any, addend: Any) -> Any:
+    kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{WIDTH}f32")
+    return builder.call(function, [one, other, addend])
+
+
+@lower_cast(types.Number, _VectorType)  # type: ignore[untyped-decorator]
+def _from_number(context: Any, builder: Any, given: Any, _: Any, number: Any) -> Any:
+    return emit_broadcast(builder, context.cast(builder, number, given, types.float32))
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    """Between two vectors, or a vector and a number. A product and a sum may be fused."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(arguments, signature.args, strict=True)
+        vectors = (context.cast(builder, value, kind, VECTOR) for value, kind in pairs)
+        return getattr(builder, instruction)(*vectors, flags=["contract"])
+
+    type_callable(function)(lambda _: lambda one, other: VECTOR if VECTOR in (one, other) else None)
+    for kinds in [(VECTOR, VECTOR), (VECTOR, types.Number), (types.Number, VECTOR)]:
+        lower_builtin(function, *kinds)(generate)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@instructions(VECTOR, types.int64)
+def load(builder: Any, address: Any) -> Any:
+    return emit_load(builder, emit_pointer(builder, address))
+
+
+@instructions(types.void, types.int64, VECTOR)
+def store(builder: Any, address: Any, vector: Any) -> None:
+    emit_store(builder, emit_pointer(builder, address), vector)
+
+
+@instructions(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
+def where_at_most(builder: Any, value: Any, limit: Any, then: Any, otherwise: Any) -> Any:
+    """`then` where `value <= limit`, so NaN gets `otherwise`."""
+    return builder.select(builder.fcmp_ordered("<=", value, limit), then, otherwise)
+
+
+@instructions(VECTOR, VECTOR, VECTOR, VECTOR)
+def clamp(builder: Any, value: Any, low: Any, high: Any) -> Any:
+    """NaN stays NaN."""
+    value = builder.select(builder.fcmp_ordered(">", low, value), low, value)
+    return builder.select(builder.fcmp_ordered("<", high, value), high, value)
+
+
+@instructions(VECTOR, VECTOR)
+def low_bits_as_exponent(builder: Any, value: Any) -> Any:
+    return builder.bitcast(builder.shl(builder.bitcast(value, _BITS), _BITS([23] * WIDTH)), FLOATS)

@@ -1,0 +1,127 @@
+"""One layer's forward and backward pass: allocate the results, describe the jobs, and run them."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from seqbatch._nn.rnn.native import buffers
+from seqbatch._nn.rnn.native.buffers import Addresses
+from seqbatch._nn.rnn.native.compiled import worker_address
+from seqbatch._nn.rnn.native.job import Job
+from seqbatch._nn.rnn.native.sizes import Sizes
+from seqbatch._nn.rnn.native.threads import run_jobs
+from seqbatch._nn.rnn.route import State
+
+Optionals = Sequence[Tensor | None]
+Fields = dict[str, int]  # of a Job
+
+
+def forward(
+    sizes: Sizes, data: Tensor, state: Optionals, weights: Sequence[Tensor], training: bool
+) -> tuple[Tensor, State, Tensor | None]:
+    """The output, the final state, and in training the records that `backward` needs."""
+    memory, output = Addresses(), _new_steps(sizes, sizes.directions * sizes.hidden)
+    records = buffers.allocate_private(sizes.records[-1]) if training else None
+    final, jobs = _describe(sizes, memory, data, output, state, weights, records)
+    for job in jobs:
+        job.update(memory.scratch(sizes.forward_buffers(training)))
+        job["record_stride"] *= training
+        biases = _of_direction(sizes, weights, job["reverse"])[2:]
+        for name, bias in zip(("bias_ih", "bias_hh"), biases, strict=False):
+            job[name] = memory.of(bias, sizes.columns)
+    run_jobs(worker_address(sizes.mode, "forward"), [Job(**job) for job in jobs], sizes.threads)
+    return output, final, records
+
+
+def backward(
+    sizes: Sizes,
+    data: Tensor,
+    weights: Sequence[Tensor],
+    records: Tensor,
+    gradients: Optionals,
+    for_data: bool,
+    for_weights: bool,
+) -> tuple[Tensor | None, State, Optionals]:
+    """The gradients of the data, state and weights, from those of the output and final state."""
+    memory = Addresses()
+    to_state, jobs = _describe(sizes, memory, data, gradients[0], gradients[1:], weights, records)
+    to_data = [_new_steps(sizes, sizes.inputs) for _ in range(sizes.directions * for_data)]
+    shapes = {
+        "weight_ih_gradient": (sizes.columns, sizes.input_stride),
+        "weight_hh_gradient": (sizes.columns, sizes.state_stride),
+        "bias_gradients": (2, sizes.gate_stride),
+    }
+    to_weights: list[Tensor] = []
+    for job in jobs:
+        job.update(memory.scratch(sizes.backward_buffers(for_data)))
+        job.setdefault("state_gates", job["input_gates"])
+        if for_data:
+            job["data_gradient"] = memory.of(
+                to_data[job["reverse"]], *sizes.order.shape, sizes.inputs
+            )
+        for name, shape in shapes.items() if for_weights else ():
+            to_weights.append(buffers.allocate(*shape))
+            job[name] = memory.of(to_weights[-1], *shape)
+    run_jobs(worker_address(sizes.mode, "backward"), [Job(**job) for job in jobs], sizes.threads)
+    summed = _sum_groups(sizes, to_weights, len(weights)) if for_weights else [None] * len(weights)
+    return _sum(to_data) if for_data else None, to_state, summed
+
+
+def _new_steps(sizes: Sizes, features: int) -> Tensor:
+    """Laid out like the data. The kernel writes every real step, and nothing else."""
+    tensor = buffers.allocate(*sizes.order.shape, features)
+    return tensor.zero_() if sizes.order.has_padding else tensor
+
+
+def _of_direction(sizes: Sizes, tensors: Sequence[Tensor], reverse: int) -> Sequence[Tensor]:
+    count = len(tensors) // sizes.directions
+    return tensors[reverse * count : (reverse + 1) * count]
+
+
+def _describe(
+    sizes: Sizes,
+    memory: Addresses,
+    data: Tensor,
+    output: Tensor | None,
+    state: Optionals,
+    weights: Sequence[Tensor],
+    records: Tensor | None,
+) -> tuple[State, list[Fields]]:
+    """The state that the jobs will end with, and the fields that they have in both passes."""
+    steps, (directions, rows, hidden) = sizes.order.shape, sizes.state_shape
+    final = tuple(buffers.allocate(*sizes.state_shape) for _ in state)
+    shared = {**sizes.fields(), "data": memory.of(data, *steps, sizes.inputs)}
+    # The forward direction's address, and how much further on the backward direction's is.
+    halves = {"output": (memory.of(output, *steps, directions * hidden), hidden)}
+    for name, first, last in zip("hc", state, final, strict=False):
+        halves[f"first_{name}"] = memory.of(first, *sizes.state_shape), rows * hidden
+        halves[f"last_{name}"] = memory.of(last, *sizes.state_shape), rows * hidden
+    first_record = memory.of(records, sizes.records[-1])
+    jobs: list[Fields] = []
+    for reverse in range(directions):
+        weight_ih, weight_hh, *_ = _of_direction(sizes, weights, reverse)
+        own = {name: at and at + reverse * further for name, (at, further) in halves.items()}
+        own["weight_ih"] = memory.of(weight_ih, sizes.columns, sizes.inputs)
+        own["weight_hh"] = memory.of(weight_hh, sizes.columns, hidden)
+        for group in range(sizes.groups):
+            own["records"] = first_record + sizes.records[len(jobs)]
+            jobs.append({**shared, **own, "reverse": reverse, "group": group})
+    return final, jobs
+
+
+def _sum_groups(sizes: Sizes, parts: list[Tensor], count: int) -> list[Tensor]:
+    """From each job's three parts, `count` gradients in torch's order and without padding."""
+    gradients = []
+    for reverse in range(sizes.directions):
+        own = _of_direction(sizes, parts, reverse)
+        ih, hh, biases = (_sum(own[part::3]) for part in range(3))
+        found = [ih[:, : sizes.inputs], hh[:, : sizes.hidden], *biases[:, : sizes.columns]]
+        gradients += found[: count // sizes.directions]
+    return gradients
+
+
+def _sum(tensors: Sequence[Tensor]) -> Tensor:
+    """In a fixed order, so that two runs give the same bits."""
+    for other in tensors[1:]:
+        tensors[0].add_(other)
+    return tensors[0]

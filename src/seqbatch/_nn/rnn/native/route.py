@@ -1,0 +1,58 @@
+"""Which calls the kernel can take, and a module's layers one after another."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from seqbatch._collate.capture import is_capturing
+from seqbatch._nn.rnn.native.buffers import has_memory
+from seqbatch._nn.rnn.native.host import why_no_numba
+from seqbatch._nn.rnn.native.layer import run_layer
+from seqbatch._nn.rnn.native.order import StepOrder, order_of_padded
+from seqbatch._nn.rnn.native.sizes import Sizes
+from seqbatch._nn.rnn.route import BYPASSES, Call, State
+
+COMPUTES_PADDING = False
+
+
+def why_not(call: Call) -> str | None:
+    if not call.plain:
+        return BYPASSES
+    if is_capturing() or torch._C._len_torch_dispatch_stack():
+        return "cannot be traced or exported"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "does not run under torch.func or forward-mode differentiation"
+    if call.rnn.proj_size:
+        return "does not take an LSTM with a projection"
+    for tensor in call.tensors:
+        if not tensor.is_cpu:
+            return f"runs only on the CPU, but a tensor is on {tensor.device}"
+        if tensor.dtype != torch.float32:
+            return f"takes only float32, but a tensor is {tensor.dtype}"
+        if not has_memory(tensor):
+            return f"takes only plain, dense tensors, but got a {type(tensor).__name__}"
+    return why_no_numba()
+
+
+def run(call: Call) -> tuple[Tensor, State]:
+    return run_in_order(call, order_of_padded(call.lengths.numpy(), call.data.shape[1]))
+
+
+def run_in_order(call: Call, order: StepOrder) -> tuple[Tensor, State]:
+    """The data may have any layout that `order` describes, and the output has the same."""
+    rnn, count, data, finals = call.rnn, call.directions, call.data.contiguous(), []
+    for layer in range(rnn.num_layers):
+        if layer:
+            data = functional.dropout(data, rnn.dropout, rnn.training)
+        own = slice(layer * count, (layer + 1) * count)
+        state: list[Tensor | None] = [None] * (1 + (rnn.mode == "LSTM"))
+        if call.state is not None:
+            state = [part[own] for part in call.state]
+        weights = [weight for direction in call.weights[own] for weight in direction]
+        sizes = Sizes(rnn.mode, data.shape[-1], rnn.hidden_size, count, order)
+        data, *final = run_layer(sizes, data, state, weights)
+        finals.append(final)
+    if len(finals) == 1:
+        return data, tuple(finals[0])
+    return data, tuple(torch.cat(parts) for parts in zip(*finals, strict=True))

@@ -1,0 +1,96 @@
+"""A layer's sizes on one batch: its cut into jobs, and the buffers that each job needs."""
+
+from itertools import accumulate
+
+import torch
+
+from seqbatch._nn.rnn.native.job import RECORD_SLOTS, WIDEST
+from seqbatch._nn.rnn.native.order import StepOrder
+from seqbatch._nn.rnn.route import GATES
+
+_BLOCK = 96  # real steps that share one pass over the weights, where their order allows it
+_LEAST_ROWS, _LEAST_STEPS = 2, 32  # in a group, as each packs its own copy of the weights
+_LEAST_PRODUCTS = 500_000  # fewer take less time than waking a thread
+
+
+class Sizes:
+    """Fixed in the forward pass. Both passes check every tensor against them."""
+
+    def __init__(self, mode: str, inputs: int, hidden: int, directions: int, order: StepOrder):
+        self.mode, self.directions, self.order = mode, directions, order
+        self.inputs, self.hidden, self.columns = inputs, hidden, GATES[mode] * hidden
+        self.state_shape = (directions, len(order.rows), hidden)
+
+        steps = len(order.places)
+        products = directions * steps * self.columns * (inputs + hidden)
+        self.threads = torch.get_num_threads() if products >= _LEAST_PRODUCTS else 1
+        most = min(int(order.starts[1]) // _LEAST_ROWS, steps // _LEAST_STEPS)
+        self.groups = groups = max(min(self.threads // directions, most), 1)
+        shares = [steps] if groups == 1 else order.steps_in_groups(groups)
+        self._rows = -(-len(order.rows) // groups)
+        self._block = max(self._rows, min(_BLOCK, shares[0]))
+
+        self.input_stride, self.state_stride = _stride(inputs), _stride(hidden)
+        self.gate_stride = _stride(self.columns - hidden + _whole_vectors(hidden))
+        self.record_stride = _stride(RECORD_SLOTS[mode] * _whole_vectors(hidden))
+        # Where each job's records begin, and where the last one's end.
+        self.records = [self.record_stride * n for n in accumulate([0, *shares * directions])]
+
+    def fields(self) -> dict[str, int]:
+        """Those that all of the layer's jobs share."""
+        return {
+            "inputs": self.inputs,
+            "hidden": self.hidden,
+            "columns": self.columns,
+            "groups": self.groups,
+            "block": self._block,
+            "output_stride": self.directions * self.hidden,
+            "input_stride": self.input_stride,
+            "state_stride": self.state_stride,
+            "gate_stride": self.gate_stride,
+            "record_stride": self.record_stride,
+            "slot": _whole_vectors(self.hidden),
+            **self.order.fields,
+        }
+
+    def _buffers(self) -> dict[str, int]:
+        return {
+            "block_data": self._block * self.input_stride,
+            "input_gates": self._block * self.gate_stride,
+            "h": self._rows * self.state_stride,
+            "c": self._rows * self.state_stride,
+        }
+
+    def forward_buffers(self, training: bool) -> dict[str, int]:
+        """The floats in each of a job's own buffers."""
+        return {
+            **self._buffers(),
+            "panels_ih": _panels(self.inputs, self.columns),
+            "panels_hh": _panels(self.hidden, self.columns),
+            "state_gates": self._rows * self.gate_stride,
+            "biases": 2 * self.gate_stride,
+            **({} if training else {"records": self.record_stride}),
+        }
+
+    def backward_buffers(self, for_data: bool) -> dict[str, int]:
+        """Only in a GRU do the gradients of the two products differ."""
+        return {
+            **self._buffers(),
+            "panels_ih": _panels(self.columns, self.inputs) * for_data,
+            "panels_hh": _panels(self.columns, self.hidden),
+            **({"state_gates": self._block * self.gate_stride} if self.mode == "GRU" else {}),
+        }
+
+
+def _whole_vectors(floats: int) -> int:
+    return -(-floats // WIDEST) * WIDEST
+
+
+def _stride(floats: int) -> int:
+    """Rows that lie a power of two apart would all compete for the same few cache lines."""
+    stride = _whole_vectors(floats)
+    return stride if stride % 128 else stride + WIDEST
+
+
+def _panels(depth: int, columns: int) -> int:
+    return depth * 2 * _whole_vectors(-(-columns // 2))

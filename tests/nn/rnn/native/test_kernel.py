@@ -1,0 +1,99 @@
+"""The kernel's results and its use of memory. test_set_ups.py runs this at each vector width."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from recurrent import KINDS, Case, batch_of, cases, compare_with_each_alone
+from torch import nn
+
+from seqbatch import Pad, run_rnn
+from seqbatch._nn.rnn.native import buffers
+
+NATIVE_KINDS = tuple(kind for kind in KINDS if kind != "projected")
+GUARD, GUARDS = -12345.0, 64
+
+
+@pytest.fixture
+def guards(monkeypatch):
+    """Every buffer starts as NaN, between values that must stay as they are."""
+    blocks = []
+
+    def allocate(*shape):
+        blocks.append(torch.full((math.prod(shape) + 2 * GUARDS,), GUARD))
+        inside = torch.empty(0).set_(blocks[-1].untyped_storage(), GUARDS, shape)
+        return inside.fill_(math.nan)
+
+    def scratch(_, floats):
+        return {name: allocate(count).data_ptr() // 4 for name, count in floats.items()}
+
+    def check():
+        while blocks:
+            block = blocks.pop()
+            assert torch.cat([block[:GUARDS], block[-GUARDS:]]).eq(GUARD).all()
+
+    monkeypatch.setattr(buffers, "allocate", allocate)
+    monkeypatch.setattr(buffers, "allocate_private", allocate)
+    monkeypatch.setattr(buffers.Addresses, "scratch", scratch)
+    return check
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(case=cases(NATIVE_KINDS, most_rows=15))
+# Past the blocks of the product: of real steps, of depth, and of rows.
+@example(Case("lstm", [40, 70, 3, 0, 55], inputs=260, hidden=70, bidirectional=True))
+@example(Case("gru", [2, 1] * 110, inputs=128, hidden=257, given_state=True))
+@example(Case("tanh", [300], inputs=1, hidden=128, loss_on="last"))
+def test_it_equals_each_sequence_alone_and_stays_in_its_buffers(threads, guards, case):
+    compare_with_each_alone(case, "native")
+    guards()
+
+
+@pytest.mark.parametrize("threads", [2, 5], indirect=True)
+@pytest.mark.parametrize("pool", ["openmp", "python"])
+def test_two_runs_give_the_same_bits(threads, pool, monkeypatch):
+    if pool == "python":
+        monkeypatch.setattr("seqbatch._nn.rnn.native.threads._openmp_pool", lambda: None)
+    case = Case("gru", [9, 30, 2, 17, 30, 0, 5] * 3, 20, 40, layers=2, bidirectional=True)
+    rnn, batch = case.module(), batch_of(case.lengths, 20)
+
+    def run():
+        output, final = run_rnn(rnn, batch, route="native")
+        inputs = [batch.data, *rnn.parameters()]
+        return output.data, final, *torch.autograd.grad(output.data.sin().sum(), inputs)
+
+    batch.data.requires_grad_()
+    first = run()
+    for _ in range(5):
+        torch.testing.assert_close(run(), first, atol=0, rtol=0)
+    compare_with_each_alone(case, "native")
+
+
+def test_tanh_is_accurate_from_tiny_to_infinite():
+    rnn = nn.RNN(1, 1, bias=False)
+    rnn.weight_ih_l0.data.fill_(1)
+    values = torch.cat([torch.logspace(-30, 30, 2000), torch.linspace(0, 9, 2000)])
+    values = torch.cat([values, -values, torch.tensor([math.inf, -math.inf, math.nan])])
+    found = run_rnn(rnn, Pad()(list(values.view(-1, 1, 1))), route="native")[1].flatten()
+    expected = values.double().tanh().float()
+    torch.testing.assert_close(found, expected, atol=0, rtol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", NATIVE_KINDS)
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 1e30])
+def test_extreme_inputs_give_what_torch_gives(kind, value):
+    rnn, batch = Case(kind, [], hidden=5).module(), batch_of([3, 2])
+    batch.data[1, 1, 0] = value
+    batch.data.requires_grad_()
+
+    def run(route):
+        output = run_rnn(rnn, batch, route=route)[0].data
+        return output, torch.autograd.grad(output.sum(), batch.data)
+
+    torch.testing.assert_close(run("native"), run("packed"), equal_nan=True)
+
+
+def test_it_leaves_the_threads_float_mode_as_it_was(threads):
+    run_rnn(nn.GRU(3, 4), batch_of([9] * 4), route="native")
+    assert (torch.full((200_000,), 1e-30) * 1e-10).all()
