@@ -1,4 +1,4 @@
-"""Run the named benchmarks, or all, each in a fresh process on one thread.
+"""Run the named benchmarks, or all, each in a fresh process, and all but `training` on one thread.
 
 SEQBATCH_DATA=folder python -m benchmarks [NAME ...]
 """
@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 NAMES = [
-    *("padding", "budget", "planning", "packing", "collating", "recurrent", "training"),
-    *("fidelity", "audio", "tables", "finetuning", "accuracy"),
+    *("padding", "budget", "planning", "packing", "collating", "recurrent", "routes"),
+    *("training", "fidelity", "audio", "tables", "finetuning", "accuracy"),
 ]
 
 if __name__ == "__main__":
@@ -22,9 +22,10 @@ if __name__ == "__main__":
     root = Path(__file__).parent.parent
     environment = {
         **os.environ,
-        **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
         "SEQBATCH_DATA": os.path.abspath(os.environ["SEQBATCH_DATA"]),
         "PYTHONPATH": os.pathsep.join([str(root), str(root / "examples")]),
     }
+    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     for name in names:
-        subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=environment, check=True)
+        own = environment if name == "training" else environment | one_thread
+        subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=own, check=True)

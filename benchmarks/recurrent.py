@@ -1,68 +1,116 @@
-"""run_rnn against packed and plain padded calls, and how well "auto" chooses its route."""
+"""The native kernel beside the other routes: its speed, its growth with length, and its start."""
 
+import os
+import subprocess
+import sys
+import tempfile
 from functools import partial
-from itertools import product
 
-import numpy as np
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks.harness import publish, race
 from seqbatch import Padded, run_rnn
 
+# Rows, their shortest and longest, and the module's inputs, width, layers and directions.
+CASES = [
+    (128, 440, 1219, 13, 13, 1, 1),
+    (32, 40, 46, 13, 64, 1, 2),
+    (32, 4, 40, 100, 128, 2, 2),
+    (16, 180, 200, 80, 256, 2, 2),
+]
+START = """
+import time, torch, seqbatch
+rnn, batch = torch.nn.LSTM(13, 64), seqbatch.Pad()([torch.ones(9, 13)])
+began = time.perf_counter()
+seqbatch.run_rnn(rnn, batch, route="native")[0].data.sum().backward()
+print(time.perf_counter() - began)
+"""
+MEMORY = """
+import re, sys
+from benchmarks.recurrent import *
+rnn, short = build(nn.LSTM, 32, 9, 9, 13, 64, 1, 2)
+step(rnn, short, True, "native")
+batch = build(nn.LSTM, 32, *[int(sys.argv[1])] * 2, 13, 64, 1, 2)[1]
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+before = peak()
+step(rnn, batch, sys.argv[2] == "True", "native")
+print(peak() - before)
+"""
 
-def run_packed(rnn, batch):
-    packed = pack_padded_sequence(batch.data, batch.lengths, True, enforce_sorted=False)
-    return pad_packed_sequence(rnn(packed)[0], batch_first=True)[0]
+
+def build(kind, rows, shortest, longest, inputs, width, layers, directions):
+    lengths = torch.linspace(shortest, longest, rows).long()[torch.randperm(rows)]
+    batch = Padded.from_lengths(torch.randn(rows, longest, inputs), lengths)
+    return kind(inputs, width, layers, bidirectional=directions == 2), batch
 
 
-def long_sequences():
-    lengths = torch.linspace(440, 1219, 128).long()[torch.randperm(128)]
-    batch = Padded.from_lengths(torch.randn(128, 1219, 13), lengths)
-    lstm = nn.LSTM(13, 13, batch_first=True)
-    [packed] = race(lambda: run_packed(lstm, batch).square().mean().backward(), rounds=3)
-    plain, ours = race(
-        lambda: lstm(batch.data)[0].square().mean().backward(),
-        lambda: run_rnn(lstm, batch)[0].data.square().mean().backward(),
-        rounds=21,
-    )
-    contenders = {"packed": packed, "padded, which is inexact": plain, "run_rnn": ours}
-    rows = [[name, f"{s * 1e3:,.0f} ms", f"{s / ours:.2f}×"] for name, s in contenders.items()]
-    publish("recurrent", ["nn.LSTM(13, 13)", "forward and backward", "over run_rnn"], rows)
-
-
-def call(rnn, batch, training, route):
+def step(rnn, batch, training, route):
+    rnn.zero_grad()
     with torch.set_grad_enabled(training):
         output = run_rnn(rnn, batch, route=route)[0].data
         if training:
-            output.square().sum().backward()
+            output.sum().backward()
 
 
-def regret(kind, training, width, steps, padding):
-    """The time of "auto" over that of the faster route."""
-    lengths = (steps * torch.linspace(0, 1, 32) ** (padding / (1 - padding))).ceil().clamp(min=1)
-    batch = Padded.from_lengths(torch.randn(32, steps, width), lengths[torch.randperm(32)])
-    rnn = kind(width, width)
-    calls = [partial(call, rnn, batch, training, route) for route in ("auto", "packed", "dense")]
-    auto, *routes = race(*calls, rounds=5 if width * steps > 10_000 else 25)
-    return auto / min(routes)
+def multiply_adds(rnn, batch, training):
+    """The backward pass has two products for each weight, but none for the data's gradient."""
+    weights = {name: p.numel() for name, p in rnn.named_parameters() if p.ndim == 2}
+    first = sum(count for name, count in weights.items() if name.startswith("weight_ih_l0"))
+    return int(batch.lengths.sum()) * (
+        sum(weights.values()) * (1 + 2 * training) - first * training
+    )
 
 
-def routes():
-    rows = []
-    for kind, training in product((nn.LSTM, nn.GRU, nn.RNN), (True, False)):
-        grid = list(product((16, 96, 512), (12, 48, 200), (0.05, 0.45, 0.85)))
-        regrets = np.array([regret(kind, training, *point) for point in grid])
-        width, steps, padding = grid[regrets.argmax()]
-        worst = f"{regrets.max():.2f}× (width {width}, {steps} steps, {padding:.0%} padding)"
-        use = "training" if training else "inference"
-        within = f"{(regrets <= 1.15).sum()} of {len(grid)}"
-        rows.append([f"{kind.__name__}, {use}", f"{np.median(regrets):.2f}×", within, worst])
-    publish("routes", ["module", "median", "within 1.15×", "worst"], rows)
+def compare(kind, case, training):
+    """The kernel's time, its gain over the faster other route, and its share of the matrix rate."""
+    (rnn, batch), square = build(kind, *case), torch.randn(1024, 1024)
+    calls = [partial(step, rnn, batch, training, route) for route in ("native", "dense", "packed")]
+    other = calls[1 + (race(calls[2], rounds=1) < race(calls[1], rounds=1))]
+    rounds = 9 if batch.data.numel() > 200_000 else 41
+    ours, theirs, product = race(calls[0], other, lambda: square @ square, rounds=rounds)
+    share = multiply_adds(rnn, batch, training) / ours / (len(square) ** 3 / product)
+    return f"{theirs / ours:.1f}× ({ours * 1e3:.3g} ms, {share:.0%})"
+
+
+def speed():
+    for name, training in [("kernel", True), ("kernel-inference", False)]:
+        table = []
+        for case in CASES:
+            rows, shortest, longest, inputs, width, layers, directions = case
+            extras = ", two layers" * (layers == 2) + ", bidirectional" * (directions == 2)
+            about = [f"{rows} of {shortest}–{longest:,}", f"{inputs} → {width}{extras}"]
+            table.append([*about, *(compare(kind, case, training) for kind in (nn.LSTM, nn.GRU))])
+        publish(name, ["rows and steps", "module", "LSTM", "GRU"], table)
+
+
+def in_a_new_process(code, *arguments, **variables):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return float(subprocess.check_output(command, env=os.environ | variables))
+
+
+def growth():
+    table = []
+    for steps in (500, 5000):
+        rnn, batch = build(nn.LSTM, 32, steps, steps, 13, 64, 1, 2)
+        table.append([f"{steps:,}"])
+        for training in (True, False):
+            [seconds] = race(partial(step, rnn, batch, training, "native"))
+            memory = in_a_new_process(MEMORY, steps, training)
+            table[-1].append(f"{seconds * 1e3:,.0f} ms, {memory:,.0f} MiB")
+    publish("kernel-growth", ["steps", "training", "inference"], table)
+
+
+def start():
+    with tempfile.TemporaryDirectory() as cache:
+        cold, *warm = (in_a_new_process(START, NUMBA_CACHE_DIR=cache) for _ in range(4))
+    publish(
+        "kernel-start", ["compiling", "from the cache"], [[f"{cold:.0f} s", f"{min(warm):.1f} s"]]
+    )
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    long_sequences()
-    routes()
+    speed()
+    growth()
+    start()

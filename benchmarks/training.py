@@ -1,28 +1,37 @@
-"""An epoch of a BiLSTM(64) on FSDD: seqbatch against shuffling or grouping, with packing."""
+"""An epoch of a bidirectional width-64 model on FSDD, on torch's default threads."""
 
 from itertools import count
+from unittest import mock
 
 import digits
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader
 
 from benchmarks import peers
 from benchmarks.collating import by_hand
 from benchmarks.corpora import DATA
 from benchmarks.harness import publish, race
-from benchmarks.recurrent import run_packed
-from seqbatch import BucketSampler, PadCollator, Padded
+from seqbatch import BucketSampler, PadCollator, speed_up_rnns
+from seqbatch._nn.rnn.native import route
+
+without_numba = mock.patch.object(route, "why_no_numba", mock.Mock(return_value="needs Numba"))
 
 
-class PackedClassifier(digits.Classifier):
+class PackingClassifier(digits.Classifier):
+    """The usual recipe, with nothing from seqbatch."""
+
     def forward(self, batch):
-        return self.head(run_packed(self.lstm, batch).sum(dim=1) / batch.lengths[:, None])
+        data, lengths, _ = batch
+        packed = pack_padded_sequence(data, lengths, batch_first=True, enforce_sorted=False)
+        output, _ = pad_packed_sequence(self.rnn(packed)[0], batch_first=True)
+        return self.head(output.sum(dim=1) / lengths[:, None])
 
 
 def collate_by_hand(samples):
     features, labels = zip(*samples, strict=True)
-    return Padded(*by_hand(features)), torch.tensor(labels)
+    return by_hand(features), torch.tensor(labels)
 
 
 def epoch_of(model, dataset, next_batches, collate_fn):
@@ -38,21 +47,40 @@ def epoch_of(model, dataset, next_batches, collate_fn):
     return run
 
 
-def main():
-    dataset = [sample for part in digits.load(DATA / "fsdd") for sample in part]
+def recipes(kind, dataset):
     lengths = [len(features) for features, _ in dataset]
     sampler = BucketSampler(lengths, 32)
-    theirs = {
-        "shuffled and packed": lambda seed: peers.shuffled(len(lengths), 32, seed),
-        "length-grouped and packed": lambda seed: peers.length_grouped(lengths, 32, seed),
+
+    def by_torch(model, draw=lambda seed: peers.shuffled(len(lengths), 32, seed)):
+        return epoch_of(model, dataset, draw, collate_by_hand)
+
+    def ours(model, collate_fn):
+        return epoch_of(model, dataset, lambda _: sampler, collate_fn)
+
+    return {
+        "shuffled and packed": by_torch(PackingClassifier(kind)),
+        "length-grouped and packed": by_torch(
+            PackingClassifier(kind), lambda seed: peers.length_grouped(lengths, 32, seed)
+        ),
+        "the first, with `speed_up_rnns` alone": by_torch(speed_up_rnns(PackingClassifier(kind))),
+        "the first, with `speed_up_rnns` and our loader": ours(
+            speed_up_rnns(PackingClassifier(kind)), PadCollator()
+        ),
+        "our loader and `run_rnn`, without Numba": without_numba(
+            ours(digits.Classifier(kind), PadCollator())
+        ),
+        "our loader and `run_rnn`": ours(digits.Classifier(kind), PadCollator()),
     }
-    times = race(
-        *(epoch_of(PackedClassifier(), dataset, draw, collate_by_hand) for draw in theirs.values()),
-        epoch_of(digits.Classifier(), dataset, lambda _: sampler, PadCollator()),
-    )
-    named = zip([*theirs, "seqbatch"], times, strict=True)
-    rows = [[name, f"{seconds:.2f} s", f"{seconds / times[-1]:.1f}×"] for name, seconds in named]
-    publish("training", ["batches", "epoch", "over seqbatch"], rows)
+
+
+def main():
+    dataset = [sample for part in digits.load(DATA / "fsdd") for sample in part]
+    columns = []
+    for kind in (nn.LSTM, nn.GRU):
+        epochs = recipes(kind, dataset)
+        times = race(*epochs.values(), rounds=7)
+        columns.append([f"{seconds:.2f} s ({times[0] / seconds:.1f}×)" for seconds in times])
+    publish("training", ["recipe", "LSTM", "GRU"], zip(epochs, *columns, strict=True))
 
 
 if __name__ == "__main__":

@@ -17,13 +17,13 @@ from seqbatch.audio import MFCCDataset
 
 
 class Classifier(nn.Module):
-    def __init__(self):
+    def __init__(self, kind=nn.LSTM):
         super().__init__()
-        self.lstm = nn.LSTM(13, 64, bidirectional=True)
+        self.rnn = kind(13, 64, bidirectional=True)
         self.head = nn.Linear(128, 10)
 
     def forward(self, features):
-        output, _ = run_rnn(self.lstm, features)
+        output, _ = run_rnn(self.rnn, features)
         return self.head(masked_mean(output))
 
 

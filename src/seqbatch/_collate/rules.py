@@ -96,6 +96,9 @@ class Stack(_Rule):
 
     def _collate(self, values: Sequence[Any], name: str) -> Tensor:
         types = set(map(type, values))
+        plain = self.dtype in (None, torch.int64) and not self.channels
+        if types == {int} and plain and (labels := join_integer_lists([values])) is not None:
+            return torch.from_numpy(labels.copy())
         if (
             len(types) == 1
             and issubclass(types.pop(), int | float | np.number)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
@@ -53,7 +52,7 @@ def _run_tensor(steps: int, rows: int, call: Call) -> tuple[Tensor, State]:
         return call.run_torchs(call.data)
     # Time first in memory, as torch's result is, so that the same views of it work.
     axes = (0, int(call.rnn.batch_first))
-    order = order_of_packed(np.full(steps, rows), (steps, rows))
+    order = order_of_packed([rows] * steps, (steps, rows))
     output, final = native.run_in_order(replace(call, data=call.data.transpose(*axes)), order)
     return output.transpose(*axes), final
 
@@ -62,7 +61,7 @@ def _forward_packed(
     rnn: nn.RNNBase, packed: PackedSequence, state: State | None
 ) -> tuple[PackedSequence, Any]:
     check_packed(packed)
-    order = order_of_packed(np.array(packed.batch_sizes.tolist()), (len(packed.data),))
+    order = order_of_packed(packed.batch_sizes.tolist(), (len(packed.data),))
     lengths = torch.from_numpy(order.sorted_lengths)
 
     def run(call: Call) -> tuple[Tensor, State]:
@@ -87,7 +86,7 @@ def _run_sorted(call: Call, order: StepOrder) -> tuple[Tensor, State]:
     if route == "packed":
         output, final = call.run_torchs(PackedSequence(data, torch.from_numpy(order.batch_sizes)))
         return output.data, final
-    order = order_of_padded(order.sorted_lengths, len(order.batch_sizes))
+    order = order_of_padded(call.lengths.tolist(), len(order.batch_sizes))
     places, zeros = torch.from_numpy(order.places), data.new_zeros(*order.shape, data.shape[1])
     padded = zeros.flatten(0, 1).index_copy(0, places, data).view_as(zeros)
     output, final = dense.run(replace(call, data=padded))

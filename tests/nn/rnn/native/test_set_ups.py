@@ -54,7 +54,7 @@ def test_every_vector_width(width):
 
 
 def test_everything_works_without_numba():
-    files = [FOLDER / name for name in ("test_modules.py", "test_choose.py")]
+    files = [FOLDER / name for name in ("test_run.py", "test_modules.py", "test_choose.py")]
     python(*PYTEST, *files, "--without-numba", cwd=ROOT)
 
 

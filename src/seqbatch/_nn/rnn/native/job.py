@@ -27,8 +27,9 @@ class Job(NamedTuple):
     steps: int  # of the longest row
     block: int  # the most real steps whose input products are computed together
     order: int  # int64: the row of each rank
-    starts: int  # int64: where each time step begins in `places`
-    places: int  # int64: the row of `data` and `output` that each real step has
+    counts: int  # int64: the rows that are active at each time, in all groups
+    offsets: int  # int64: row r at time t is row `offsets[t] + r * spacing` of `data` and `output`
+    spacing: int
 
     # Floats from one row to the next.
     output_stride: int

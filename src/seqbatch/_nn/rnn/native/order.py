@@ -12,31 +12,38 @@ from seqbatch._plan.lengths import Array
 
 @dataclass(frozen=True)
 class StepOrder:
-    """Time step by time step, and within each the longest row first. All arrays are int64."""
+    """Time by time, and at each the longest row first. The arrays are contiguous int64."""
 
     rows: Array  # (B,): the batch's rows, longest first
-    starts: Array  # (longest + 1,): where each time step begins in `places`
-    places: Array  # (real steps,): each one's index, with the data's leading axes flattened
+    batch_sizes: Array  # (longest,): how many of them are active at each time
+    # With the data's leading axes flattened, row r at time t is at `offsets[t] + r * spacing`.
+    offsets: Array
+    spacing: int
     shape: tuple[int, ...]  # of those axes
+    real_steps: int
 
     @property
     def has_padding(self) -> bool:
-        return len(self.places) < math.prod(self.shape)
+        return self.real_steps < math.prod(self.shape)
 
     @property
     def sorted_lengths(self) -> Array:
         return np.searchsorted(-self.batch_sizes, -np.arange(len(self.rows)))
 
     @property
-    def batch_sizes(self) -> Array:
-        return self.starts[1:] - self.starts[:-1]
+    def places(self) -> Array:
+        """Of every real step."""
+        firsts = np.repeat(_starts(self.batch_sizes), self.batch_sizes)
+        rows = self.rows[np.arange(self.real_steps) - firsts]
+        places: Array = np.repeat(self.offsets, self.batch_sizes) + rows * self.spacing
+        return places
 
     @cached_property
     def fields(self) -> dict[str, int]:
         """As a `Job` has them."""
-        arrays = {"order": self.rows, "starts": self.starts, "places": self.places}
+        arrays = {"order": self.rows, "counts": self.batch_sizes, "offsets": self.offsets}
         found = {name: array.__array_interface__["data"][0] // 4 for name, array in arrays.items()}
-        return {**found, "rows": len(self.rows), "steps": len(self.starts) - 1}
+        return found | {"rows": len(self.rows), "steps": len(self.offsets), "spacing": self.spacing}
 
     def steps_in_groups(self, groups: int) -> list[int]:
         """The real steps of each group, if the rows are dealt to the groups in turn."""
@@ -44,35 +51,33 @@ class StepOrder:
         return [int(((sizes - group) // groups).sum()) for group in range(groups)]
 
 
-def order_of_padded(lengths: Array, width: int) -> StepOrder:
+def order_of_padded(lengths: list[int], width: int) -> StepOrder:
     """For (B, width, ...) data that is padded on the right.
 
-    >>> order_of_padded(np.array([1, 3]), 3).places.tolist()
+    >>> order_of_padded([1, 3], 3).places.tolist()
     [3, 0, 4, 5]
     """
-    rows = np.argsort(-lengths, kind="stable")
-    if not (len(rows) and lengths[rows[-1]] >= 0 and 0 < lengths[rows[0]] <= width):
+    if not (lengths and min(lengths) >= 0 and 0 < max(lengths) <= width):
         raise ValueError(f"lengths must be from 0 to the data's width, {width}, and not all 0.")
-    times, ranked = np.arange(lengths[rows[0]]), lengths[rows]
-    places = (rows * width + times[:, None])[times[:, None] < ranked]
-    batch_sizes = np.searchsorted(-ranked, -times)
-    return StepOrder(rows, _starts(batch_sizes), places, (len(rows), width))
+    negated, times = -np.array(lengths), np.arange(max(lengths), dtype=np.int64)
+    rows = negated.argsort(kind="stable")
+    batch_sizes = negated[rows].searchsorted(-times)
+    return StepOrder(rows, batch_sizes, times, width, (len(lengths), width), sum(lengths))
 
 
-def order_of_packed(batch_sizes: Array, shape: tuple[int, ...]) -> StepOrder:
+def order_of_packed(batch_sizes: list[int], shape: tuple[int, ...]) -> StepOrder:
     """For data without padding that is in this order already, and has leading axes of `shape`."""
-    falling = len(batch_sizes) and batch_sizes[-1] > 0 and (np.diff(batch_sizes) <= 0).all()
-    if not (falling and batch_sizes[0] <= math.prod(shape) == batch_sizes.sum()):
+    steps, falling = math.prod(shape), batch_sizes == sorted(batch_sizes, reverse=True)
+    if not (batch_sizes and falling and batch_sizes[-1] > 0 and sum(batch_sizes) == steps):
         raise ValueError(
-            f"This PackedSequence has {math.prod(shape):,} steps of data, but its batch_sizes are "
-            f"{reprlib.repr(batch_sizes.tolist())}. They must be above 0, never rise, and add up "
-            "to that. Build it with pack_padded_sequence or pack_sequence."
+            f"This PackedSequence has {steps:,} steps of data, but its batch_sizes are "
+            f"{reprlib.repr(batch_sizes)}. They must be above 0, never rise, and add up to that. "
+            "Build it with pack_padded_sequence or pack_sequence."
         )
-    rows, places = np.arange(batch_sizes[0]), np.arange(math.prod(shape))
-    return StepOrder(rows, _starts(batch_sizes), places, shape)
+    rows, sizes = np.arange(batch_sizes[0], dtype=np.int64), np.array(batch_sizes, np.int64)
+    return StepOrder(rows, sizes, _starts(sizes), 1, shape, steps)
 
 
 def _starts(batch_sizes: Array) -> Array:
-    starts = np.zeros(len(batch_sizes) + 1, np.int64)
-    np.cumsum(batch_sizes, out=starts[1:])
+    starts: Array = batch_sizes.cumsum() - batch_sizes
     return starts

@@ -25,6 +25,8 @@ def why_not(call: Call) -> str | None:
         return "does not run under torch.func or forward-mode differentiation"
     if call.rnn.proj_size:
         return "does not take an LSTM with a projection"
+    if not call.rnn.input_size:
+        return "needs at least one input feature"
     for tensor in call.tensors:
         if not tensor.is_cpu:
             return f"runs only on the CPU, but a tensor is on {tensor.device}"
@@ -36,7 +38,7 @@ def why_not(call: Call) -> str | None:
 
 
 def run(call: Call) -> tuple[Tensor, State]:
-    return run_in_order(call, order_of_padded(call.lengths.numpy(), call.data.shape[1]))
+    return run_in_order(call, order_of_padded(call.lengths.tolist(), call.data.shape[1]))
 
 
 def run_in_order(call: Call, order: StepOrder) -> tuple[Tensor, State]:

@@ -21,10 +21,10 @@ class Sizes:
         self.inputs, self.hidden, self.columns = inputs, hidden, GATES[mode] * hidden
         self.state_shape = (directions, len(order.rows), hidden)
 
-        steps = len(order.places)
+        steps = order.real_steps
         products = directions * steps * self.columns * (inputs + hidden)
         self.threads = torch.get_num_threads() if products >= _LEAST_PRODUCTS else 1
-        most = min(int(order.starts[1]) // _LEAST_ROWS, steps // _LEAST_STEPS)
+        most = min(int(order.batch_sizes[0]) // _LEAST_ROWS, steps // _LEAST_STEPS)
         self.groups = groups = max(min(self.threads // directions, most), 1)
         shares = [steps] if groups == 1 else order.steps_in_groups(groups)
         self._rows = -(-len(order.rows) // groups)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from seqbatch._nn.rnn.native.job import Job
 from seqbatch._nn.rnn.native.kernel.jit import compiled
-from seqbatch._nn.rnn.native.kernel.memory import fill_row, read_float, write_float
+from seqbatch._nn.rnn.native.kernel.memory import fill_row, prefetch, read_float, write_float
 from seqbatch._nn.rnn.native.kernel.product import (
     ZERO,
     by_columns,
@@ -26,11 +26,11 @@ from seqbatch._nn.rnn.native.kernel.vector import WIDTH, load, store
 
 @compiled
 def _add_output_gradient(job: Job, step: int) -> None:
-    count, start = active(job, step)
+    count, offset = active(job, step)
     whole = job.hidden - job.hidden % WIDTH
     for row in range(count):
         h = job.h + row * job.state_stride
-        source = job.output + place(job, start, row) * job.output_stride
+        source = job.output + place(job, offset, row) * job.output_stride
         for at in range(0, whole, WIDTH):
             store(h + at, load(h + at) + load(source + at))
         for at in range(whole, job.hidden):
@@ -72,6 +72,8 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
         for row in range(count):
             h, c = job.h + row * job.state_stride, job.c + row * job.state_stride
             to_x, to_h = job.input_gates + offset, job.state_gates + offset
+            # Records are read in reverse, which the CPU does not foresee.
+            prefetch(record - count * job.record_stride, job.record_stride)
             # Last vector first: its spare lanes run into the next gate, which then overwrites them.
             for at in range((job.hidden - 1) // WIDTH * WIDTH, -1, -WIDTH):
                 cell(to_x + at, to_h + at, job.hidden, h + at, c + at, record + at, job.slot)

@@ -20,7 +20,7 @@ from seqbatch._nn.rnn.native.kernel.vector import WIDTH
 def build(cell: Callable[..., None]) -> Callable[[Job], None]:
     @compiled
     def apply_cell(job: Job, step: int, from_x: int, record: int) -> None:
-        count, start = active(job, step)
+        count, offset = active(job, step)
         for row in range(count):
             h, c = job.h + row * job.state_stride, job.c + row * job.state_stride
             from_h = job.state_gates + row * job.gate_stride
@@ -28,7 +28,7 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
                 cell(from_x + at, from_h + at, job.hidden, h + at, c + at, record + at, job.slot)
             from_x, record = from_x + job.gate_stride, record + job.record_stride
         for row in range(count):
-            target = job.output + place(job, start, row) * job.output_stride
+            target = job.output + place(job, offset, row) * job.output_stride
             copy(target, job.h + row * job.state_stride, job.hidden)
 
     def forward(job: Job) -> None:

@@ -5,15 +5,26 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numba
+from numba import types
 from numba.extending import intrinsic
 
+from seqbatch._nn.rnn.native.job import Job
+
+Matrix = tuple[int, int, int]  # see product.py
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+MATRIX, JOB = (
+    types.UniTuple(types.int64, 3),
+    types.NamedUniTuple(types.int64, len(Job._fields), Job),
+)
+_TYPES = {int: types.int64, bool: types.boolean, Matrix: MATRIX, Job: JOB}
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def compiled(function: Function) -> Function:
-    return cast(Function, numba.njit(function, **_OPTIONS))
+    """Once, for the types that it is annotated with. Numba would compile it for each constant."""
+    kinds = [_TYPES[kind] for name, kind in function.__annotations__.items() if name != "return"]
+    return cast(Function, numba.njit(tuple(kinds), **_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
+from seqbatch._nn.rnn.native.job import WIDEST
 from seqbatch._nn.rnn.native.kernel.jit import compiled, inlined, instructions
 from seqbatch._nn.rnn.native.kernel.vector import INTEGER, WIDTH, emit_pointer, load, store
 
@@ -21,6 +24,21 @@ def read_float(builder: Any, address: Any) -> Any:
 @instructions(types.void, types.int64, types.float32)
 def write_float(builder: Any, address: Any, number: Any) -> None:
     builder.store(number, emit_pointer(builder, address))
+
+
+@instructions(types.void, types.int64)
+def _prefetch_line(builder: Any, address: Any) -> None:
+    pointer, number = emit_pointer(builder, address, ir.IntType(8)), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, number(0), number(3), number(1)])  # read, keep, data
+
+
+@inlined
+def prefetch(address: int, count: int) -> None:
+    """A hint, which is harmless at any address."""
+    for at in range(0, count, WIDEST):
+        _prefetch_line(address + at)
 
 
 @inlined

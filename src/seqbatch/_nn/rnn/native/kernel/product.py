@@ -5,12 +5,10 @@ product, a column means a panel: two vectors side by side. Packed weights lie pa
 that a tile reads them in order. Results are written in whole vectors, so their rows are padded.
 """
 
-from seqbatch._nn.rnn.native.kernel.jit import compiled, inlined
+from seqbatch._nn.rnn.native.kernel.jit import Matrix, compiled, inlined
 from seqbatch._nn.rnn.native.kernel.memory import fill_row, read_float, write_float
 from seqbatch._nn.rnn.native.kernel.tile import make_tile, transpose_square
 from seqbatch._nn.rnn.native.kernel.vector import WIDTH
-
-Matrix = tuple[int, int, int]
 
 PANEL = 2 * WIDTH
 ZERO = (0, 0, 0)  # its address stays 0 wherever a tile begins
@@ -45,25 +43,6 @@ def _from(matrix: Matrix, row: int, column: int) -> Matrix:
     return address + row * down + column * across, down, across
 
 
-@compiled
-def multiply(
-    result: Matrix, start: Matrix, left: Matrix, right: Matrix, rows: int, depth: int, columns: int
-) -> None:
-    """`result = start + left @ right`. `start` is ZERO, a bias of row stride 0, or `result`."""
-    for deep in range(0, depth, _DEPTH):
-        for top in range(0, rows, _ROWS):
-            for column in range(0, columns, PANEL):
-                _multiply_panel(
-                    _from(result, top, column),
-                    _from(result if deep else start, top, column),
-                    _from(left, top, deep),
-                    _from(right, deep, column // PANEL),
-                    min(rows - top, _ROWS),
-                    min(depth - deep, _DEPTH),
-                    columns - column <= WIDTH,
-                )
-
-
 @inlined
 def _multiply_panel(
     result: Matrix, start: Matrix, left: Matrix, right: Matrix, rows: int, depth: int, narrow: bool
@@ -91,6 +70,25 @@ def _multiply_panel(
                 _one(result, start, left, right, depth)
         result, start, left = _from(result, count, 0), _from(start, count, 0), _from(left, count, 0)
         rows -= count
+
+
+@compiled
+def multiply(
+    result: Matrix, start: Matrix, left: Matrix, right: Matrix, rows: int, depth: int, columns: int
+) -> None:
+    """`result = start + left @ right`. `start` is ZERO, a bias of row stride 0, or `result`."""
+    for deep in range(0, depth, _DEPTH):
+        for top in range(0, rows, _ROWS):
+            for column in range(0, columns, PANEL):
+                _multiply_panel(
+                    _from(result, top, column),
+                    _from(result if deep else start, top, column),
+                    _from(left, top, deep),
+                    _from(right, deep, column // PANEL),
+                    min(rows - top, _ROWS),
+                    min(depth - deep, _DEPTH),
+                    columns - column <= WIDTH,
+                )
 
 
 @compiled

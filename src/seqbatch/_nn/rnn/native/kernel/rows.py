@@ -16,16 +16,20 @@ def _share(job: Job, rows: int) -> int:
 
 @inlined
 def active(job: Job, step: int) -> tuple[int, int]:
-    """How many of the job's rows are active, and where `places` lists the first of them."""
+    """How many of the job's rows are active, and the step's offset in the data."""
     time = job.steps - 1 - step if job.reverse else step
-    start = read_integer(job.starts, time)
-    return _share(job, read_integer(job.starts, time + 1) - start), start + job.group
+    return _share(job, read_integer(job.counts, time)), read_integer(job.offsets, time)
 
 
 @inlined
-def place(job: Job, start: int, row: int) -> int:
-    found: int = read_integer(job.places, start + row * job.groups)
+def _in_batch(job: Job, row: int) -> int:
+    found: int = read_integer(job.order, job.group + row * job.groups)
     return found
+
+
+@inlined
+def place(job: Job, offset: int, row: int) -> int:
+    return offset + _in_batch(job, row) * job.spacing
 
 
 @compiled
@@ -42,9 +46,9 @@ def copy_block(job: Job, tensor: int, first: int, steps: int, outward: bool) -> 
     """Between a tensor shaped like the data and `block_data`, for these steps."""
     own = job.block_data
     for step in range(first, first + steps):
-        count, start = active(job, step)
+        count, offset = active(job, step)
         for row in range(count):
-            theirs = tensor + place(job, start, row) * job.inputs
+            theirs = tensor + place(job, offset, row) * job.inputs
             copy(theirs if outward else own, own if outward else theirs, job.inputs)
             own += job.input_stride
 
@@ -53,7 +57,7 @@ def copy_block(job: Job, tensor: int, first: int, steps: int, outward: bool) -> 
 def load_state(job: Job) -> None:
     for row in range(_share(job, job.rows)):
         own = row * job.state_stride
-        theirs = read_integer(job.order, job.group + row * job.groups) * job.hidden
+        theirs = _in_batch(job, row) * job.hidden
         fill_row(job.h + own, job.first_h + theirs if job.first_h else 0, job.hidden)
         fill_row(job.c + own, job.first_c + theirs if job.first_c else 0, job.hidden)
 
@@ -62,7 +66,7 @@ def load_state(job: Job) -> None:
 def store_state(job: Job) -> None:
     for row in range(_share(job, job.rows)):
         own = row * job.state_stride
-        theirs = read_integer(job.order, job.group + row * job.groups) * job.hidden
+        theirs = _in_batch(job, row) * job.hidden
         copy(job.last_h + theirs, job.h + own, job.hidden)
         if job.last_c:
             copy(job.last_c + theirs, job.c + own, job.hidden)

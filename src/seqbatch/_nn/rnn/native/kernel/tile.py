@@ -7,7 +7,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from seqbatch._nn.rnn.native.kernel.jit import instructions
+from seqbatch._nn.rnn.native.kernel.jit import MATRIX, instructions
 from seqbatch._nn.rnn.native.kernel.vector import (
     FLOATS,
     INTEGER,
@@ -19,8 +19,6 @@ from seqbatch._nn.rnn.native.kernel.vector import (
     emit_shuffle,
     emit_store,
 )
-
-_MATRIX = types.UniTuple(types.int64, 3)
 
 
 def _locator(builder: Any, matrix: Any) -> Callable[..., Any]:
@@ -40,7 +38,7 @@ def make_tile(rows: int, vectors: int) -> Callable[..., None]:
     """`result = start + left @ right`, for this many rows and vectors of the result."""
     cells = list(product(range(rows), range(vectors)))
 
-    @instructions(types.void, _MATRIX, _MATRIX, _MATRIX, _MATRIX, types.int64)
+    @instructions(types.void, MATRIX, MATRIX, MATRIX, MATRIX, types.int64)
     def tile(builder: Any, result: Any, start: Any, left: Any, right: Any, depth: Any) -> None:
         in_result, in_start, in_left, in_right = (
             _locator(builder, matrix) for matrix in (result, start, left, right)
@@ -65,7 +63,7 @@ def make_tile(rows: int, vectors: int) -> Callable[..., None]:
     return tile
 
 
-@instructions(types.void, _MATRIX, _MATRIX)
+@instructions(types.void, MATRIX, MATRIX)
 def transpose_square(builder: Any, target: Any, source: Any) -> None:
     """Of WIDTH × WIDTH floats. Interleaving the two halves' rows log₂(WIDTH) times does it."""
     in_target, in_source, half = _locator(builder, target), _locator(builder, source), WIDTH // 2

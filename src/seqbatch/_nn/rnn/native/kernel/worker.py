@@ -13,7 +13,7 @@ from numba.core import cgutils
 
 from seqbatch._nn.rnn.native import host
 from seqbatch._nn.rnn.native.job import Job
-from seqbatch._nn.rnn.native.kernel.jit import instructions
+from seqbatch._nn.rnn.native.kernel.jit import JOB, instructions
 from seqbatch._nn.rnn.native.kernel.memory import read_integer
 from seqbatch._nn.rnn.native.kernel.vector import INTEGER, emit_pointer
 
@@ -26,7 +26,7 @@ def _take(builder: Any, queue: Any) -> Any:
     return builder.atomic_rmw("add", emit_pointer(builder, queue, INTEGER), INTEGER(1), "monotonic")
 
 
-@instructions(types.NamedUniTuple(types.int64, _FIELDS, Job), types.int64)
+@instructions(JOB, types.int64)
 def _read_job(builder: Any, address: Any) -> Any:
     return builder.load(emit_pointer(builder, address, ir.ArrayType(INTEGER, _FIELDS)))
 
