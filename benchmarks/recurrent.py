@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -45,12 +45,17 @@ def build(kind, rows, shortest, longest, inputs, width, layers, directions):
     return kind(inputs, width, layers, bidirectional=directions == 2), batch
 
 
+@cache
+def gradient_for(shape):
+    return torch.randn(shape)
+
+
 def step(rnn, batch, training, route):
     rnn.zero_grad()
     with torch.set_grad_enabled(training):
         output = run_rnn(rnn, batch, route=route)[0].data
         if training:
-            output.sum().backward()
+            output.backward(gradient_for(output.shape))
 
 
 def multiply_adds(rnn, batch, training):
@@ -67,8 +72,9 @@ def compare(kind, case, training):
     (rnn, batch), square = build(kind, *case), torch.randn(1024, 1024)
     calls = [partial(step, rnn, batch, training, route) for route in ("native", "dense", "packed")]
     other = calls[1 + (race(calls[2], rounds=1) < race(calls[1], rounds=1))]
-    rounds = 9 if batch.data.numel() > 200_000 else 41
-    ours, theirs, product = race(calls[0], other, lambda: square @ square, rounds=rounds)
+    small = batch.data.numel() < 50_000
+    ours, theirs = race(calls[0], other, rounds=60 if small else 15, calls=3 if small else 1)
+    [product] = race(lambda: square @ square, rounds=60)
     share = multiply_adds(rnn, batch, training) / ours / (len(square) ** 3 / product)
     return f"{theirs / ours:.1f}× ({ours * 1e3:.3g} ms, {share:.0%})"
 

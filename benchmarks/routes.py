@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from benchmarks.harness import publish, race
-from benchmarks.recurrent import step
+from benchmarks.recurrent import gradient_for, step
 from seqbatch import Padded
 from seqbatch._nn.rnn.choose import PACKING_COSTS, ROUTES, choose, padding_is_cheaper
 from seqbatch._nn.rnn.route import Call
@@ -30,6 +30,7 @@ def measure(kind, training, width, steps, padding):
     race(*calls.values(), rounds=1)
     rounds = int(np.clip(2 / (time.perf_counter() - began), 2, 25))
     times = dict(zip(calls, race(*calls.values(), rounds=rounds), strict=True))
+    gradient_for.cache_clear()
     with torch.set_grad_enabled(training):
         call = Call(rnn, batch.data, batch.lengths, None, True)
         taken = choose(call, "auto")

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from recurrent import KINDS, Case, batch_of, cases, compare_with_each_alone
 from torch import nn
 
-from seqbatch import Pad, run_rnn
+from seqbatch import Pad, Padded, run_rnn
 from seqbatch._nn.rnn.native import buffers
 
 NATIVE_KINDS = tuple(kind for kind in KINDS if kind != "projected")
@@ -97,3 +97,12 @@ def test_extreme_inputs_give_what_torch_gives(kind, value):
 def test_it_leaves_the_threads_float_mode_as_it_was(threads):
     run_rnn(nn.GRU(3, 4), batch_of([9] * 4), route="native")
     assert (torch.full((200_000,), 1e-30) * 1e-10).all()
+
+
+def test_gradients_stay_accurate_over_many_steps():
+    rnn, batch = nn.RNN(1, 1), Padded.from_lengths(torch.ones(100, 5000, 1), [5000] * 100)
+    found = torch.autograd.grad(
+        run_rnn(rnn, batch, route="native")[0].data.sum(), [*rnn.parameters()]
+    )
+    exact = torch.autograd.grad(rnn.double()(batch.data[0].double())[0].sum(), [*rnn.parameters()])
+    torch.testing.assert_close(found, [100 * part.float() for part in exact], atol=0, rtol=1e-4)

@@ -50,8 +50,12 @@ class Addresses:
         self._held.append(tensor)
         return tensor.data_ptr() // 4
 
+    def new(self, *shape: int) -> tuple[Tensor, int]:
+        """An uninitialised tensor, and its address."""
+        self._held.append(allocate(*shape))
+        return self._held[-1], self._held[-1].data_ptr() // 4
+
     def scratch(self, floats: dict[str, int]) -> dict[str, int]:
         """Buffers of these sizes, cut from one allocation."""
-        self._held.append(allocate(sum(floats.values())))
-        starts = accumulate(floats.values(), initial=self._held[-1].data_ptr() // 4)
+        starts = accumulate(floats.values(), initial=self.new(sum(floats.values()))[1])
         return dict(zip(floats, starts, strict=False))

@@ -60,8 +60,8 @@ def backward(
                 to_data[job["reverse"]], *sizes.order.shape, sizes.inputs
             )
         for name, shape in shapes.items() if for_weights else ():
-            to_weights.append(buffers.allocate(*shape))
-            job[name] = memory.of(to_weights[-1], *shape)
+            gradient, job[name] = memory.new(*shape)
+            to_weights.append(gradient)
     run_jobs(worker_address(sizes.mode, "backward"), [Job(**job) for job in jobs], sizes.threads)
     summed = _sum_groups(sizes, to_weights, len(weights)) if for_weights else [None] * len(weights)
     return _sum(to_data) if for_data else None, to_state, summed
@@ -89,13 +89,13 @@ def _describe(
 ) -> tuple[State, list[Fields]]:
     """The state that the jobs will end with, and the fields that they have in both passes."""
     steps, (directions, rows, hidden) = sizes.order.shape, sizes.state_shape
-    final = tuple(buffers.allocate(*sizes.state_shape) for _ in state)
+    final, lasts = zip(*(memory.new(*sizes.state_shape) for _ in state), strict=True)
     shared = {**sizes.fields(), "data": memory.of(data, *steps, sizes.inputs)}
     # The forward direction's address, and how much further on the backward direction's is.
     halves = {"output": (memory.of(output, *steps, directions * hidden), hidden)}
-    for name, first, last in zip("hc", state, final, strict=False):
+    for name, first, last in zip("hc", state, lasts, strict=False):
         halves[f"first_{name}"] = memory.of(first, *sizes.state_shape), rows * hidden
-        halves[f"last_{name}"] = memory.of(last, *sizes.state_shape), rows * hidden
+        halves[f"last_{name}"] = last, rows * hidden
     first_record = memory.of(records, sizes.records[-1])
     jobs: list[Fields] = []
     for reverse in range(directions):
@@ -115,9 +115,17 @@ def _sum_groups(sizes: Sizes, parts: list[Tensor], count: int) -> list[Tensor]:
     for reverse in range(sizes.directions):
         own = _of_direction(sizes, parts, reverse)
         ih, hh, biases = (_sum(own[part::3]) for part in range(3))
-        found = [ih[:, : sizes.inputs], hh[:, : sizes.hidden], *biases[:, : sizes.columns]]
+        found = [
+            _cut(ih, sizes.inputs),
+            _cut(hh, sizes.hidden),
+            *_cut(biases, sizes.columns).unbind(),
+        ]
         gradients += found[: count // sizes.directions]
     return gradients
+
+
+def _cut(rows: Tensor, width: int) -> Tensor:
+    return rows if rows.shape[1] == width else rows.narrow(1, 0, width)
 
 
 def _sum(tensors: Sequence[Tensor]) -> Tensor:

@@ -39,9 +39,11 @@ def _add_output_gradient(job: Job, step: int) -> None:
 
 @compiled
 def _add_rows(job: Job, total: int, gates: int, rows: int) -> None:
-    for row in range(rows):
-        for at in range(0, job.columns, WIDTH):
-            store(total + at, load(total + at) + load(gates + row * job.gate_stride + at))
+    for at in range(0, job.columns, WIDTH):
+        block = load(gates + at)
+        for row in range(1, rows):
+            block = block + load(gates + row * job.gate_stride + at)
+        store(total + at, load(total + at) + block)
 
 
 @compiled
@@ -49,10 +51,8 @@ def _add_to_weights(job: Job, first: int, steps: int, rows: int, records: int, f
     """One block's part of the gradients of the weights and biases."""
     copy_block(job, job.data, first, steps, False)
     total = by_rows(job.weight_ih_gradient, job.input_stride)
-    gates, x = (
-        by_columns(job.input_gates, job.gate_stride),
-        by_panels(job.block_data, job.input_stride),
-    )
+    gates = by_columns(job.input_gates, job.gate_stride)
+    x = by_panels(job.block_data, job.input_stride)
     multiply(total, ZERO if fresh else total, gates, x, job.columns, rows, job.inputs)
     total = by_rows(job.weight_hh_gradient, job.state_stride)
     gates, h = by_columns(job.state_gates, job.gate_stride), by_panels(records, job.record_stride)
@@ -93,10 +93,8 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
             first, offset = end - steps, rows * job.gate_stride
             for step in range(end - 1, first - 1, -1):
                 count = active(job, step)[0]
-                offset, record = (
-                    offset - count * job.gate_stride,
-                    record - count * job.record_stride,
-                )
+                offset -= count * job.gate_stride
+                record -= count * job.record_stride
                 if job.output:
                     _add_output_gradient(job, step)
                 apply_cell(job, count, offset, record)

@@ -106,10 +106,8 @@ def pack(target: int, weight: int, depth: int, columns: int) -> Matrix:
 def pack_transposed(target: int, weight: int, depth: int, columns: int) -> Matrix:
     """The transpose of a (columns, depth) weight as the right side of a product."""
     for column in range(0, columns, WIDTH):
-        first, source = (
-            target + (column - column % PANEL) * depth + column % PANEL,
-            weight + column * depth,
-        )
+        first = target + (column - column % PANEL) * depth + column % PANEL
+        source = weight + column * depth
         count = min(columns - column, WIDTH)
         in_squares = depth - depth % WIDTH if count == WIDTH else 0
         for row in range(0, in_squares, WIDTH):

@@ -44,9 +44,6 @@ def make_tile(rows: int, vectors: int) -> Callable[..., None]:
             _locator(builder, matrix) for matrix in (result, start, left, right)
         )
         sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
-        with builder.if_then(cgutils.is_not_null(builder, builder.extract_value(start, 0))):
-            for row, at in cells:
-                builder.store(emit_load(builder, in_start(row, 0, at * WIDTH)), sums[row, at])
         with cgutils.for_range(builder, depth) as loop:
             lines = [
                 emit_load(builder, in_right(loop.index, at // 2, at % 2 * WIDTH))
@@ -57,6 +54,11 @@ def make_tile(rows: int, vectors: int) -> Callable[..., None]:
                 for at, line in enumerate(lines):
                     total = emit_multiply_add(builder, factor, line, builder.load(sums[row, at]))
                     builder.store(total, sums[row, at])
+        # Last, so that a sum over many blocks is rounded once for each block, not for each step.
+        with builder.if_then(cgutils.is_not_null(builder, builder.extract_value(start, 0))):
+            for row, at in cells:
+                first = emit_load(builder, in_start(row, 0, at * WIDTH))
+                builder.store(builder.fadd(builder.load(sums[row, at]), first), sums[row, at])
         for row, at in cells:
             emit_store(builder, in_result(row, 0, at * WIDTH), builder.load(sums[row, at]))
 
