@@ -111,13 +111,16 @@ def test_hooks_fire_once():
 @pytest.mark.parametrize(
     "wrap", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm], ids=["hook", "class"]
 )
-def test_reparametrized_weights_are_used(wrap):
+@pytest.mark.parametrize("first", [True, False])
+def test_reparametrized_weights_are_used(wrap, first):
     theirs, batch = nn.GRU(3, 4), batch_of([9, 20])
-    ours = wrap(speed_up_rnns(copy.deepcopy(theirs)), "weight_hh_l0")
+    ours = copy.deepcopy(theirs)
+    speed_up_rnns(wrap(speed_up_rnns(ours) if first else ours, "weight_hh_l0"))
     with torch.no_grad():
         next(p for p in ours.parameters() if p.shape == (12, 1)).mul_(2)
         theirs.weight_hh_l0.mul_(2)
     torch.testing.assert_close(ours(batch), run_rnn(theirs, batch))
+    assert speed_up_rnns(ours, undo=True).forward.__func__ is nn.GRU.forward
 
 
 def test_copies_pickles_and_replicas_stay_fast_and_use_their_own_weights():

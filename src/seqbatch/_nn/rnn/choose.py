@@ -71,10 +71,10 @@ def native_beats_torch(call: Call, steps: int, rows: int) -> bool:
 
 def padding_is_cheaper(call: Call, costs: tuple[float, float, float]) -> bool:
     """Whether computing a time step's padding costs less than packing adds to that step."""
-    rnn, (unfused, backward, copying) = call.rnn, costs
+    rnn, (missed_fusion, backward, copying) = call.rnn, costs
     empty_rows = len(call.lengths) - call.real_steps / max([1, *call.lengths.tolist()])
     products = GATES[rnn.mode] * rnn.hidden_size * (rnn.input_size + rnn.hidden_size)
-    added = unfused * _is_fused(call)
+    added = missed_fusion * _is_fused(call)
     # Reentrant checkpointing runs without gradients and then with, and must draw the same dropout.
     has_dropout = rnn.training and rnn.dropout > 0
     if has_dropout or (torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)):

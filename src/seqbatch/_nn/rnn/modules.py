@@ -7,6 +7,7 @@ import copy
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from seqbatch._arguments import flag
 from seqbatch._messages import warn
@@ -64,11 +65,14 @@ def speed_up_rnns(model: Model, *, undo: bool = False) -> Model:
         raise TypeError(f"model must be an nn.Module, but is a {type(model).__name__}.")
     classes = _TORCHS if flag("undo", undo) else _OURS
     for module in model.modules():
-        if type(module) in classes:
-            module.__class__ = classes[type(module)]
+        kind, plain = type(module), parametrize.type_before_parametrizations(module)
+        if kind in classes:
+            module.__class__ = classes[kind]
+        elif plain in classes:  # torch has given it a subclass of its own
+            module.__class__ = type(kind.__name__, (classes[plain],), dict(vars(kind)))
     if not undo and not any(isinstance(module, _SpedUp) for module in model.modules()):
         warn(
             "speed_up_rnns changed nothing, as this model has no plain nn.LSTM, GRU or RNN. It "
-            "leaves subclasses and cells alone. Call it before you add a parametrization."
+            "leaves subclasses and cells alone."
         )
     return model

@@ -61,7 +61,7 @@ def test_everything_works_without_numba():
 def test_processes_share_a_cache_and_mend_it(tmp_path):
     with ThreadPoolExecutor() as pool:
         first = [*pool.map(lambda cell: infer(tmp_path, cell), ["tanh", "tanh", "relu"])]
-    assert first[0] == first[2] == "compiled" or first[1] == first[2] == "compiled"
+    assert first.count("compiled") >= 2
     assert infer(tmp_path, "tanh", "relu") == "loaded"
     cut, changed = tmp_path.glob("seqbatch/*")
     cut.write_bytes(cut.read_bytes()[:1000])

@@ -56,10 +56,10 @@ def _link(name: str, code: bytes) -> tuple[int, Any]:
     from numba.core.runtime import rtsys
 
     rtsys.initialize(cpu_target.target_context)  # the code names functions of Numba's runtime
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        jit=True
+    target = binding.Target.from_triple(binding.get_process_triple())
+    engine = binding.create_mcjit_compiler(
+        binding.parse_assembly(""), target.create_target_machine(jit=True)
     )
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(name), engine

@@ -1,4 +1,4 @@
-"""The order in which the kernel takes a batch's real steps, which is that of a `PackedSequence`."""
+"""The order in which the kernel takes a batch's real steps, and where in the data each one is."""
 
 import math
 import reprlib
