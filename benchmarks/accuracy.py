@@ -7,7 +7,7 @@ import numpy as np
 import tagger
 
 from benchmarks.corpora import DATA
-from benchmarks.harness import publish
+from benchmarks.harness import publish, without_numba
 
 SEEDS = 8
 DIALS = {"plain shuffling": {"num_buckets": 1}, "default": {}, "full sort": {"bucket_size": 32}}
@@ -25,6 +25,7 @@ def trial(task, training, test, goal, seed, dial):
     return accuracy, reached
 
 
+@without_numba  # the native route is as fast with any bucket size
 def main():
     rows = []
     for name, (task, folder, goal) in TASKS.items():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from functools import cache, partial
+from itertools import product
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from torch import nn
 from benchmarks.harness import publish, race
 from seqbatch import Padded, run_rnn
 
+KINDS = (nn.LSTM, nn.GRU)
 # Rows, their shortest and longest, and the module's inputs, width, layers and directions.
 CASES = [
     (128, 440, 1219, 13, 13, 1, 1),
@@ -68,25 +70,34 @@ def multiply_adds(rnn, batch, training):
 
 
 def compare(kind, case, training):
-    """The kernel's time, its gain over the faster other route, and its share of the matrix rate."""
-    (rnn, batch), square = build(kind, *case), torch.randn(1024, 1024)
+    """The seconds of the kernel and of the faster other route, and the multiply-adds."""
+    rnn, batch = build(kind, *case)
     calls = [partial(step, rnn, batch, training, route) for route in ("native", "dense", "packed")]
     other = calls[1 + (race(calls[2], rounds=1) < race(calls[1], rounds=1))]
     small = batch.data.numel() < 50_000
-    ours, theirs = race(calls[0], other, rounds=60 if small else 15, calls=3 if small else 1)
-    [product] = race(lambda: square @ square, rounds=60)
-    share = multiply_adds(rnn, batch, training) / ours / (len(square) ** 3 / product)
-    return f"{theirs / ours:.1f}× ({ours * 1e3:.3g} ms, {share:.0%})"
+    times = race(calls[0], other, rounds=60 if small else 15, calls=3 if small else 1)
+    return *times, multiply_adds(rnn, batch, training)
+
+
+def describe(rows, shortest, longest, inputs, width, layers, directions):
+    extras = ", two layers" * (layers == 2) + ", bidirectional" * (directions == 2)
+    return [f"{rows} of {shortest}–{longest:,}", f"{inputs} → {width}{extras}"]
 
 
 def speed():
+    square, results, rate = torch.randn(1024, 1024), {}, 0
+    for key in product(KINDS, CASES, (True, False)):
+        results[key] = compare(*key)
+        rate = max(rate, len(square) ** 3 / race(lambda: square @ square, rounds=20)[0])
+
+    def cell(ours, theirs, work):
+        return f"{theirs / ours:.1f}× ({ours * 1e3:.3g} ms, {work / ours / rate:.0%})"
+
     for name, training in [("kernel", True), ("kernel-inference", False)]:
-        table = []
-        for case in CASES:
-            rows, shortest, longest, inputs, width, layers, directions = case
-            extras = ", two layers" * (layers == 2) + ", bidirectional" * (directions == 2)
-            about = [f"{rows} of {shortest}–{longest:,}", f"{inputs} → {width}{extras}"]
-            table.append([*about, *(compare(kind, case, training) for kind in (nn.LSTM, nn.GRU))])
+        table = [
+            [*describe(*case), *(cell(*results[kind, case, training]) for kind in KINDS)]
+            for case in CASES
+        ]
         publish(name, ["rows and steps", "module", "LSTM", "GRU"], table)
 
 

@@ -1,7 +1,6 @@
 """An epoch of a bidirectional width-64 model on FSDD, on torch's default threads."""
 
 from itertools import count
-from unittest import mock
 
 import digits
 import torch
@@ -12,11 +11,8 @@ from torch.utils.data import DataLoader
 from benchmarks import peers
 from benchmarks.collating import by_hand
 from benchmarks.corpora import DATA
-from benchmarks.harness import publish, race
+from benchmarks.harness import publish, race, without_numba
 from seqbatch import BucketSampler, PadCollator, speed_up_rnns
-from seqbatch._nn.rnn.native import route
-
-without_numba = mock.patch.object(route, "why_no_numba", mock.Mock(return_value="needs Numba"))
 
 
 class PackingClassifier(digits.Classifier):
