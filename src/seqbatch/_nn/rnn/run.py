@@ -83,8 +83,8 @@ def without_cpu_autocast(
 
 def _without_steps(call: Call) -> tuple[Tensor, State]:
     """Zeros that depend on every weight, so that `backward` works and DDP finds all gradients."""
-    weights = [w for some in call.weights for w in some] if call.plain else call.rnn.parameters()
-    zero = sum(part.flatten()[:0].sum() for part in (call.data, *weights))
+    inputs = call.tensors if call.plain else [call.data, *call.rnn.parameters()]
+    zero = sum(part.flatten()[:0].sum() for part in inputs)
     state = call.initial_state()
     output = call.data.new_zeros(*call.data.shape[:2], state[0].shape[2] * call.directions)
     return output + zero, tuple(part + zero for part in state)
