@@ -204,3 +204,10 @@ def test_slice_gives_teacher_forcing_with_gradients():
         batch.slice(0, 1.5)
     with pytest.raises(ValueError, match="one length axis"):
         PadCollator(axis=(0, 1))([torch.ones(2, 2)]).slice(1)
+
+
+@pytest.mark.parametrize("axis", [0, (0, 1)])
+def test_unbind_names_a_length_past_the_width(axis):
+    batch = PadCollator(axis=axis)([torch.ones(3, 2)])
+    with pytest.raises(ValueError, match="row 0 has length 4"):
+        batch._replace(lengths=batch.lengths + 1).unbind()

@@ -101,6 +101,8 @@ class Padded(NotATensor, _Fields):
         sizes = self.lengths.reshape(len(self.data), -1)
         left = _is_left_padded(self.mask)
         axes, rows = length_axes(*self), []
+        for at, column in zip(axes, sizes.T, strict=True):
+            check_lengths(column, self.data.shape[at])
         for row, lengths in zip(self.data, sizes.tolist(), strict=True):
             for at, length in zip(axes, lengths, strict=True):
                 row = row.narrow(at - 1, row.shape[at - 1] - length if left else 0, length)

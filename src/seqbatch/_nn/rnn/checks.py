@@ -87,7 +87,7 @@ def _check_data(data: Tensor, features: int, weight: Tensor) -> None:
             f"The module needs data of shape (B, T, {features}), but got {tuple(data.shape)}. "
             "Embed tokens first, with padded.with_data(embedding(padded.data))."
         )
-    if data.dtype != weight.dtype and not (data.is_cuda and torch.is_autocast_enabled("cuda")):
+    if data.dtype != weight.dtype and not torch.is_autocast_enabled(data.device.type):
         raise ValueError(
             f"The data is {data.dtype} and the module's weights are {weight.dtype}. Convert the "
             f"field with Pad(dtype={weight.dtype})."
