@@ -8,7 +8,6 @@ import warnings
 from collections import OrderedDict
 
 import datasets
-import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -142,6 +141,7 @@ def test_arrow_measures_the_column_that_reading_would(columns):
 
 
 def test_an_h5py_column_serves_as_lengths(tmp_path):
+    h5py = pytest.importorskip("h5py", reason="h5py has no wheel for this Python")
     with h5py.File(tmp_path / "data.h5", "w") as file:
         assert BucketSampler(file.create_dataset("n", data=[3, 5]), 2).lengths.tolist() == [3, 5]
 
