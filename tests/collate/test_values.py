@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from seqbatch import Pad, PadCollator, Stack, check_dataset, scan_lengths
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:Sparse CSR")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:Sparse CSR", "ignore:.*use of fork")
 TIMES = 1.7e9 + 0.4 * np.arange(6)
 
 

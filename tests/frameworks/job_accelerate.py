@@ -126,6 +126,7 @@ def outcome(scenario):
     epochs, error = [], ""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", DeprecationWarning)  # seqbatch gives none
         try:
             epochs = scenario()
         except (ValueError, TypeError) as raised:
