@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import re
@@ -99,6 +100,19 @@ def test_the_demo_shows_the_table_the_plot_and_the_gain(capsys, monkeypatch):
     usual, ours, times = (float(number.replace(",", "")) for number in numbers.groups())
     assert times == pytest.approx(ours / usual, rel=0.05, abs=0.06)
     assert "Timing" in shown.err
+
+
+@pytest.mark.parametrize(
+    ("waits", "is_told"),
+    [([2e-4], False), ([3e-5] * 999 + [5e-3], False), ([3e-5] * 30 + [5e-3], True)],
+    ids=["slow to wake", "a rare stall", "a core is taken"],
+)
+def test_the_gain_comes_with_a_warning_if_threads_wait(capsys, monkeypatch, waits, is_told):
+    times = itertools.accumulate(itertools.cycle(waits))
+    monkeypatch.setattr("seqbatch._cli.closing_line.perf_counter", times.__next__)
+    shown = run(capsys, "bench", "seconds.csv", "--seconds", "0.01", "--bucket-sizes", "32")
+    assert "x as fast" in shown.out
+    assert ("Stop other programs, or lower OMP_NUM_THREADS" in shown.err) == is_told
 
 
 @pytest.mark.parametrize(
