@@ -5,16 +5,21 @@ BIN := $(VENV)/bin
 # Compiling every installed file takes minutes, so Python compiles and keeps those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench
+.PHONY: demo test mypy pytest bench
 
 demo: $(VENV)/.demo
 	$(BIN)/seqbatch bench $(SOURCE) --seconds 15 --output build/demo.png
 
-# Threads that spin while they wait would take the other test process's core.
 test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(MAKE) --no-print-directory -j2 mypy pytest
+
+mypy: $(VENV)/.test
 	$(BIN)/mypy
+
+# Threads that spin while they wait would take the other test process's core.
+pytest: $(VENV)/.test
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
 
 bench: $(VENV)/.bench

@@ -16,6 +16,7 @@ PYTEST = ("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider")
 INFER = """
 import os, sys, torch
 os.environ["NUMBA_CACHE_DIR"] = sys.argv[1]
+os.environ["NUMBA_OPT"] = "0"  # compiles sooner, and this cache is the test's own
 from seqbatch import Pad, run_rnn
 batch = Pad()([torch.randn(5, 3), torch.randn(2, 3)])
 for name in sys.argv[2:]:
