@@ -1,6 +1,7 @@
 """Each way of using accelerate, in one launch: this rank's batches, warnings and error."""
 
 import json
+import re
 import sys
 import warnings
 from itertools import islice
@@ -126,12 +127,12 @@ def outcome(scenario):
     epochs, error = [], ""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        warnings.simplefilter("ignore", DeprecationWarning)  # seqbatch gives none
         try:
             epochs = scenario()
         except (ValueError, TypeError) as raised:
             error = str(raised)
-    said = [str(one.message) for one in caught if "/torchdata/" not in one.filename]
+    others = re.compile("/torchdata/|<frozen importlib")  # an extension may warn as it is loaded
+    said = [str(one.message) for one in caught if not others.search(one.filename)]
     return {"epochs": epochs, "said": " ".join([*said, error]).strip()}
 
 
