@@ -1,25 +1,29 @@
 """What a release promises to keep. Run with that release's code, this freezes it:
 
-python tests/release.py tests/frozen/release-0.1.0
+python tests/release.py tests/frozen/release-0.2.0
+
+It writes the files that the folder lacks, and never changes one.
 """
 
 import contextlib
 import inspect
 import io
 import json
+import os
 import pickle
 import sys
 import tempfile
 import warnings
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
+import pickled
 import torch
 from support import write_noise
 
 import seqbatch
-from seqbatch import BinPackSampler, BucketSampler, Pad, PadCollator, Stack
+from seqbatch import BinPackSampler, BucketSampler, BucketStream, Pad, PadCollator, Stack
 from seqbatch._cli.main import _parser, main
 
 TOKENS = [(index * index * 7 + index) % 61 + 1 for index in range(90)]
@@ -51,25 +55,103 @@ PLANS = [
     (BinPackSampler, "seconds", {"max_tokens": 20.5}),
     (BinPackSampler, "outliers", {"max_tokens": 100, "oversize": "alone"}),
 ]
+WEIGHTS = {
+    "classes": [length % 3 for length in TOKENS],
+    "all different": [1 / (3 + index) for index in range(len(TOKENS))],
+}
+IDS = [index // 3 for index in range(len(TOKENS))]
+STREAMS = [
+    ("tokens", {"batch_size": 4, "buffer_size": 30}),
+    ("tokens", {"max_tokens": 200, "buffer_size": 30}),
+    ("tokens", {"batch_size": 4}),
+    ("many", {"batch_size": 2, "buffer_size": 400}),  # more batches in a buffer than buckets
+    ("pairs", {"max_tokens": [200, 150], "buffer_size": 30}),
+    ("outliers", {"max_tokens": 100, "buffer_size": 30, "oversize": "alone"}),
+    ("outliers", {"max_tokens": 100, "buffer_size": 30, "oversize": "skip"}),
+]
 SAMPLES = [
     {"ids": [5, 6, 7], "tags": [1, 2, 3], "image": np.ones((1, 5, 5)), "name": "a"},
     {"ids": [8], "tags": [4], "image": np.zeros((3, 5, 5)), "name": "b"},
 ]
 
 
+def _later_plans():
+    """With the options that release 0.1.0 lacked. `_ARGUMENTS` has the values of those named."""
+    steps, by_class = seqbatch.StepSampler, {"weights": "classes"}
+    return [
+        (steps, "tokens", {"step_size": 16}),
+        (steps, "tokens", {"step_size": 16, "micro_batches": 2}),
+        (steps, "tokens", {"step_size": 16, "micro_batches": 3, "drop_last": True}),
+        (steps, "tokens", {"step_size": 16, "micro_batches": 2, "shuffle": False}),
+        (steps, "pairs", {"step_size": 20, "micro_batches": 2}),
+        (steps, "outliers", {"step_size": 16, "micro_batches": 2, "cost": "quadratic"}),
+        (BucketSampler, "tokens", {"batch_size": 4, **by_class}),
+        (BucketSampler, "tokens", {"max_tokens": 200, **by_class, "epoch_size": 130}),
+        (BucketSampler, "tokens", {"batch_size": 4, **by_class, "boundaries": [10, 30]}),
+        (BucketSampler, "seconds", {"max_tokens": 30.5, "weights": "all different"}),
+        (BucketSampler, "tokens", {"batch_size": 4, "epoch_size": 40}),
+        (BinPackSampler, "tokens", {"max_tokens": 150, **by_class}),
+        (BucketSampler, "tokens", {"max_tokens": 600, "cost": "quadratic"}),
+        (BucketSampler, "pairs", {"max_tokens": 300, "cost": "sum"}),
+        (BinPackSampler, "tokens", {"max_tokens": 400, "cost": "quadratic"}),
+        (BucketSampler, "tokens", {"batch_size": 4, "keep_apart": "ids"}),
+        (BucketSampler, "ties", {"max_tokens": 20, "keep_apart": "ids", **by_class}),
+        (BinPackSampler, "tokens", {"max_tokens": 150, "keep_apart": "ids"}),
+        (BucketSampler, "tokens", {"batch_size": 8, "min_batch_size": 3}),
+        (BucketSampler, "tokens", {"max_tokens": 300, "min_batch_size": 2}),
+        (BucketSampler, "tokens", {"max_tokens": 150, "min_batch_size": 3, "drop_last": True}),
+        (BucketSampler, "tokens", {"batch_size": 4, "sort_within_batch": True}),
+    ]
+
+
+_ARGUMENTS = {
+    **WEIGHTS,
+    "ids": IDS,
+    "quadratic": lambda lengths: lengths + lengths**2 / 20,
+    "sum": lambda pairs: pairs.sum(axis=1),
+}
+
+
 def plans():
     """Each rank's batches in two epochs, and the CRC by which an iterator's state knows them."""
     found = {}
-    for (kind, lengths, options), world in product(PLANS, (1, 4)):
+    cases = PLANS if pickled.IS_FIRST_RELEASE else PLANS + _later_plans()
+    for (kind, lengths, options), world in product(cases, (1, 4)):
+        given = {name: _ARGUMENTS.get(str(value), value) for name, value in options.items()}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             ranks = [
-                kind(LENGTHS[lengths], seed=3, rank=rank, world_size=world, **options)
+                kind(LENGTHS[lengths], seed=3, rank=rank, world_size=world, **given)
                 for rank in range(world)
             ]
             found[f"{kind.__name__} of {lengths}, {options}, on {world}"] = {
                 "batches": [[list(rank.plan(epoch)) for rank in ranks] for epoch in (0, 5)],
                 "crc": iter(ranks[0]).state_dict()["plan"],
+            }
+    return found
+
+
+def make_stream(name, options):
+    """Each sample is its own index."""
+    lengths = [*np.random.default_rng(0).permutation(600)] if name == "many" else LENGTHS[name]
+    lengths = [tuple(length) if name == "pairs" else int(length) for length in lengths]
+    return BucketStream(range(len(lengths)), key=lengths.__getitem__, seed=3, **options)
+
+
+def streams():
+    """Each stream's batches in two epochs, and its states in the second: midway and at the end."""
+    found = {}
+    for name, options in STREAMS:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            stream = make_stream(name, options)
+            first_epoch = list(stream)
+            batches = iter(stream)
+            start = list(islice(batches, 7))
+            midway = stream.state_dict()
+            found[f"{name}, {options}"] = {
+                "batches": [first_epoch, [*start, *batches]],
+                "states": [midway, stream.state_dict()],
             }
     return found
 
@@ -96,6 +178,9 @@ def signatures():
     public = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     report = seqbatch.check_dataset([[1.0], None])
     public |= {"report": type(report), "problem": type(report.problems[0])}
+    if not pickled.IS_FIRST_RELEASE:
+        model, samples = torch.nn.Identity(), [torch.ones(2), torch.ones(3)]
+        public["padding report"] = type(seqbatch.check_padding(model, samples))
     found = {}
     for name, value in public.items():
         found[name] = _parameters(value) if "." in name else None
@@ -133,13 +218,37 @@ def json_keys(folder):
     return found
 
 
+def _as_lines(table):
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def frozen_files():
+    """Their contents, by name. It writes to the working folder."""
+    Path("commands").mkdir()
+    pickled.write_audio(Path())
+    pickles = {name: pickle.dumps(value, protocol=4) for name, value in pickled.objects().items()}
+    tables = {
+        "plans": plans(),
+        "signatures": signatures(),
+        "flags": flags(),
+        "json-keys": json_keys(Path("commands")),
+        "behaviour": {name: pickled.behaviour(pickle.loads(p)) for name, p in pickles.items()},
+    }
+    if not pickled.IS_FIRST_RELEASE:
+        tables["streams"] = streams()
+    return {
+        **{f"{name}.json": _as_lines(table) for name, table in tables.items()},
+        "objects.pickle": pickle.dumps(objects(), protocol=4),
+        "pickles.pickle": pickle.dumps(pickles, protocol=4),
+    }
+
+
 if __name__ == "__main__":
-    target = Path(sys.argv[1])
-    target.mkdir()
+    target = Path(sys.argv[1]).absolute()
+    target.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        keys = json_keys(Path(scratch))
-    tables = {"plans": plans(), "signatures": signatures(), "flags": flags(), "json-keys": keys}
-    for name, table in tables.items():
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
-        (target / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    (target / "objects.pickle").write_bytes(pickle.dumps(objects(), protocol=4))
+        os.chdir(scratch)
+        for name, contents in frozen_files().items():
+            if not (target / name).exists():
+                (target / name).write_bytes(contents)

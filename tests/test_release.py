@@ -1,15 +1,19 @@
 import json
 import pickle
 
+import pytest
 import release
 import torch
 from support import FROZEN
 
-FOLDER = FROZEN / "release-0.1.0"
+
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def folder(request):
+    return FROZEN / f"release-{request.param}"
 
 
-def frozen(name):
-    return json.loads((FOLDER / f"{name}.json").read_text())
+def frozen(folder, name):
+    return json.loads((folder / f"{name}.json").read_text())
 
 
 def takes_the_same_calls(old, new):
@@ -25,32 +29,47 @@ def takes_the_same_calls(old, new):
     return all(default is not None or kind.startswith("VAR") for kind, default in now.values())
 
 
-def test_public_names_take_the_calls_that_they_took():
-    old, new = frozen("signatures"), release.signatures()
+def test_public_names_take_the_calls_that_they_took(folder):
+    old, new = frozen(folder, "signatures"), release.signatures()
     assert [name for name in old if name not in new] == []
-    del old["seqbatch.Padded.to"]  # its second place also takes a dtype: see test_padded.py
+    if folder.name == "release-0.1.0":
+        del old["seqbatch.Padded.to"]  # its second place also takes a dtype: see test_padded.py
     assert [name for name in old if not takes_the_same_calls(old[name], new[name])] == []
 
 
-def test_the_commands_keep_their_flags():
+def test_the_commands_keep_their_flags(folder):
     new = release.flags()
-    for command, flags in frozen("flags").items():
+    for command, flags in frozen(folder, "flags").items():
         assert set(flags) <= set(new[command])
 
 
-def test_the_batches_have_not_changed():
-    old, new = frozen("plans"), release.plans()
+def test_the_batches_have_not_changed(folder):
+    old, new = frozen(folder, "plans"), release.plans()
     assert [name for name in old if new[name] != old[name]] == []
 
 
-def test_printed_json_only_gains_keys(tmp_path):
+@pytest.mark.filterwarnings("ignore:sample .* of the stream")
+@pytest.mark.parametrize(("name", "options"), release.STREAMS)
+def test_a_stream_gives_the_same_batches_and_resumes_from_its_states(name, options):
+    old = frozen(FROZEN / "release-0.2.0", "streams")[f"{name}, {options}"]
+    stream = release.make_stream(name, options)
+    assert [list(stream), list(stream)] == old["batches"]
+    third_epoch = list(stream)
+    midway, at_the_end = old["states"]
+    stream.load_state_dict(midway)
+    assert list(stream) == old["batches"][1][midway["batches"] :]
+    stream.load_state_dict(at_the_end)
+    assert list(stream) == third_epoch
+
+
+def test_printed_json_only_gains_keys(folder, tmp_path):
     new = release.json_keys(tmp_path)
-    for command, keys in frozen("json-keys").items():
+    for command, keys in frozen(folder, "json-keys").items():
         assert set(keys) <= set(new[command])
 
 
-def test_pickles_load_and_work():
-    old, new = pickle.loads((FOLDER / "objects.pickle").read_bytes()), release.objects()
+def test_pickles_load_and_work(folder):
+    old, new = pickle.loads((folder / "objects.pickle").read_bytes()), release.objects()
     assert {name: type(value) for name, value in old.items()} == {n: type(new[n]) for n in new}
     assert repr(old) == repr(new)
     assert old["Padded"].data.tolist() == [[0, 5, 6, 7], [0, 0, 0, 8]]
