@@ -60,6 +60,12 @@ class NamedDataset(audio.MFCCDataset):
         return {**vars(self), "handle": None}
 
 
+def public_classes():
+    modules = (seqbatch, audio, seqbatch.bench, hf)
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    return [value for value in public if isinstance(value, type)]
+
+
 def write_audio(folder):
     for number in range(3):
         write_noise(folder / "noisy" / f"{number}.wav", 500 + 160 * number, channels=2)

@@ -1,7 +1,9 @@
 import doctest
+import importlib
 import re
 
 import numpy as np
+import pickled
 import pytest
 import torch
 from support import ROOT, write_noise
@@ -43,6 +45,18 @@ def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
             write_noise(tmp_path / folder / f"{number}_a.wav", 4000 * (1 + number))
     (tmp_path / "clips.csv").write_text("path,start,end,label\nnoisy/2_a.wav,0.25,0.75,yes\n")
     run_examples(page)
+
+
+@pytest.mark.parametrize("kind", pickled.public_classes())
+def test_the_examples_in_a_public_class_run(kind):
+    """pytest does not find them, as the class names another module than the one that defines it."""
+    source = ROOT / "src"
+    [path] = (p for p in source.rglob("*.py") if f"class {kind.__name__}(" in p.read_text("utf-8"))
+    home = importlib.import_module(".".join(path.relative_to(source).with_suffix("").parts))
+    runner = doctest.DocTestRunner(optionflags=FLAGS)
+    for test in doctest.DocTestFinder().find(kind, module=False, globs=vars(home)):
+        runner.run(test)
+    assert not runner.failures
 
 
 def test_the_fixes_for_errors_work_in_workers_too():

@@ -3,7 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from seqbatch._pickling import old_names as _old_names
+
 __version__ = "0.2.0"
+
+_old_names.install()
 
 if TYPE_CHECKING:
     from seqbatch import audio as audio

@@ -25,6 +25,10 @@ class FeatureCache:
             raise ValueError(f"cache must be a folder, but {printable(folder)} is a file.")
         self._folder, self._settings = folder.absolute(), settings
 
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
     def get(self, clip: Clip, compute: Callable[[Clip], Array]) -> Array:
         try:
             status = os.stat(clip.path)

@@ -22,17 +22,20 @@ from seqbatch._audio.clips import (
     sample_counts,
     scan_clips,
 )
-from seqbatch._audio.features import Extractor, Waveform
+from seqbatch._audio.features import Extractor, Waveform, decode_extractor
 from seqbatch._audio.files import list_source, match_targets
+from seqbatch._audio.headers import Header
 from seqbatch._audio.options import make_feature_options
 from seqbatch._manifests.record import AudioList
 from seqbatch._messages import printable
+from seqbatch._pickling.base import Pickled, Values, public_in
 
 Labels = Callable[[Path], Any] | Sequence[Any] | str | None
 Augment = Callable[[Array, int], Any] | None
 
 
-class AudioDataset(Dataset[Any]):
+@public_in("seqbatch.audio")
+class AudioDataset(Pickled, Dataset[Any]):
     """Audio files as waveforms or features, with `.lengths` from their headers alone.
 
     An item is the audio, or a tuple of it, the target and the label where those are given. Every
@@ -55,6 +58,11 @@ class AudioDataset(Dataset[Any]):
         cache: a folder that keeps computed features.
         options: those of `mfcc`, as far as the features have them.
     """
+
+    _ENCODED = (
+        *("_names", "_clips", "_targets", "_rate", "_extractor"),
+        *("_labels", "_augment", "_contradictions", "_cache"),
+    )
 
     def __init__(
         self,
@@ -98,6 +106,30 @@ class AudioDataset(Dataset[Any]):
         self._cache = (
             None if cache is None else FeatureCache(user_path(cache), self._extractor.describe())
         )
+
+    def _encode(self) -> Values:
+        return {
+            "names": self._names,
+            "clips": _encode_clips(self._clips),
+            "targets": _encode_clips(self._targets),
+            "rate": self._rate,
+            "features": self._extractor.encode(),
+            "labels": self._labels,
+            "augment": self._augment,
+            "contradictions": self._contradictions,
+            "cache": self._cache and self._cache.folder,
+        }
+
+    def _decode(self, values: Values) -> None:
+        self._names = values["names"]
+        self._clips = _decode_clips(values["clips"])
+        self._targets = _decode_clips(values["targets"])
+        self._rate = values["rate"]
+        self._extractor = decode_extractor(values["features"], self._rate)
+        self._labels = values["labels"]
+        self._augment = values["augment"]
+        self._contradictions = values["contradictions"]
+        self._cache = values["cache"] and FeatureCache(values["cache"], self._extractor.describe())
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -163,6 +195,14 @@ class AudioDataset(Dataset[Any]):
         return values
 
 
+def _encode_clips(clips: list[Clip]) -> list[tuple[Any, ...]]:
+    return [(path, tuple(header), *rest) for path, header, *rest in clips]
+
+
+def _decode_clips(clips: list[tuple[Any, ...]]) -> list[Clip]:
+    return [Clip(path, Header(*header), *rest) for path, header, *rest in clips]
+
+
 def _check_augment(augment: Any, cache: Any) -> Augment:
     if augment is not None and not callable(augment):
         raise TypeError(
@@ -183,6 +223,7 @@ def _target_clips(source: AudioList, targets: Location, channel: int | None) -> 
     return clips if channel is None or is_mono else scan_clips(twins, channel).clips()
 
 
+@public_in("seqbatch.audio")
 class MFCCDataset(AudioDataset):
     """An `AudioDataset` of (frames, numcep) MFCCs."""
 

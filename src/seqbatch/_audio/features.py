@@ -96,6 +96,9 @@ class Waveform:
     def __init__(self, samplerate: float) -> None:
         self._samplerate = samplerate
 
+    def encode(self) -> None:
+        """It has no options for a pickle to hold."""
+
     def describe(self) -> str:
         return f"waveform {float(self._samplerate)}"
 
@@ -120,6 +123,11 @@ class Extractor:
         self._taper = None
         if options.winfunc is not None:
             self._taper = np.asarray(options.winfunc(frame.window), self.dtype)
+
+    def encode(self) -> dict[str, Any]:
+        """As plain values, for a pickle."""
+        is_cepstral = self._cosines is not None
+        return {"options": vars(self._options), "cepstral": is_cepstral, "taper": self._taper}
 
     def describe(self) -> str:
         """Everything that decides the features, in a form that is the same on any machine."""
@@ -169,3 +177,12 @@ class Extractor:
             padded[start : start + len(some) - 1] = some[1:] - self._options.preemph * some[:-1]
         step = padded.itemsize
         return np.ndarray((count, window), self.dtype, padded, 0, (hop * step, step))
+
+
+def decode_extractor(values: dict[str, Any] | None, samplerate: float) -> Extractor | Waveform:
+    if values is None:
+        return Waveform(samplerate)
+    options, taper = FeatureOptions(**values["options"]), values["taper"]
+    if taper is not None:
+        options = replace(options, winfunc=lambda _: taper)
+    return Extractor(options, samplerate, values["cepstral"])

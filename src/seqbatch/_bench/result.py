@@ -6,13 +6,15 @@ from typing import ClassVar
 
 from seqbatch._arrays import Array
 from seqbatch._bench.table import PLAN_COLUMNS, Columns, ResultTable
+from seqbatch._pickling.base import Pickled, public_in
 
 MOST_REPEATS = 0.25
 BAND = 0.03  # rows within this share of the fastest count as equally fast
 
 
+@public_in("seqbatch.bench")
 @dataclass(frozen=True)
-class Row:
+class Row(Pickled):
     """One bucket size. The measured fields are None where the row ran out of memory."""
 
     bucket_size: int
@@ -44,8 +46,9 @@ def by_rule(rows: list[Row]) -> Row:
     return max((row for row in eligible(rows) if speed(row) >= least), key=lambda r: r.bucket_size)
 
 
+@public_in("seqbatch.bench")
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Result(ResultTable):
+class Result(ResultTable, Pickled):
     """`rows` by rising bucket size, the `recommended` one, `notes` on the run, and `save`.
 
     `lengths` are the samples' own, to hand to `BucketSampler`.
@@ -59,6 +62,7 @@ class Result(ResultTable):
     _fallback: InitVar[int | None] = None  # the bucket size, where the run was too vague
     _call: InitVar[str | None] = None  # the start of the line to paste
     _MARK: ClassVar[str] = "recommended"
+    _why = "the row nearest the default"  # what the fallback is
 
     def __post_init__(self, lengths: Array | None, fallback: int | None, call: str | None) -> None:
         vars(self).update(lengths=lengths, _fallback=fallback, _call=call)
@@ -94,12 +98,10 @@ class Result(ResultTable):
             given["_call"] or f"BucketSampler({'result.' * (given['lengths'] is not None)}lengths"
         )
         why = "the most random row within 3% of the fastest that repeats at most 25%"
-        if given["_fallback"] or row.repeat_rate > MOST_REPEATS:
-            why = (
-                "the row nearest the default"
-                if given["_fallback"]
-                else "the row that repeats least"
-            )
+        if given["_fallback"]:
+            why = self._why
+        elif row.repeat_rate > MOST_REPEATS:
+            why = "the row that repeats least"
         return [
             *("\n" + textwrap.fill(f"Note: {note}", 100) for note in self.notes),
             f"\nRecommended, as {why}:",

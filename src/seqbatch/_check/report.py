@@ -7,17 +7,18 @@ from typing import Any
 from seqbatch._arrays import Array
 from seqbatch._collate.collator import PadCollator, Rule
 from seqbatch._messages import counted, first_few, printable
+from seqbatch._pickling.base import Pickled
 
 
 @dataclass(frozen=True)
-class Problem:
+class Problem(Pickled):
     field: Any  # as PadCollator's `fields` names it; None for the whole sample
     indices: list[int]
     message: str
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Report:
+class Report(Pickled):
     problems: list[Problem]
     notes: list[Problem]  # these leave `ok` true
     lengths: Array | None  # of the first field that varies; 0 where a sample has none

@@ -10,11 +10,12 @@ from typing import Any, Literal
 from seqbatch._arguments import require_bool
 from seqbatch._collate.axes import Axis, Side
 from seqbatch._collate.columns import common_kind, field_values
-from seqbatch._collate.output import Output, make_output
+from seqbatch._collate.output import make_output
 from seqbatch._collate.padded import Padded
 from seqbatch._collate.rows import CHECK_HINT
 from seqbatch._collate.rules import CALLED_BY_COLLATOR, DEFAULTS, Pad, Stack
 from seqbatch._messages import first_few
+from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples import structure
 from seqbatch._samples.structure import (
     CONTAINERS,
@@ -39,7 +40,8 @@ class _Optional:
     name: Any
 
 
-class PadCollator:
+@public_in("seqbatch")
+class PadCollator(Pickled):
     """A `collate_fn` that pads every sequence, and keeps the samples' structure.
 
     An array, tensor or list of numbers becomes a `Padded`, a number a tensor, and anything else a
@@ -64,9 +66,7 @@ class PadCollator:
     ([[5, 0, 6, 0], [0, 0, 0, 0]], [4, 1], tensor([1, 2]))
     """
 
-    # Also for a collator that release 0.1.0 pickled.
-    _output = Output()
-    _optional: tuple[Any, ...] = ()
+    _ENCODED = ("_fields", "_rules", "_optional", "_pad", "_defaults", "_skip_none", "_output")
 
     def __init__(
         self,
@@ -89,6 +89,22 @@ class PadCollator:
         self._defaults: dict[Kind, Rule] = {Kind.SEQUENCE: Pad(), Kind.NUMBER: Stack()}
         self._skip_none = require_bool("skip_none", skip_none)
         self._output = make_output(output, batch_first)
+
+    def _encode(self) -> Values:
+        return {
+            "fields": self._fields,
+            "pad_value": self._pad.pad_value,
+            "axis": self._pad.axis,
+            "side": self._pad.side,
+            "multiple_of": self._pad.multiple_of,
+            "skip_none": self._skip_none,
+            "optional": self._optional,
+            "output": self._output.kind,
+            "batch_first": self._output.batch_first,
+        }
+
+    def _decode(self, values: Values) -> None:
+        PadCollator.__init__(self, **values)
 
     def __repr__(self) -> str:
         shown = []

@@ -21,6 +21,7 @@ from seqbatch._collate.axes import (
 )
 from seqbatch._collate.capture import is_tracing
 from seqbatch._collate.misuse import NotATensor
+from seqbatch._pickling.base import public_in
 
 
 class _Fields(NamedTuple):
@@ -29,6 +30,7 @@ class _Fields(NamedTuple):
     mask: Tensor
 
 
+@public_in("seqbatch")
 class Padded(NotATensor, _Fields):
     """A named tuple of `data` (B, T, ...), `lengths` (B,) int64 and `mask` (B, T), True if real.
 
@@ -226,6 +228,10 @@ class Padded(NotATensor, _Fields):
         for at in range(1, length_axes(*self)[0]):
             nested = nested.transpose(at, at + 1)
         return nested
+
+
+# A program that allows Padded in torch.load(weights_only=True) allows it by today's name alone.
+torch.serialization.add_safe_globals([(Padded, "seqbatch._collate.padded.Padded")])
 
 
 def _position(index: int, lengths: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ from seqbatch._collate.rows import (
     shapes_of,
 )
 from seqbatch._collate.shapes import check_fixed_axes, refuse_padded_channels
+from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples.values import has_parts, is_image
 
 
@@ -41,15 +42,25 @@ class _Inherit:
 
 
 INHERIT: Any = _Inherit()
+_INHERITED = ("pad_value", "axis", "side", "multiple_of")  # the options that may be left so
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class _Rule:
+class _Rule(Pickled):
     dtype: torch.dtype | None = None
     channels: int | None = None
     channel_axis: int | None = None
     # The (process, field) pairs that have had their warning of mixed dtypes.
     _warned: set[tuple[int, str]] = field(default_factory=set, init=False, compare=False)
+
+    _ENCODED = ("_warned", *_INHERITED)
+
+    def _encode(self) -> Values:
+        options = {name: getattr(self, name, INHERIT) for name in _INHERITED}
+        return {name: value for name, value in options.items() if value is not INHERIT}
+
+    def _decode(self, values: Values) -> None:
+        vars(self).update(values, _warned=set())
 
     def __post_init__(self) -> None:
         if self.dtype is not None and not isinstance(self.dtype, torch.dtype):
@@ -90,6 +101,7 @@ class _Rule:
         return rows, self.dtype or common_dtype(rows, name, self._warned), axis
 
 
+@public_in("seqbatch")
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Stack(_Rule):
     """The rule for a field of fixed shape: a plain tensor, with no lengths or mask.
@@ -131,6 +143,7 @@ class Stack(_Rule):
         return fill_data(rows.items, spec)
 
 
+@public_in("seqbatch")
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Pad(_Rule):
     """The rule for a field of varying length: a `Padded`.

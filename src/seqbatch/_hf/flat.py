@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,15 @@ from seqbatch._collate.padded import Padded
 from seqbatch._collate.rules import Pad, Stack
 from seqbatch._hf import fields as named
 from seqbatch._hf.fields import IGNORED, LOSS_MASKS
+from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples.structure import Kind, kind_of
 
 # What FlatCollator reads, and a model may not take.
 FLAT_COLUMNS = (*sorted(LOSS_MASKS), "seq_lengths", "position_ids")
 
 
-class FlatCollator:
+@public_in("seqbatch.hf")
+class FlatCollator(Pickled):
     """Join tokenized samples into one row, for a causal language model. Nothing is padded.
 
     `position_ids` restart at each document, whose first label is −100 so that no prediction crosses
@@ -35,10 +39,24 @@ class FlatCollator:
     ([[0, 1, 2, 0, 1]], [[-100, 6, 7, -100, 9]], [0, 3, 5])
     """
 
+    _ENCODED = ("_fields", "_rules")
+    # Release 0.1.0 had no `__init__`, so its pickles and its subclasses may set no attribute.
+    _fields: Mapping[str, Rule] = MappingProxyType({})
+
     def __init__(self, *, fields: Mapping[str, Rule] | None = None) -> None:
         self._fields = dict(fields or {})
         PadCollator(self._fields)  # refuses bad rules now, not in a worker
-        self._rules = {"input_ids": Stack(dtype=torch.int64)}
+
+    @cached_property
+    def _rules(self) -> dict[str, Stack]:
+        """Kept, so that each warning comes once."""
+        return {"input_ids": Stack(dtype=torch.int64)}
+
+    def _encode(self) -> Values:
+        return {"fields": dict(self._fields)}
+
+    def _decode(self, values: Values) -> None:
+        self._fields = values["fields"]
 
     def __call__(self, samples: Iterable[Any]) -> dict[str, Any]:
         rows = named.as_dicts(samples)

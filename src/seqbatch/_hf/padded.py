@@ -15,6 +15,7 @@ from seqbatch._collate.rules import Pad, Stack
 from seqbatch._hf import fields as named
 from seqbatch._hf.fields import AUDIO, IGNORED, mask_name
 from seqbatch._messages import warn
+from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples.structure import Kind, kind_of
 from seqbatch._samples.values import has_parts, shape_of
 
@@ -23,7 +24,8 @@ _PER_TOKEN = ("token_type_ids", "position_ids", "special_tokens_mask")
 _WHISPER_FRAMES = 3000
 
 
-class TokenCollator:
+@public_in("seqbatch.hf")
+class TokenCollator(Pickled):
     """Pad tokenized samples into a flat dict for a model's `forward`, going by the fields' names.
 
     Any `*input_ids` gets the pad id and its own `*attention_mask`, which comes from lengths, so the
@@ -36,6 +38,11 @@ class TokenCollator:
     >>> batch["attention_mask"].tolist(), batch["labels"].tolist()
     ([[1, 1], [1, 0]], [[1, 2], [3, -100]])
     """
+
+    _ENCODED = (
+        *("_pad_token_id", "_options", "_fields", "_model"),
+        *("_collators", "_is_per_token", "_has_time_first"),
+    )
 
     def __init__(
         self,
@@ -55,6 +62,23 @@ class TokenCollator:
         self._collators: dict[Any, PadCollator] = {}  # kept, so that each warning comes once
         self._is_per_token: dict[str, bool] = {}  # of fields whose names do not say, once seen
         self._has_time_first = False  # input_features, once seen to
+
+    def _encode(self) -> Values:
+        return {
+            **self._options,
+            "pad_token_id": self._pad_token_id,
+            "fields": self._fields,
+            "model": self._model,
+            "is_per_token": self._is_per_token,
+            "has_time_first": self._has_time_first,
+        }
+
+    def _decode(self, values: Values) -> None:
+        options = {name: values[name] for name in ("side", "multiple_of", "fields")}
+        TokenCollator.__init__(self, values["pad_token_id"], **options)
+        self._model = values["model"]
+        self._is_per_token = values["is_per_token"]
+        self._has_time_first = values["has_time_first"]
 
     def __call__(self, samples: Iterable[Any]) -> dict[str, Any]:
         rows = named.as_dicts(samples)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from torch import nn
 
 from seqbatch._messages import printable
+from seqbatch._pickling.base import Pickled
 
 
 @dataclass(frozen=True, repr=False)
-class PaddingReport:
+class PaddingReport(Pickled):
     module: str | None  # the dotted name of the one at fault; "" is the model itself
     difference: float  # the largest in the model's output
     _kind: str

@@ -1,6 +1,6 @@
 """All that an epoch's batches depend on. The steps of planning are functions of it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +15,7 @@ from seqbatch._plan.cost import Cost, users_costs
 from seqbatch._plan.labels import check_count, number_labels
 from seqbatch._plan.options import PlanOptions
 from seqbatch._plan.select import Counts, Selection
-from seqbatch._plan.weighted import WeightedSelection, as_weights
+from seqbatch._plan.weighted import Dues, WeightedSelection, as_weights, work_out_dues
 
 
 class Batcher(Protocol):
@@ -96,16 +96,63 @@ def make_planner(
             f"{lengths.shape}. Pass their sum: numpy.sum(lengths, axis=1)."
         )
     costs = Cost(lengths if cost is None else users_costs(cost, lengths, options), options, packed)
-    buckets = None
-    if options.boundaries:
-        buckets = np.searchsorted(options.boundaries, lengths[:, 0]).astype(np.int32)
+    buckets = _buckets(lengths, options)
     sets = None if keep_apart is None else _sets(keep_apart, len(lengths), buckets)
-    selection = _selection(costs, weights, buckets, "length" if cost is None else "cost")
-    batcher = BinBatcher(costs, selection) if packed else BucketBatcher(lengths, costs, selection)
-    return Planner(lengths, options, costs, selection, batcher, buckets, sets)
+    eligible, dues = _select(costs, weights, buckets, "length" if cost is None else "cost")
+    return _assemble(lengths, costs, buckets, sets, eligible, dues)
 
 
-def _selection(cost: Cost, weights: Any, buckets: Array | None, noun: str) -> Selection:
+def encode_planner(planner: Planner) -> dict[str, Any]:
+    """As plain values, for a pickle."""
+    selection, cost = planner.selection, planner.cost
+    return {
+        "lengths": planner.lengths,
+        "options": asdict(planner.options),
+        "fills_bins": cost.is_sum,
+        "costs": None if cost.table is planner.lengths else cost.table,
+        "sets": planner.sets,
+        "eligible": selection.eligible,
+        "dues": vars(selection.dues) if isinstance(selection, WeightedSelection) else None,
+    }
+
+
+def decode_planner(values: dict[str, Any]) -> Planner:
+    lengths, options = values["lengths"], PlanOptions(**values["options"])
+    table = lengths if values["costs"] is None else values["costs"]
+    cost = Cost(table, options, values["fills_bins"])
+    dues = values["dues"] and Dues(**values["dues"])
+    buckets = _buckets(lengths, options)
+    return _assemble(lengths, cost, buckets, values["sets"], values["eligible"], dues)
+
+
+def _assemble(
+    lengths: Array,
+    cost: Cost,
+    buckets: Array | None,
+    sets: Array | None,
+    eligible: Array | None,
+    dues: Dues | None,
+) -> Planner:
+    if dues is None:
+        selection = Selection(len(lengths), eligible)
+    else:
+        selection = WeightedSelection(dues, eligible, cost.keys, buckets)
+    batcher = (
+        BinBatcher(cost, selection) if cost.is_sum else BucketBatcher(lengths, cost, selection)
+    )
+    return Planner(lengths, cost.options, cost, selection, batcher, buckets, sets)
+
+
+def _buckets(lengths: Array, options: PlanOptions) -> Array | None:
+    if not options.boundaries:
+        return None
+    return np.searchsorted(options.boundaries, lengths[:, 0]).astype(np.int32)
+
+
+def _select(
+    cost: Cost, weights: Any, buckets: Array | None, noun: str
+) -> tuple[Array | None, Dues | None]:
+    """A mask of the samples that may be drawn, or None for all, and under weights their dues."""
     options, samples = cost.options, len(cost.table)
     if weights is not None or options.epoch_size is not None:
         weights = np.ones(samples) if weights is None else as_weights(weights, samples)
@@ -113,12 +160,13 @@ def _selection(cost: Cost, weights: Any, buckets: Array | None, noun: str) -> Se
     if options.min_batch_size > 1:
         eligible = with_room_for_others(cost.caps, options, eligible)
     if weights is None:
-        return Selection(samples, eligible)
+        return eligible, None
     weights *= eligible
     if not weights.any():
         raise ValueError("Every sample that has a weight is left out. Raise max_tokens.")
     rng = np.random.default_rng(np.random.SeedSequence(options.seed, spawn_key=(0, 0, 0)))
-    return WeightedSelection(weights, options.epoch_size or samples, cost.keys, buckets, rng)
+    dues = work_out_dues(weights, options.epoch_size or samples, cost.keys, buckets, rng)
+    return None if weights.all() else weights > 0, dues
 
 
 def _sets(keep_apart: Any, samples: int, buckets: Array | None) -> Array:

@@ -8,10 +8,12 @@ import numpy as np
 
 from seqbatch._arrays import Array
 from seqbatch._messages import warn
+from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._plan.batches import Batches
 
 
-class BatchPlan:
+@public_in("seqbatch")
+class BatchPlan(Pickled):
     """The batches of one epoch, in order. Get one from `plan_batches` or `sampler.plan()`.
 
     >>> from seqbatch import plan_batches
@@ -22,9 +24,24 @@ class BatchPlan:
     ['a', 'b', 'c', 'd']
     """
 
+    _ENCODED = ("_batches", "_lengths", "_warnings", "indices", "padding")
+
     def __init__(self, batches: Batches, lengths: Array) -> None:
         self._batches, self._lengths = batches, lengths
         self._warnings: list[str] = []  # a sampler adds one if it goes on to another epoch
+
+    def _encode(self) -> Values:
+        return {
+            "indices": self._batches.indices,
+            "edges": self._batches.edges,
+            "lengths": self._lengths,
+            "warnings": self._warnings,
+        }
+
+    def _decode(self, values: Values) -> None:
+        self._batches = Batches(values["indices"], values["edges"])
+        self._lengths = values["lengths"]
+        self._warnings = values["warnings"]
 
     def __len__(self) -> int:
         return len(self._batches)

@@ -7,6 +7,7 @@ keeps the counts near their dues over any run of epochs.
 
 import hashlib
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -45,30 +46,54 @@ def as_weights(weights: Any, samples: int) -> Array:
     return array
 
 
+@dataclass(frozen=True)
+class Dues:
+    """How many of an epoch's draws each sample is due. The weights themselves are not kept."""
+
+    epoch_size: int
+    sha256: str  # of the weights
+    whole: Array  # each sample's due, rounded down
+    order: Array  # the samples, as their fractions lie on the line
+    ends: Array  # where each of those fractions ends
+    run_ends: Array  # where in `order` each run of one weight and bucket ends
+    offset: int  # of the grid, in epoch 0
+    has_copies: bool  # some sample is due more than one draw
+
+
+def work_out_dues(
+    weights: Array, size: int, keys: Array, buckets: Array | None, rng: Generator
+) -> Dues:
+    """A sample with a greater key needs more room in a batch. `buckets` are the user's own."""
+    digest = hashlib.sha256(weights.astype("<f4").data).hexdigest()[:32]
+    offset = int(rng.integers(1 << _ONE))
+    order, run_ends = _order_by_weight(weights, size, keys, buckets, rng)
+
+    dues = weights * (size / weights.sum())
+    whole = (dues * (1 + 1e-12)).astype(np.int8 if dues.max() < 127 else np.int32)
+    has_copies = bool(dues.max() > 1 + 1e-12)
+    dues -= whole
+    ends = np.maximum(dues, 0, out=dues)[order]
+    np.cumsum(ends, out=ends)
+    total = (size - int(whole.sum())) << _ONE
+    last = np.searchsorted(ends, ends[-1])
+    ends *= total / (ends[-1] or 1)
+    ends = np.minimum(ends, total, out=ends).astype(np.int64)
+    ends[last:] = total
+    return Dues(size, digest, whole, order, ends, run_ends, offset, has_copies)
+
+
 class WeightedSelection(Selection):
     def __init__(
-        self, weights: Array, size: int, keys: Array, buckets: Array | None, rng: Generator
+        self, dues: Dues, eligible: Array | None, keys: Array, buckets: Array | None
     ) -> None:
-        """A sample with a greater key needs more room in a batch. `buckets` are the user's own."""
-        self.samples, self.size = len(weights), size
-        self.eligible = None if weights.all() else weights > 0
-        digest = hashlib.sha256(weights.astype("<f4").data).hexdigest()[:32]
-        self.identity = {"epoch_size": size, "sha256": digest}
-        self._offset = int(rng.integers(1 << _ONE))
-        self._keys, self._buckets = keys, buckets
-        self._order, self._run_ends = _order_by_weight(weights, size, keys, buckets, rng)
-
-        dues = weights * (size / weights.sum())
-        self._whole = (dues * (1 + 1e-12)).astype(np.int8 if dues.max() < 127 else np.int32)
-        self.has_copies = bool(dues.max() > 1 + 1e-12)
-        dues -= self._whole
-        ends = np.maximum(dues, 0, out=dues)[self._order]
-        np.cumsum(ends, out=ends)
-        total = (size - int(self._whole.sum())) << _ONE
-        last = np.searchsorted(ends, ends[-1])
-        ends *= total / (ends[-1] or 1)
-        self._ends = np.minimum(ends, total, out=ends).astype(np.int64)
-        self._ends[last:] = total
+        self.dues = dues
+        self.samples = len(dues.whole)
+        self.size = dues.epoch_size
+        self.eligible = eligible
+        self.identity = {"epoch_size": dues.epoch_size, "sha256": dues.sha256}
+        self.has_copies = dues.has_copies
+        self._keys = keys
+        self._buckets = buckets
 
     def counts(self, epoch: int) -> Array:
         return self._first_counts if epoch == 0 else self._counts(epoch)
@@ -79,8 +104,8 @@ class WeightedSelection(Selection):
         return self._counts(0)
 
     def _counts(self, epoch: int) -> Array:
-        offset = (self._offset + epoch * GOLDEN_TURN) % (1 << _ONE)
-        return self._with_extras(_grid_points(self._ends + offset))
+        offset = (self.dues.offset + epoch * GOLDEN_TURN) % (1 << _ONE)
+        return self._with_extras(_grid_points(self.dues.ends + offset))
 
     def left(self, epoch: int, done: Array) -> Array:
         return np.asarray(np.maximum(self.counts(epoch) - done, 0))
@@ -91,11 +116,11 @@ class WeightedSelection(Selection):
 
     def bounding(self) -> Counts:
         """From a run's costliest down, no offset gives more draws than the sum's ceiling."""
-        run_ends = self._ends[self._run_ends - 1]
-        passed = np.repeat(-run_ends, np.diff(self._run_ends, prepend=0))
-        passed += self._ends
+        run_ends = self.dues.ends[self.dues.run_ends - 1]
+        passed = np.repeat(-run_ends, np.diff(self.dues.run_ends, prepend=0))
+        passed += self.dues.ends
         extras = _grid_points(passed)
-        extras[np.r_[0, self._run_ends[:-1]]] -= -np.diff(run_ends, prepend=0) >> _ONE
+        extras[np.r_[0, self.dues.run_ends[:-1]]] -= -np.diff(run_ends, prepend=0) >> _ONE
         counts = self._with_extras(extras)
         surplus = int(counts.sum()) - self.size
         if surplus and self._buckets is None:  # an epoch has only so many, so the cheapest can go
@@ -107,14 +132,14 @@ class WeightedSelection(Selection):
         return counts
 
     def fewest_in(self, buckets: Array) -> Array:
-        extras = np.diff(self._ends[self._run_ends - 1], prepend=0) >> _ONE
-        in_runs = np.bincount(buckets[self._order[self._run_ends - 1]], extras)
-        return np.asarray(np.bincount(buckets, self._whole) + in_runs, np.int64)
+        extras = np.diff(self.dues.ends[self.dues.run_ends - 1], prepend=0) >> _ONE
+        in_runs = np.bincount(buckets[self.dues.order[self.dues.run_ends - 1]], extras)
+        return np.asarray(np.bincount(buckets, self.dues.whole) + in_runs, np.int64)
 
     def _with_extras(self, in_order: Array) -> Array:
         extras = np.empty(self.samples, np.int8)
-        extras[self._order] = in_order
-        return np.asarray(np.add(self._whole, extras, dtype=np.int32))
+        extras[self.dues.order] = in_order
+        return np.asarray(np.add(self.dues.whole, extras, dtype=np.int32))
 
 
 def _grid_points(places: Array) -> Array:

@@ -2,15 +2,16 @@
 
 import logging
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.utils.data import Sampler
 
 from seqbatch._arguments import require_int
 from seqbatch._arrays import Array
 from seqbatch._messages import warn
+from seqbatch._pickling.base import Pickled, Values
 from seqbatch._plan.lengths import public_lengths
-from seqbatch._plan.planner import Planner
+from seqbatch._plan.planner import Planner, decode_planner, encode_planner
 from seqbatch._plan.planning import check_rank
 from seqbatch._plan.result import BatchPlan
 from seqbatch._plan.schedule import Schedule
@@ -26,26 +27,58 @@ from seqbatch._sampling.run import Run, run_from
 _log = logging.getLogger("seqbatch")
 
 
-class EpochSampler(Sampler[list[int]]):
+class EpochSampler(Pickled, Sampler[list[int]]):
     # accelerate takes this to mean that batches vary in size. With a `drop_last` attribute too,
     # Lightning would rebuild the sampler around its DistributedSampler.
     batch_size = None
 
+    _ENCODED: ClassVar[tuple[str, ...]] = (
+        *("sampler", "_identity", "_planner", "_cursor", "_given", "_placed", "_shard"),
+        *("_was_told", "_has_asked_for_set_epoch", "_planned"),
+    )
+
     def __init__(self, planner: Planner, rank: Any, world_size: Any) -> None:
-        self.sampler = _EpochSetter(self)  # where Lightning and accelerate look for set_epoch
         self._planner, self._cursor = planner, Cursor()
         self._given = check_rank(rank, world_size)
         self._placed: tuple[Placement, Schedule] | None = None
         self._shard: Shard = None  # from the last prepared loader that called
+        self._was_told = False  # an epoch through the loader, by anything but its own count
         self._has_asked_for_set_epoch = False
         self._planned: dict[int, list[str]] = {}  # the warnings of what `plan()` gave, by epoch
         if None not in self._given:
             len(self)
 
+    def _encode(self) -> Values:
+        rank, world_size = self._given
+        return {
+            "planner": encode_planner(self._planner),
+            "cursor": self._cursor.encode(),
+            "rank": rank,
+            "world_size": world_size,
+            "shard": self._shard,
+            "was_told": self._was_told,
+            "has_asked_for_set_epoch": self._has_asked_for_set_epoch,
+            "plan_warnings": self._planned,
+        }
+
+    def _decode(self, values: Values) -> None:
+        EpochSampler.__init__(self, decode_planner(values["planner"]), None, None)
+        self._cursor = Cursor.decode(values["cursor"], self._schedule)
+        self._given = values["rank"], values["world_size"]
+        self._shard = values["shard"]
+        self._was_told = values["was_told"]
+        self._has_asked_for_set_epoch = values["has_asked_for_set_epoch"]
+        self._planned = values["plan_warnings"]
+
     @property
     def epoch(self) -> int:
         """The epoch last started, set or resumed."""
         return self._cursor.epoch
+
+    @cached_property
+    def sampler(self) -> "_EpochSetter":
+        """Where Lightning and accelerate look for `set_epoch`."""
+        return _EpochSetter(self)
 
     @cached_property
     def lengths(self) -> Array:
@@ -144,7 +177,7 @@ class EpochSampler(Sampler[list[int]]):
     def _begin_pass(self) -> tuple[Pass, Placement]:
         cursor, loader = self._cursor, self._meet_loader()
         placement, position = self._place()[0], cursor.upcoming()
-        is_known = position.epoch > 0 or self.sampler.was_told or not self._planner.options.shuffle
+        is_known = position.epoch > 0 or self._was_told or not self._planner.options.shuffle
         checks.warn_at_start(loader, placement, position, epoch_is_known=is_known)
         if placement.world_size > 1 and not placement.deals_for_all:
             self._ask_for_set_epoch()
@@ -174,12 +207,14 @@ class EpochSampler(Sampler[list[int]]):
 class _EpochSetter:
     def __init__(self, owner: EpochSampler) -> None:
         self._owner = owner
-        self.was_told = False  # an epoch, by anything but a loader's own count
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._owner, "sampler")
 
     def set_epoch(self, epoch: int) -> None:
         cursor, epoch = self._owner._cursor, require_int("epoch", epoch, least=0)
         if is_counting_passes():
             cursor.follow_count(epoch)
         else:
-            self.was_told = True
+            self._owner._was_told = True
             cursor.set_loaders_epoch(epoch)

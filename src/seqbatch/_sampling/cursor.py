@@ -1,9 +1,11 @@
 """Where a sampler is: the only state that changes, and each way in which it does."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from seqbatch._messages import warn
+from seqbatch._plan.schedule import Schedule
 from seqbatch._sampling.loader import Loader
 from seqbatch._sampling.run import Run
 from seqbatch._sampling.state import EpochPosition
@@ -25,8 +27,27 @@ class Pass:
         given = self.loader.batches_given()
         return self.taken // self.per_step if given is None else given
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "loader": replace(self.loader, prefetcher=None, primed=None)}
+    def encode(self) -> dict[str, Any]:
+        """As plain values, for a pickle. The loader's live objects are left behind."""
+        loader = dict(vars(self.loader))
+        del loader["prefetcher"], loader["primed"]
+        return {
+            "epoch": self.run.number,
+            "start": self.run.start,
+            "before": self.run.before,
+            "world_size": self.run.schedule.planner.world_size,
+            "per_step": self.per_step,
+            "taken": self.taken,
+            "is_exhausted": self.is_exhausted,
+            "loader": loader,
+        }
+
+    @classmethod
+    def decode(cls, values: dict[str, Any], schedule: Schedule) -> "Pass":
+        number, before = values["epoch"], values["before"]
+        run = Run(schedule, number, schedule.epoch(number, before), values["start"], before)
+        loader = Loader(**values["loader"])
+        return cls(run, values["per_step"], loader, values["taken"], values["is_exhausted"])
 
 
 class Cursor:
@@ -40,6 +61,40 @@ class Cursor:
         self._count: int | None = None  # a loader's own, when it last set the epoch
         self._ahead = 0  # how far the epoch is ahead of that count
         self._has_moved = False  # by a resume, since then
+
+    def encode(self) -> dict[str, Any]:
+        """As plain values, for a pickle. A pass is named by its place in `passes`."""
+        passes = {id(one): one for one in (*self._resumed_passes, self.current) if one}
+        return {
+            "epoch": self.epoch,
+            "started": self.started,
+            "was_set": self.was_set,
+            "has_made_a_pass": self.has_made_a_pass,
+            "resumed": self._resumed and vars(self._resumed),
+            "passes": [one.encode() for one in passes.values()],
+            "current": list(passes).index(id(self.current)) if self.current else None,
+            "resumed_passes": list(range(len(self._resumed_passes))),
+            "count": self._count,
+            "ahead": self._ahead,
+            "has_moved": self._has_moved,
+        }
+
+    @classmethod
+    def decode(cls, values: dict[str, Any], schedule_for: Callable[[int], Schedule]) -> "Cursor":
+        """`schedule_for` takes a world size."""
+        passes = [Pass.decode(one, schedule_for(one["world_size"])) for one in values["passes"]]
+        cursor = cls()
+        cursor.epoch = values["epoch"]
+        cursor.started = values["started"]
+        cursor.was_set = values["was_set"]
+        cursor.has_made_a_pass = values["has_made_a_pass"]
+        cursor.current = None if values["current"] is None else passes[values["current"]]
+        cursor._resumed = values["resumed"] and EpochPosition(**values["resumed"])
+        cursor._resumed_passes = [passes[place] for place in values["resumed_passes"]]
+        cursor._count = values["count"]
+        cursor._ahead = values["ahead"]
+        cursor._has_moved = values["has_moved"]
+        return cursor
 
     def upcoming(self) -> EpochPosition:
         """Where the next pass would begin."""

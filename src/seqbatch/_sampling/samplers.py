@@ -6,6 +6,7 @@ from inspect import signature
 from typing import Any
 
 from seqbatch._arguments import require_positive
+from seqbatch._pickling.base import public_in
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planner import make_planner
@@ -15,6 +16,7 @@ from seqbatch._scan.measure import Key, Measurer
 from seqbatch._scan.scan import find_lengths, scan_lengths
 
 
+@public_in("seqbatch")
 class BucketSampler(EpochSampler):
     """A `batch_sampler` whose batches hold samples of similar length, fresh in each epoch.
 
@@ -109,6 +111,7 @@ class BucketSampler(EpochSampler):
         return cls(lengths, batch_size, **options)
 
 
+@public_in("seqbatch")
 class BinPackSampler(EpochSampler):
     """A `batch_sampler` that fills each batch until the *sum* of its lengths nears `max_tokens`.
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from seqbatch._arguments import require_int
+from seqbatch._pickling.base import Values, public_in
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planner import make_planner
@@ -12,6 +13,7 @@ from seqbatch._plan.steps import StepSchedule
 from seqbatch._sampling.base import EpochSampler
 
 
+@public_in("seqbatch")
 class StepSampler(EpochSampler):
     """A `batch_sampler` with no bucketing bias: each optimizer step is a plain random sample.
 
@@ -24,6 +26,8 @@ class StepSampler(EpochSampler):
     >>> list(sampler)
     [[0], [1, 2, 3], [6, 7], [4, 5]]
     """
+
+    _ENCODED = (*EpochSampler._ENCODED, "_micro_batches")
 
     def __init__(
         self,
@@ -49,6 +53,13 @@ class StepSampler(EpochSampler):
         if size < self._micro_batches:
             StepSchedule(planner, 1, self._micro_batches)  # which explains it
         super().__init__(planner, rank, world_size)
+
+    def _encode(self) -> Values:
+        return {**super()._encode(), "micro_batches": self._micro_batches}
+
+    def _decode(self, values: Values) -> None:
+        self._micro_batches = values["micro_batches"]
+        super()._decode(values)
 
     def _schedule(self, world_size: int) -> Schedule:
         return StepSchedule(self._planner, world_size, self._micro_batches)

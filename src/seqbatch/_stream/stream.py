@@ -7,6 +7,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from seqbatch._arguments import require_int
 from seqbatch._messages import warn
+from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planning import MaxTokens, Oversize
 from seqbatch._sampling.loader import batches_restored
@@ -16,7 +17,8 @@ from seqbatch._stream.state import StreamPosition, read_position, worker_place, 
 from seqbatch._stream.workers import SharedState
 
 
-class BucketStream(IterableDataset[list[Any]]):
+@public_in("seqbatch")
+class BucketStream(Pickled, IterableDataset[list[Any]]):
     """Lists of samples of similar length, from any iterable. Each sample comes out once.
 
     Use it as `DataLoader(stream, batch_size=None, collate_fn=PadCollator())`. It holds at most
@@ -28,6 +30,8 @@ class BucketStream(IterableDataset[list[Any]]):
     >>> sorted(sorted(batch) for batch in stream)
     [[[1], [3]], [[2, 2, 2], [4, 4, 4]]]
     """
+
+    _ENCODED = ("_config", "_shared", "_resumed", "_progress")
 
     def __init__(
         self,
@@ -56,6 +60,30 @@ class BucketStream(IterableDataset[list[Any]]):
         self._shared = SharedState()
         self._resumed: StreamPosition | None = None  # until its pass begins
         self._progress: Progress | None = None  # of the newest pass in this process
+
+    def _encode(self) -> Values:
+        config = self._config
+        return {
+            "arguments": {
+                "source": config.source,
+                "batch_size": config.options.batch_size,
+                "max_tokens": config.options.max_tokens,
+                "key": config.measurer.key,
+                "axis": config.measurer.axis,
+                "buffer_size": config.buffer_size,
+                "seed": config.options.seed,
+                "oversize": config.options.oversize,
+            },
+            "shared": self._shared.encode(),
+            "resumed": self._resumed and vars(self._resumed),
+            "position": self._progress and vars(self._progress.position),
+        }
+
+    def _decode(self, values: Values) -> None:
+        BucketStream.__init__(self, **values["arguments"])
+        self._shared.decode(values["shared"])
+        self._resumed = values["resumed"] and StreamPosition(**values["resumed"])
+        self._progress = values["position"] and Progress(StreamPosition(**values["position"]))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, here, in running workers and in the source.

@@ -21,9 +21,18 @@ class SharedState:
         self._passes = 0
         self._mark = 0
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._slots.share_memory_()  # a deep copy needs shared memory of its own
+    def encode(self) -> dict[str, Any]:
+        """For a pickle. On its way to a spawned worker, the tensor stays the same memory."""
+        return {"slots": self._slots, "passes": self._passes, "mark": self._mark}
+
+    def decode(self, values: dict[str, Any]) -> None:
+        slots = values["slots"]
+        if slots.is_shared() and slots.shape == self._slots.shape:
+            self._slots = slots
+        else:
+            self._slots[0] = slots[0]  # a copy has workers of its own
+        self._passes = values["passes"]
+        self._mark = values["mark"]
 
     @property
     def epoch(self) -> int:

@@ -1,0 +1,1 @@
+"""How public classes are pickled, and how the pickles of earlier releases are read."""
