@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Compiling every installed file takes minutes, so Python compiles and keeps those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test mypy pytest bench
+.PHONY: demo test test-slow mypy pytest bench
 
 demo: $(VENV)/.demo
 	$(BIN)/seqbatch bench $(SOURCE) --seconds 15 --output build/demo.png
@@ -19,8 +19,13 @@ mypy: $(VENV)/.test
 	$(BIN)/mypy
 
 # Threads that spin while they wait would take the other test process's core.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
+
 pytest: $(VENV)/.test
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(PYTEST) -m slow
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ONLY)

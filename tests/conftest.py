@@ -69,3 +69,12 @@ def threads(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_worker_unless_slow(request, monkeypatch):
+    def refuse(_):
+        pytest.fail("This test starts a process. Mark it with pytest.mark.slow.")
+
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", refuse)

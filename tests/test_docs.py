@@ -59,6 +59,7 @@ def test_the_examples_in_a_public_class_run(kind):
     assert not runner.failures
 
 
+@pytest.mark.slow
 def test_the_fixes_for_errors_work_in_workers_too():
     run_examples(ROOT / "docs" / "errors.md", in_a_worker)
 

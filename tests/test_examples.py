@@ -63,6 +63,7 @@ def test_the_attention_classifier_learns_and_does_not_leak(data):
     assert check_padding(model, [features for features, _ in test[::40]]).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from support import ROOT, python
 
 SOURCE = ROOT / "src" / "seqbatch"
@@ -18,6 +19,7 @@ def test_imports_point_one_way():
             assert used <= set(LAYERS[: place + 1]), path
 
 
+@pytest.mark.slow
 def test_no_framework_is_imported_until_it_is_used():
     code = "import sys, seqbatch as s; [getattr(s, n) for n in dir(s)]; print(*sys.modules)"
     loaded = set(python("-c", code).stdout.split())

@@ -61,6 +61,7 @@ def test_every_public_class_is_among_the_frozen_pickles():
     assert frozen_pickles(FOLDERS[-1]).keys() == pickled.objects().keys()
 
 
+@pytest.mark.slow
 def test_an_old_pickle_loads_where_nothing_has_been_imported():
     code = "import pickle, sys; [*map(pickle.loads, pickle.load(open(sys.argv[1], 'rb')).values())]"
     python("-c", code, FROZEN / "release-0.1.0" / "pickles.pickle")

@@ -261,6 +261,7 @@ def test_bad_manifests_are_explained(tmp_path, text, message):
         MFCCDataset(tmp_path / "m.csv", labels="label")
 
 
+@pytest.mark.slow
 def test_the_cache_is_shared_by_workers_and_follows_file_and_options(tmp_path, monkeypatch):
     path, folder = write_noise(tmp_path / "a.wav", 2000), tmp_path / "cache"
     dataset = MFCCDataset([path] * 16, cache=folder)

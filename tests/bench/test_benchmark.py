@@ -231,6 +231,7 @@ def test_the_gpu_in_use_is_the_one_that_is_synchronised_and_read(run, monkeypatc
     assert [row.peak_memory for row in result.rows] == [512, 512]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_row_that_runs_out_of_memory_leaves_the_others(workers):
     def step(batch):

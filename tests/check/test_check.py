@@ -76,6 +76,7 @@ def test_each_kind_of_problem_is_found_by_index(odd, field, message, place):
     assert message in report.problems[0].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("colour", "grey"), [((3, 64, 64), (1, 64, 64)), ((32, 32, 3), (32, 32))])
 def test_grey_images_are_listed_and_converted(colour, grey):
     dataset = [(torch.ones(grey if index in (2, 7) else colour), index) for index in range(12)]
@@ -187,6 +188,7 @@ def test_if_the_report_is_ok_its_collator_takes_any_batch_and_loses_no_value(val
         assert Counter(real_values(batch)) == Counter(leaves(samples))
 
 
+@pytest.mark.slow
 def test_a_table_with_its_columns_in_another_order_is_named():
     tables = [
         pd.DataFrame(np.ones((n + 2, 2)), columns=[*names])

@@ -69,6 +69,7 @@ def test_every_kind_of_source_keeps_its_unit(capsys, command, source, total):
         assert ("samples_per_second" in row) == ("speedup" in row) == (command[0] == "bench")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gru", "transformer"])
 def test_bench_takes_a_model_a_budget_and_workers(capsys, tmp_path, model):
     options = [
@@ -167,6 +168,7 @@ def test_the_output_is_saved_though_nobody_reads(tmp_path, closing):
     assert (tmp_path / "o.csv").read_text().startswith('"bucket_size"')
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_an_error_and_no_problem_of_the_data():
     done = python("-m", "seqbatch", "check", "own_data:killed", "--workers", "1", check=False)
     assert done.returncode == 2
@@ -180,6 +182,7 @@ def test_a_bad_argument_is_escaped(capsys):
     assert r"b\x1b[2J.csv" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_plan_shows_a_histogram_and_the_default_without_torch(tmp_path):
     np.savetxt(tmp_path / "lengths.txt", spread_lengths(3200), "%d")
     code = "import sys, seqbatch._cli.main as m; m.main(); print('torch' in sys.modules)"
@@ -221,7 +224,11 @@ def test_check_exits_1_on_problems(capsys, tmp_path):
         ("bench audio --device abacus", "--device cpu"),
         ("bench audio --seconds 0", "--seconds"),
         ("bench audio --output out.xls", ".csv"),
-        ("bench own_data:broken --workers 1", "error: sample 12 has no array"),
+        pytest.param(
+            "bench own_data:broken --workers 1",
+            "error: sample 12 has no array",
+            marks=pytest.mark.slow,
+        ),
         ("bench audio --model transformer --route dense", "--route is for"),
         ("bench audio --output labels.csv/out.csv", "labels.csv/out.csv: Its folder cannot be"),
         ("plan lengths.npy --max-tokens 5", "pass --oversize alone"),
@@ -239,6 +246,7 @@ def test_errors_are_messages(capsys, arguments, message):
     assert not shown.out
 
 
+@pytest.mark.slow
 def test_the_module_is_the_same_command_and_shows_no_traceback():
     done = python("-m", "seqbatch", "plan", "gone\x1b[2J", check=False)
     assert done.returncode == 2

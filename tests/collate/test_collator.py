@@ -241,12 +241,14 @@ def collate_and_tell(samples):
     return batch, [batch[0].data.is_shared(), batch[0].mask.is_shared(), batch[1].is_shared()]
 
 
+@pytest.mark.slow
 def test_workers_write_straight_into_shared_memory():
     dataset = [(np.ones((n, 700)), np.ones(2)) for n in (1, 2)]
     [(batch, shared)] = DataLoader(dataset, 2, num_workers=1, collate_fn=collate_and_tell)
     assert (shared, batch[0].data.sum()) == ([True] * 3, 2100)
 
 
+@pytest.mark.slow
 def test_rules_and_errors_survive_spawned_workers():
     dataset = [{"x": np.ones(shape)} for shape in [(1, 2), (3, 2), (1, 2), (4,)]]
     collator = pickle.loads(pickle.dumps(PadCollator({"x": Pad(truncate=2)}, pad_value=7)))

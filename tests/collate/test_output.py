@@ -44,6 +44,7 @@ def test_it_applies_to_every_rule_that_pads():
     assert batch[2] == [[1, 2], [3]]
 
 
+@pytest.mark.slow
 def test_a_packed_batch_comes_through_workers_to_an_lstm(device):
     collate = pickle.loads(pickle.dumps(PadCollator(output="packed")))
     samples = [(torch.ones(length, 2), length) for length in (1, 3)]

@@ -164,6 +164,7 @@ def test_a_subclass_of_pad_inherits_the_collators_options():
     assert Reversed()([[1, 2], [3]]).data.tolist() == [[2, 1], [3, 0]]
 
 
+@pytest.mark.slow
 def test_full_shared_memory_names_the_size_and_the_ways_out(monkeypatch):
     def fail(size):
         raise RuntimeError("No space left on device")

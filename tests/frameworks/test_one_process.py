@@ -10,7 +10,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from seqbatch import BucketSampler, PadCollator
 
 LENGTHS = spread_lengths(40)
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torchdata")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torchdata"),
+]
 
 
 class WithoutHooks(Recording):

@@ -8,7 +8,7 @@ from frameworks.job_lightning import Recording, fit
 from support import ROOT, flat, torchrun
 
 HERE = Path(__file__).parent
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 
 
 def results(folder, pattern):

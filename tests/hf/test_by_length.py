@@ -12,7 +12,10 @@ from transformers import Trainer
 
 from seqbatch import hf
 
-pytestmark = pytest.mark.filterwarnings("error:.*(verify|over the sampler|prompt too)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error:.*(verify|over the sampler|prompt too)"),
+]
 
 
 @pytest.mark.parametrize(("max_tokens", "accumulate"), [(20, 20), (500, 1)])

@@ -10,6 +10,8 @@ from torch.nn.functional import cross_entropy
 
 from seqbatch import Pad, Stack, hf
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = token_samples(5)
 
 

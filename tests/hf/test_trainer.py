@@ -10,6 +10,8 @@ from transformers import Trainer, TrainingArguments
 
 from seqbatch import BinPackSampler, BucketSampler, hf, scan_lengths
 
+pytestmark = pytest.mark.slow
+
 JOB = Path(__file__).with_name("job_trainer.py")
 
 

@@ -168,6 +168,7 @@ def test_the_report_says_where_it_cannot_widen_a_batch():
     assert check_padding(lstm, samples(), collate_fn=time_first).module == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "guilty"), [("group", "conv_layers.0.layer_norm"), ("layer", None)]
 )
@@ -181,6 +182,7 @@ def test_wav2vec2_leaks_through_its_group_norm_despite_its_mask(kind, guilty):
     assert "not checked" not in str(report)
 
 
+@pytest.mark.slow
 def test_a_transformers_output_and_collator_work_as_they_are():
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
     model, rows = transformers.BertModel(transformers.BertConfig(**sizes)), [[1, 2, 3, 4], [5, 6]]

@@ -27,6 +27,7 @@ def test_micro_batches_and_a_resume_change_no_weight():
     assert_same(evaluate(19), one_at_a_time(19))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_change_no_weight_and_no_result(tmp_path, ranks):
     torch.save(train(4, 6), tmp_path / "six steps.pt")
@@ -49,6 +50,7 @@ def test_a_count_that_is_no_number_is_refused():
             list(with_loss_weights([wrong], lambda batch: batch))
 
 
+@pytest.mark.slow
 def test_results_keep_their_structure_and_come_without_gradients():
     Pair, weight = namedtuple("Pair", "rows total"), torch.ones(1, requires_grad=True)
 

@@ -221,6 +221,7 @@ def test_bad_arguments_say_what_to_do(lengths, options, message):
             list(build(lengths, **{"batch_size": 2, **options}))
 
 
+@pytest.mark.slow
 def test_planning_never_imports_torch():
     code = "import sys, seqbatch; seqbatch.plan_batches([1, 2], 1); print('torch' in sys.modules)"
     assert python("-c", code).stdout.strip() == "False"

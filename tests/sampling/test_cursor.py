@@ -105,7 +105,7 @@ class Job(RuleBasedStateMachine):
             self.finish_empty_pass()
 
 
-TestJob = Job.TestCase
+TestJob = pytest.mark.slow(Job.TestCase)
 TestJob.settings = settings(max_examples=settings().max_examples // 2, stateful_step_count=12)
 
 
@@ -127,6 +127,7 @@ def test_a_rest_that_is_all_dropped_gives_a_finished_state():
     assert sampler.state_after(0)["finished"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [8, 9])
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 def test_a_look_at_a_resumed_epoch_does_not_use_it_up(steps, workers, persistent):
@@ -142,6 +143,7 @@ def test_a_look_at_a_resumed_epoch_does_not_use_it_up(steps, workers, persistent
     assert list(loader) == list(sampler.plan())
 
 
+@pytest.mark.slow
 def test_a_state_warns_that_batches_came_out_of_order(recwarn):
     sampler = BucketSampler(LENGTHS, 4)
     list(DataLoader(range(40), batch_sampler=sampler, num_workers=1, in_order=False))

@@ -33,6 +33,7 @@ def test_asking_for_len_changes_nothing():
         assert (count, batches) == (len(batches), list(unasked))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 def test_workers_see_the_same_epochs(workers, persistent):
     options = {"num_workers": workers, "persistent_workers": persistent, "collate_fn": list}

@@ -24,6 +24,7 @@ def resumed(state, *arguments, kind=BucketSampler, **options):
     return sampler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", range(11))
 def test_a_loader_with_workers_resumes_at_every_step(steps):
     def loader(sampler):

@@ -82,6 +82,7 @@ def test_a_cost_decides_the_cuts():
     assert sizes == [3, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::torchdata")
 def test_a_stateful_loader_resumes_inside_a_step():
     def loader():

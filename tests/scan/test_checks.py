@@ -93,6 +93,7 @@ def tables(rows):
     return [rows, datasets.Dataset.from_list(rows)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset", tables([{"speaker": [1] * 9, "x": [1] * n} for n in (1, 2)]))
 def test_a_constant_first_field_names_the_one_that_varies(dataset, tmp_path):
     for _ in range(2):
@@ -133,6 +134,7 @@ def test_a_dataset_that_many_subsets_share_is_asked_once():
     assert (scan_lengths(parts).tolist(), shared.asked) == (list(range(51)), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [["b"], ["c", "b"]])
 def test_arrow_measures_the_column_that_reading_would(columns):
     table = datasets.Dataset.from_dict({"a": [[1], [1]], "b": [[1, 2], [1]], "c": [[1], [1] * 3]})
@@ -157,6 +159,7 @@ def test_limits_and_wrong_arguments_are_named_at_once():
         BinPackSampler.from_dataset([None], max_tokens=5, bucket_size=2)
 
 
+@pytest.mark.slow
 def test_a_lambda_cannot_go_to_spawned_workers(monkeypatch):
     monkeypatch.setattr(torch, "multiprocessing", multiprocessing.get_context("spawn"))
     warnings.simplefilter("ignore")  # torch's own

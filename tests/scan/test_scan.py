@@ -57,6 +57,7 @@ def test_key_chooses_what_is_measured(key, expected):
     assert scan_lengths(dataset, key=key).tolist() == expected
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_lengths_and_leave_the_random_state():
     state = torch.get_rng_state()
     assert scan_lengths(Counting(range(100)), num_workers=2).tolist() == list(range(100))
@@ -77,6 +78,7 @@ def test_known_lengths_are_used_through_any_nesting():
     assert unknown.reads == 1
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.lists(st.integers(0, 9), max_size=5), min_size=2, max_size=12).filter(any),
     st.booleans(),
@@ -91,6 +93,7 @@ def test_arrow_lengths_agree_with_reading_the_rows(rows, select):
         assert scan_lengths(table, key=("ids", "words")).tolist() == [[n, 1] for n in expected]
 
 
+@pytest.mark.slow
 def test_a_hugging_face_transform_is_respected():
     table = datasets.Dataset.from_dict({"ids": [[1], [1, 2]]})
     doubled = table.with_transform(lambda rows: {"ids": [2 * row for row in rows["ids"]]})

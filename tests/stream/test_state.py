@@ -54,6 +54,7 @@ def test_any_chain_of_restarts_gives_the_very_same_batches(lengths, options, sto
     assert [*map(indices, current)] == [*map(indices, whole)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 2, "persistent_workers": True}])
 def test_torchdata_resumes_a_later_epoch_at_every_step_without_set_epoch(options):
     loader, second, states = stateful(**options), [], []
@@ -71,6 +72,7 @@ def test_torchdata_resumes_a_later_epoch_at_every_step_without_set_epoch(options
         assert list(resumed) == third
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_shuffled_hugging_face_stream_loses_none_of_its_buffer(workers):
     def loader():
@@ -101,6 +103,7 @@ def test_set_epoch_keeps_the_position_only_for_the_same_epoch():
     assert (len(list(same)), len(list(other))) == (4, 6)
 
 
+@pytest.mark.slow
 def test_states_that_would_lose_samples_are_refused():
     state = stopped(stream())
     with pytest.raises(ValueError, match=r"batch_size=4.* but this one has batch_size=3"):
@@ -116,6 +119,7 @@ def test_states_that_would_lose_samples_are_refused():
         list(DataLoader(shared, batch_size=None, num_workers=2))
 
 
+@pytest.mark.slow
 def test_a_stream_does_not_give_the_state_of_its_workers():
     one = stream()
     next(iter(DataLoader(one, batch_size=None, num_workers=1)))
@@ -123,6 +127,7 @@ def test_a_stream_does_not_give_the_state_of_its_workers():
         one.state_dict()
 
 
+@pytest.mark.slow
 def test_stored_states_still_resume():
     frozen = json.loads((FROZEN / "stream-state-1.json").read_text())
     (one := stream(Source(frozen["lengths"]))).load_state_dict(frozen["state"])

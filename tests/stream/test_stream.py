@@ -34,6 +34,7 @@ def test_a_stream_pads_little():
     assert lengths.sum() / sum(len(batch) * max(batch) for batch in batches) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -75,6 +76,7 @@ def in_two_workers(source):
         sizes._shutdown_workers()  # left to the garbage collector, that takes ten seconds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -90,6 +92,7 @@ def test_workers_that_duplicate_data_get_a_warning(source):
         in_two_workers(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[5] * 40, [3, 3, 4, 4, 5, 5], [7]])
 def test_shards_that_look_alike_get_none(lengths):
     assert in_two_workers(Source(lengths, shuffles=True)) == len(lengths)
@@ -105,6 +108,7 @@ def test_samples_over_the_cap_go_alone_or_are_skipped(oversize, batches):
     assert len(warned) == 1
 
 
+@pytest.mark.slow
 def test_a_streaming_hugging_face_dataset_shards_itself():
     table = datasets.Dataset.from_dict({"ids": [[n] * (1 + n % 7) for n in range(60)]})
     stream = BucketStream(table.to_iterable_dataset(num_shards=4).shuffle(seed=0), max_tokens=30)

@@ -47,6 +47,7 @@ def infer(cache, *cells):
     return python("-c", INFER, cache, *cells).stdout.strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "cell"), [(4, "gru"), (8, "lstm"), (16, "lstm")])
 def test_every_vector_width(width, cell):
     """One cell each, as compiling is slow, and all cells stand on the same vector and product."""
@@ -56,11 +57,13 @@ def test_every_vector_width(width, cell):
     python(*PYTEST, tests, "-k", cell, f"--vector-width={width}", cwd=ROOT)
 
 
+@pytest.mark.slow
 def test_everything_works_without_numba():
     files = [FOLDER / name for name in ("test_run.py", "test_modules.py", "test_choose.py")]
     python(*PYTEST, *files, "--without-numba", cwd=ROOT)
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_and_mend_it(tmp_path):
     with ThreadPoolExecutor() as pool:
         first = [*pool.map(lambda cell: infer(tmp_path, cell), ["tanh", "tanh", "relu"])]
@@ -75,11 +78,13 @@ def test_processes_share_a_cache_and_mend_it(tmp_path):
     assert infer(tmp_path, "tanh", "relu") == "loaded"
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
     (tmp_path / "file").touch()  # unlike a folder's mode, this stops root too
     assert infer(tmp_path / "file" / "cache", "relu") == "compiled"
 
 
+@pytest.mark.slow
 def test_a_forked_child_runs_it_too():
     python("-c", FORK)
 
