@@ -222,3 +222,18 @@ def test_a_tensor_or_state_that_does_not_fit_is_refused():
     rnn.weight_hh_l0 = nn.Parameter(torch.ones(12, 5))
     with pytest.raises(ValueError, match="weight_hh_l0"):
         rnn(x)
+
+
+def test_it_logs_what_it_changed_and_warns_of_what_it_skipped(caplog):
+    class Tied(nn.LSTM):
+        pass
+
+    model = nn.ModuleDict({"encoder": Tied(3, 4), "decoder": nn.GRU(3, 4)})
+    with caplog.at_level("INFO", "seqbatch"):
+        with pytest.warns(UserWarning, match=r"skipped encoder \(Tied\)\. It sped up the others"):
+            speed_up_rnns(model)
+        speed_up_rnns(model, undo=True)
+    assert caplog.messages == [
+        "speed_up_rnns sped up decoder (GRU).",
+        "speed_up_rnns restored decoder (GRU).",
+    ]

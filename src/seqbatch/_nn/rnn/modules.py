@@ -4,13 +4,14 @@ Saved models name these classes, so they keep their names and this place.
 """
 
 import copy
+import logging
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from seqbatch._arguments import require_bool
-from seqbatch._messages import warn
+from seqbatch._messages import first_few, warn
 from seqbatch._nn.rnn.inputs import forward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -52,7 +53,12 @@ def speed_up_rnns(model: Model, *, undo: bool = False) -> Model:
     """Make each plain `nn.LSTM`, `GRU` and `RNN` in `model` run by `run_rnn`'s routes, in place.
 
     Each then takes a tensor, a `PackedSequence` or a `Padded`, and returns the same kind. Its
-    weights and hooks stay as they are. Subclasses are left alone. `undo` gives torch's own back.
+    weights and hooks stay as they are. The logger "seqbatch" lists the changed modules at INFO.
+    Subclasses are left alone, with a warning.
+
+    Args:
+        model: a module that holds the recurrent layers, or is one. It is also returned.
+        undo: give torch's own classes back.
 
     >>> import torch
     >>> from seqbatch import Padded
@@ -64,15 +70,39 @@ def speed_up_rnns(model: Model, *, undo: bool = False) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but is a {type(model).__name__}.")
     classes = _TORCH_CLASSES if require_bool("undo", undo) else _OUR_CLASSES
-    for module in model.modules():
+    changed, skipped = [], []
+    for name, module in model.named_modules():
         kind, plain = type(module), parametrize.type_before_parametrizations(module)
+        label = f"{name or 'the model'} ({plain.__name__})"
         if kind in classes:
             module.__class__ = classes[kind]
+            changed.append(label)
         elif plain in classes:  # torch has given it a subclass of its own
             module.__class__ = type(kind.__name__, (classes[plain],), dict(vars(kind)))
-    if not undo and not any(isinstance(module, _SpedUp) for module in model.modules()):
-        warn(
-            "speed_up_rnns changed nothing, as this model has no plain nn.LSTM, GRU or RNN. It "
-            "leaves subclasses and cells alone."
+            changed.append(label)
+        elif isinstance(module, nn.RNNBase) and not isinstance(module, _SpedUp):
+            skipped.append(label)
+    if changed:
+        action = "restored" if undo else "sped up"
+        logging.getLogger("seqbatch").info(
+            "speed_up_rnns %s %s.", action, first_few(changed, most=len(changed))
         )
+    if not undo:
+        _warn_of_slow_modules(model, skipped)
     return model
+
+
+def _warn_of_slow_modules(model: nn.Module, skipped: list[str]) -> None:
+    any_sped_up = any(isinstance(module, _SpedUp) for module in model.modules())
+    if skipped:
+        outcome = "It sped up the others." if any_sped_up else "So it changed nothing."
+        warn(
+            f"speed_up_rnns leaves subclasses alone, as they may have code of their own, and "
+            f"skipped {first_few(skipped)}. {outcome} To speed up such a layer, make it a module "
+            "that holds a plain nn.LSTM, GRU or RNN."
+        )
+    elif not any_sped_up:
+        warn(
+            "speed_up_rnns changed nothing, as this model has no nn.LSTM, GRU or RNN. It leaves "
+            "cells, such as nn.LSTMCell, alone."
+        )
