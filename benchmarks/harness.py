@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from seqbatch._nn.rnn.native import route
+from seqbatch._native import host
 
 DOCS = Path(__file__).parent.parent / "docs"
 
-without_numba = mock.patch.object(route, "why_no_numba", mock.Mock(return_value="needs Numba"))
+without_numba = mock.patch.object(host, "why_no_numba", mock.Mock(return_value="needs Numba"))
 
 
 def race(*contenders, rounds=7, calls=1, summary=min):

@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from support import NO_GPU
 
-from seqbatch._nn.rnn.native import host
+from seqbatch._native import host
 
 settings.register_profile(
     "seeded",
@@ -69,6 +69,11 @@ def threads(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def nothing_warned_of_yet(monkeypatch):
+    monkeypatch.setattr("seqbatch._messages._warned_of", set())
 
 
 @pytest.fixture(autouse=True)

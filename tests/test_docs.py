@@ -35,7 +35,11 @@ def run_examples(page, loader=DataLoader):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if EXAMPLES.search(page.read_text("utf-8"))],
+    [
+        pytest.param(page, marks=[pytest.mark.slow] if page.stem == "transformers" else [])
+        for page in PAGES
+        if EXAMPLES.search(page.read_text("utf-8"))
+    ],
     ids=lambda page: page.name,
 )
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from support import ROOT, python
 SOURCE = ROOT / "src" / "seqbatch"
 # Each may import only from those before it.
 LAYERS = [
-    *("_arrays", "_arguments", "_messages", "_atomic", "_pickling"),
+    *("_arrays", "_arguments", "_messages", "_atomic", "_pickling", "_internals", "_native"),
     *("_plan", "_samples", "_scan", "_sampling", "_stream", "_collate", "_nn", "_loop"),
     *("_leaks", "_check", "_manifests", "_audio", "_hf", "_bench", "_cli"),
 ]

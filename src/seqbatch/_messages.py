@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_warned_of: set[str] = set()
 
 
 def warn(message: str) -> None:
@@ -17,6 +18,13 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def warn_once(subject: str, message: str) -> None:
+    """Only the first warning about `subject` in this process is given."""
+    if subject not in _warned_of:
+        _warned_of.add(subject)
+        warn(message)
 
 
 def progress(label: str, total: float, *, delay: float = 1.0, **options: Any) -> Any:

@@ -13,7 +13,7 @@ from seqbatch._bench.result import Result
 from seqbatch._bench.timing import RowTimer, Runner, measure
 from seqbatch._cli.models import Training
 from seqbatch._messages import warn
-from seqbatch._nn.rnn.native.host import why_no_numba
+from seqbatch._native.host import why_no_numba
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import PlanOptions
 

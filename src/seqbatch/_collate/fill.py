@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 from seqbatch._arrays import Array
 from seqbatch._collate.dtypes import NUMPY_DTYPES, ArrayOrTensor, assigns_safely, cast
 from seqbatch._collate.padded import Padded
+from seqbatch._internals.torch import shared_storage
 
 _SHORT_ROW = 8192  # bytes: under this, a call for each row costs more than a second copy
 _CPU = torch.device("cpu")
@@ -55,14 +56,15 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = 
     size = math.prod(shape) * dtype.itemsize
     if size and device == _CPU and get_worker_info() is not None:
         try:
-            storage = torch.UntypedStorage._new_shared(size)  # as torch's default_collate does
+            storage = shared_storage(size)
         except (RuntimeError, OSError) as error:
             raise TooLargeError(
                 f"a batch of shape {shape} needs {_amount(size)} of shared memory, which a worker "
                 f"cannot get ({error}). Enlarge /dev/shm (in Docker, with --shm-size), use fewer "
                 "workers, or pass num_workers=0."
             ) from None
-        return torch.empty(0, dtype=dtype, device=_CPU).set_(storage).view(shape)
+        if storage is not None:
+            return torch.empty(0, dtype=dtype, device=_CPU).set_(storage).view(shape)
     return torch.empty(shape, dtype=dtype, device=device)
 
 

@@ -13,6 +13,7 @@ from seqbatch._hf.flat import FLAT_COLUMNS, FlatAfter, FlatCollator, PaddedLikeF
 from seqbatch._hf.padded import TokenCollator
 from seqbatch._hf.trainer import AnyTrainer, check_trainer, train_on
 from seqbatch._hf.weights import LossWeights
+from seqbatch._internals.trainer import keep_columns
 from seqbatch._leaks import modes
 from seqbatch._messages import first_few
 from seqbatch._plan.planning import MaxTokens
@@ -55,7 +56,7 @@ def batch_by_length(
     train_on(host, sampler, training)
     if evaluation is not None:
         host.data_collator = evaluation
-        probe.keep_columns(host, FLAT_COLUMNS if isinstance(evaluation, PaddedLikeFlat) else ())
+        keep_columns(host, FLAT_COLUMNS if isinstance(evaluation, PaddedLikeFlat) else ())
     LossWeights(host).install()
     return trainer
 

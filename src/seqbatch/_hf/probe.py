@@ -11,6 +11,11 @@ import torch
 from seqbatch._collate.collator import Collate
 from seqbatch._hf.fields import AUDIO, LOSS_MASKS, mask_name
 from seqbatch._hf.flat import FlatCollator
+from seqbatch._internals.trainer import (
+    collator_without_unused_columns,
+    keep_columns,
+    without_unused_columns,
+)
 from seqbatch._leaks import modes
 from seqbatch._messages import warn
 from seqbatch._sampling.base import EpochSampler
@@ -19,19 +24,13 @@ from seqbatch._sampling.samplers import BinPackSampler
 _BATCHES = 8
 
 
-def keep_columns(trainer: Any, columns: Iterable[str]) -> None:
-    """Trainer would remove them, as the model does not take them."""
-    trainer._set_signature_columns_if_needed()
-    trainer._signature_columns = [*dict.fromkeys([*trainer._signature_columns, *columns])]
-
-
 def loading(trainer: Any, collator: Collate, columns: Iterable[str] = ()) -> tuple[Any, Collate]:
     """The dataset and collator as a training loader has them: with only the columns in use."""
     trainer, dataset = copy.copy(trainer), trainer.train_dataset
     keep_columns(trainer, columns)
     if hasattr(dataset, "column_names") and hasattr(dataset, "remove_columns"):
-        return trainer._remove_unused_columns(dataset, description="training"), collator
-    return dataset, trainer._get_collator_with_removed_columns(collator, description="training")
+        return without_unused_columns(trainer, dataset), collator
+    return dataset, collator_without_unused_columns(trainer, collator)
 
 
 def first_sample(trainer: Any) -> Mapping[str, Any]:

@@ -9,9 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from seqbatch._internals.torch import own_buffers
+
 Mode = Callable[[nn.Module], None]
 
-_DROPOUT = (nn.modules.dropout._DropoutNd, nn.RNNBase, nn.MultiheadAttention, nn.RReLU)
+_DROPOUT = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout),
+    *(nn.FeatureAlphaDropout, nn.RNNBase, nn.MultiheadAttention, nn.RReLU),
+)
 
 
 def _cuda_devices() -> list[int]:
@@ -42,14 +47,14 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def on_copied_buffers(model: nn.Module) -> Iterator[None]:
     """So that running statistics stay as they are."""
-    own = {module: dict(module._buffers) for module in model.modules()}
+    own = {module: dict(own_buffers(module)) for module in model.modules()}
     try:
         for module, buffers in own.items():
-            module._buffers.update({n: b.clone() for n, b in buffers.items() if b is not None})
+            own_buffers(module).update({n: b.clone() for n, b in buffers.items() if b is not None})
         yield
     finally:
         for module, buffers in own.items():
-            module._buffers.update(buffers)
+            own_buffers(module).update(buffers)
 
 
 def evaluate(model: nn.Module) -> None:

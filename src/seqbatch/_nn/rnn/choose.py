@@ -8,6 +8,7 @@ from torch import nn
 
 from seqbatch._collate.axes import length_list
 from seqbatch._collate.capture import is_capturing
+from seqbatch._internals.torch import may_have_hooks
 from seqbatch._nn.rnn import dense, packed
 from seqbatch._nn.rnn.native import route as native
 from seqbatch._nn.rnn.route import FORWARDS, GATES, Call, Route
@@ -21,7 +22,6 @@ PACKING_COSTS = (1e6, 5e5, 20.0)
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 _PLAIN_FORWARDS = set(FORWARDS.values())
-_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
 def stands_in_for_torch(forward: Forward) -> Forward:
@@ -31,11 +31,7 @@ def stands_in_for_torch(forward: Forward) -> Forward:
 
 def is_plain(rnn: nn.RNNBase) -> bool:
     """Whether calling the module does nothing but what torch's own `forward` does."""
-    hooked = any(
-        getattr(rnn, f"_{kind}", None) or getattr(nn.modules.module, f"_global_{kind}", None)
-        for kind in _HOOKS
-    )
-    return getattr(rnn.forward, "__func__", None) in _PLAIN_FORWARDS and not hooked
+    return getattr(rnn.forward, "__func__", None) in _PLAIN_FORWARDS and not may_have_hooks(rnn)
 
 
 def choose(call: Call, route: str) -> str:
@@ -76,9 +72,7 @@ def padding_is_cheaper(call: Call, costs: tuple[float, float, float]) -> bool:
     empty_rows = len(call.lengths) - call.real_steps / max([1, *length_list(call.lengths)])
     products = GATES[rnn.mode] * rnn.hidden_size * (rnn.input_size + rnn.hidden_size)
     added = missed_fusion * _is_fused(call)
-    # Reentrant checkpointing runs without gradients and then with, and must draw the same dropout.
-    has_dropout = rnn.training and rnn.dropout > 0
-    if has_dropout or (torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)):
+    if call.may_need_gradients:
         added += backward + copying * call.real_steps * rnn.hidden_size
     return empty_rows * products < added
 

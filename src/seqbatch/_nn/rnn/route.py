@@ -59,6 +59,13 @@ class Call:
     def tensors(self) -> list[Tensor]:
         return [self.data, *(self.state or ()), *(w for some in self.weights for w in some)]
 
+    @property
+    def may_need_gradients(self) -> bool:
+        # Reentrant checkpointing runs without gradients, then with, and must draw the same dropout.
+        if self.rnn.training and self.rnn.dropout > 0:
+            return True
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
+
     def state_shapes(self) -> list[tuple[int, int, int]]:
         rnn = self.rnn
         output_size = getattr(rnn, "proj_size", 0) or rnn.hidden_size  # a quantized module has none

@@ -9,7 +9,7 @@ from support import ROOT, python
 from torch import nn
 
 from seqbatch import run_rnn
-from seqbatch._nn.rnn.native import host
+from seqbatch._native import host
 
 FOLDER = ROOT / "tests" / "nn" / "rnn"
 PYTEST = ("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider")
@@ -22,7 +22,6 @@ batch = Pad()([torch.randn(5, 3), torch.randn(2, 3)])
 for name in sys.argv[2:]:
     rnn = torch.nn.RNN(3, 4, nonlinearity=name).requires_grad_(False)
     torch.testing.assert_close(*(run_rnn(rnn, batch, route=r) for r in ("native", "packed")))
-print("compiled" if "seqbatch._nn.rnn.native.kernel" in sys.modules else "loaded")
 """
 FORK = """
 import multiprocessing, torch
@@ -44,7 +43,9 @@ assert child.exitcode == 0
 
 
 def infer(cache, *cells):
-    return python("-c", INFER, cache, *cells).stdout.strip()
+    """Compiling says once why the program has paused, however many kernels it takes."""
+    notices = python("-c", INFER, cache, *cells).stderr.count("seqbatch is compiling")
+    return {0: "loaded", 1: "compiled"}[notices]
 
 
 @pytest.mark.slow

@@ -2,17 +2,11 @@
 
 from itertools import accumulate
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from seqbatch._nn.rnn.native.job import WIDEST
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """False for sparse, fake, batched and other tensors whose values have no plain address."""
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return plain and not tensor.is_nested and torch._C._has_storage(tensor)
+from seqbatch._internals.torch import has_memory
+from seqbatch._native import arrays
 
 
 def allocate(*shape: int) -> Tensor:
@@ -20,10 +14,8 @@ def allocate(*shape: int) -> Tensor:
 
 
 def allocate_private(floats: int) -> Tensor:
-    """For what no user sees. NumPy asks for huge pages, which saves most of the page faults."""
-    array = np.empty(floats + WIDEST, np.float32)
-    first = -array.__array_interface__["data"][0] // 4 % WIDEST
-    return torch.from_numpy(array[first : first + floats])
+    """For what no user sees."""
+    return torch.from_numpy(arrays.allocate(floats)[0])
 
 
 class Addresses:

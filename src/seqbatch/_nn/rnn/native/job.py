@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-WIDEST = 16  # floats in the widest vector, and in a cache line. Buffers are padded to it.
-
 # How many rows of `hidden` floats a cell records at each step, for the backward pass.
 RECORD_SLOTS = {"LSTM": 6, "GRU": 5, "RNN_TANH": 2, "RNN_RELU": 2}
 

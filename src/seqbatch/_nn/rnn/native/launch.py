@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from seqbatch._native.threads import Worker
 from seqbatch._nn.rnn.native import buffers
 from seqbatch._nn.rnn.native.buffers import Addresses
-from seqbatch._nn.rnn.native.compiled import worker_address
 from seqbatch._nn.rnn.native.job import Job
 from seqbatch._nn.rnn.native.sizes import Sizes
-from seqbatch._nn.rnn.native.threads import run_jobs
 from seqbatch._nn.rnn.route import State
 
 Optionals = Sequence[Tensor | None]
@@ -17,7 +16,12 @@ Fields = dict[str, int]  # of a Job
 
 
 def forward(
-    sizes: Sizes, data: Tensor, state: Optionals, weights: Sequence[Tensor], training: bool
+    worker: Worker,
+    sizes: Sizes,
+    data: Tensor,
+    state: Optionals,
+    weights: Sequence[Tensor],
+    training: bool,
 ) -> tuple[Tensor, State, Tensor | None]:
     """The output, the final state, and in training the records that `backward` needs."""
     memory, output = Addresses(), _new_steps(sizes, sizes.directions * sizes.hidden)
@@ -29,15 +33,16 @@ def forward(
         biases = _of_direction(sizes, weights, job["reverse"])[2:]
         for name, bias in zip(("bias_ih", "bias_hh"), biases, strict=False):
             job[name] = memory.of(bias, sizes.columns)
-    run_jobs(worker_address(sizes.mode, "forward"), [Job(**job) for job in jobs], sizes.threads)
+    worker.run([Job(**job) for job in jobs], sizes.threads)
     return output, final, records
 
 
 def backward(
+    worker: Worker,
     sizes: Sizes,
     data: Tensor,
     weights: Sequence[Tensor],
-    records: Tensor,
+    records: Tensor | None,
     gradients: Optionals,
     for_data: bool,
     for_weights: bool,
@@ -62,7 +67,7 @@ def backward(
         for name, shape in shapes.items() if for_weights else ():
             gradient, job[name] = memory.new(*shape)
             to_weights.append(gradient)
-    run_jobs(worker_address(sizes.mode, "backward"), [Job(**job) for job in jobs], sizes.threads)
+    worker.run([Job(**job) for job in jobs], sizes.threads)
     summed = _sum_groups(sizes, to_weights, len(weights)) if for_weights else [None] * len(weights)
     return _sum(to_data) if for_data else None, to_state, summed
 

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqbatch._nn.rnn.eager import never_compiled
+from seqbatch._collate.eager import never_compiled
+from seqbatch._internals.torch import has_memory
 from seqbatch._nn.rnn.native import launch
-from seqbatch._nn.rnn.native.buffers import has_memory
+from seqbatch._nn.rnn.native.kernels import BACKWARD, FORWARD
 from seqbatch._nn.rnn.native.sizes import Sizes
-from seqbatch._nn.rnn.route import OPERATORS, as_torch_state
+from seqbatch._nn.rnn.native.twin import layer_by_torch
 
 
 def run_layer(
@@ -20,14 +21,18 @@ def run_layer(
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         results: tuple[Tensor, ...] = _Layer.apply(sizes, len(state), *tensors)  # type: ignore[no-untyped-call]
         return results
-    output, final, _ = launch.forward(sizes, data, state, weights, training=False)
+    worker = FORWARD[sizes.mode].worker
+    output, final, _ = launch.forward(worker, sizes, data, state, weights, training=False)
     return output, *final
 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sizes: Sizes, parts: int, data: Tensor, *rest: Any) -> Any:
-        output, final, records = launch.forward(sizes, data, rest[:parts], rest[parts:], True)
+        worker = FORWARD[sizes.mode].worker
+        output, final, records = launch.forward(
+            worker, sizes, data, rest[:parts], rest[parts:], True
+        )
         ctx.sizes, ctx.parts = sizes, parts
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(records, data, *rest)  # not the output, which may change in place
@@ -42,7 +47,14 @@ class _Layer(torch.autograd.Function):
             return None, None, *_differentiate_again(ctx.sizes, parts, inputs, needed, gradients)
         weights = inputs[1 + parts :]
         to_data, to_state, to_weights = launch.backward(
-            ctx.sizes, inputs[0], weights, records, gradients, needed[0], any(needed[1 + parts :])
+            BACKWARD[ctx.sizes.mode].worker,
+            ctx.sizes,
+            inputs[0],
+            weights,
+            records,
+            gradients,
+            needed[0],
+            any(needed[1 + parts :]),
         )
         found = (to_data, *to_state, *to_weights)
         return None, None, *(g if need else None for g, need in zip(found, needed, strict=True))
@@ -56,7 +68,7 @@ def _differentiate_again(
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # As views, the inputs are distinct even if one is another, or was computed from it.
         inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        results = _by_torch(sizes, inputs[0], inputs[1 : 1 + parts], inputs[1 + parts :])
+        results = layer_by_torch(sizes, inputs[0], inputs[1 : 1 + parts], inputs[1 + parts :])
     used = [pair for pair in zip(results, gradients, strict=True) if pair[1] is not None]
     if not used:
         return [None] * len(inputs)
@@ -68,20 +80,3 @@ def _differentiate_again(
         )
     )
     return [next(found) if need else None for need in needed]
-
-
-def _by_torch(sizes: Sizes, data: Tensor, state: list[Any], weights: list[Tensor]) -> Any:
-    order, directions = sizes.order, sizes.directions
-    places, batch_sizes = torch.from_numpy(order.places), torch.from_numpy(order.batch_sizes)
-    rows = torch.from_numpy(order.rows[: order.batch_sizes[0]])  # those that are not empty
-    zeros = data.new_zeros(directions, len(order.rows), weights[1].shape[1])
-    state = [zeros if part is None else part for part in state]
-    start = as_torch_state(tuple(part[:, rows] for part in state))
-    steps, bias = data.flatten(0, -2), len(weights) == 4 * directions
-    output, *final = OPERATORS[sizes.mode](
-        *(steps[places], batch_sizes, start, weights),
-        *(bias, 1, 0.0, True, directions == 2),
-    )
-    whole = output.new_zeros(len(steps), output.shape[1]).index_copy(0, places, output)
-    final = [old.index_copy(1, rows, new) for old, new in zip(state, final, strict=True)]
-    return whole.unflatten(0, order.shape), *final

@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from seqbatch._collate.capture import is_capturing
-from seqbatch._nn.rnn.native.buffers import has_memory
-from seqbatch._nn.rnn.native.host import why_no_numba
+from seqbatch._internals.torch import has_memory, why_operators_are_needed
+from seqbatch._nn.rnn.native.kernels import BACKWARD, FORWARD
 from seqbatch._nn.rnn.native.layer import run_layer
 from seqbatch._nn.rnn.native.order import StepOrder, order_of_padded
 from seqbatch._nn.rnn.native.sizes import Sizes
@@ -18,10 +17,10 @@ COMPUTES_PADDING = False
 def why_not(call: Call) -> str | None:
     if not call.plain:
         return BYPASSES
-    if is_capturing() or torch._C._len_torch_dispatch_stack():
+    if is_capturing():
         return "cannot be traced or exported"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "does not run under torch.func or forward-mode differentiation"
+    if reason := why_operators_are_needed():
+        return reason
     if call.rnn.proj_size:
         return "does not take an LSTM with a projection"
     if not call.rnn.input_size:
@@ -33,7 +32,10 @@ def why_not(call: Call) -> str | None:
             return f"takes only float32, but a tensor is {tensor.dtype}"
         if not has_memory(tensor):
             return f"takes only plain, dense tensors, but got a {type(tensor).__name__}"
-    return why_no_numba()
+    reason = FORWARD[call.rnn.mode].why_not()
+    if reason is None and call.may_need_gradients:
+        return BACKWARD[call.rnn.mode].why_not()
+    return reason
 
 
 def run(call: Call) -> tuple[Tensor, State]:

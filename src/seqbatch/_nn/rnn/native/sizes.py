@@ -4,7 +4,8 @@ from itertools import accumulate
 
 import torch
 
-from seqbatch._nn.rnn.native.job import RECORD_SLOTS, WIDEST
+from seqbatch._native.arrays import WIDEST, whole_vectors
+from seqbatch._nn.rnn.native.job import RECORD_SLOTS
 from seqbatch._nn.rnn.native.order import StepOrder
 from seqbatch._nn.rnn.route import GATES
 
@@ -31,8 +32,8 @@ class Sizes:
         self._block = max(self._rows, min(_BLOCK, shares[0]))
 
         self.input_stride, self.state_stride = _stride(inputs), _stride(hidden)
-        self.gate_stride = _stride(self.columns - hidden + _whole_vectors(hidden))
-        self.record_stride = _stride(RECORD_SLOTS[mode] * _whole_vectors(hidden))
+        self.gate_stride = _stride(self.columns - hidden + whole_vectors(hidden))
+        self.record_stride = _stride(RECORD_SLOTS[mode] * whole_vectors(hidden))
         # Where each job's records begin, and where the last one's end.
         self.records = [self.record_stride * n for n in accumulate([0, *shares * directions])]
 
@@ -49,7 +50,7 @@ class Sizes:
             "state_stride": self.state_stride,
             "gate_stride": self.gate_stride,
             "record_stride": self.record_stride,
-            "slot": _whole_vectors(self.hidden),
+            "slot": whole_vectors(self.hidden),
             **self.order.fields,
         }
 
@@ -82,15 +83,11 @@ class Sizes:
         }
 
 
-def _whole_vectors(floats: int) -> int:
-    return -(-floats // WIDEST) * WIDEST
-
-
 def _stride(floats: int) -> int:
     """Rows that lie a power of two apart would all compete for the same few cache lines."""
-    stride = _whole_vectors(floats)
+    stride = whole_vectors(floats)
     return stride if stride % 128 else stride + WIDEST
 
 
 def _panels(depth: int, columns: int) -> int:
-    return depth * 2 * _whole_vectors(-(-columns // 2))
+    return depth * 2 * whole_vectors(-(-columns // 2))

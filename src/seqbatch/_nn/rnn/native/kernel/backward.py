@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 
+from seqbatch._native.code.jit import compiled
+from seqbatch._native.code.matrix import by_rows
+from seqbatch._native.code.memory import fill_row, prefetch, read_float, write_float
+from seqbatch._native.code.vector import WIDTH, load, store
 from seqbatch._nn.rnn.native.job import Job
-from seqbatch._nn.rnn.native.kernel.jit import compiled
-from seqbatch._nn.rnn.native.kernel.memory import fill_row, prefetch, read_float, write_float
 from seqbatch._nn.rnn.native.kernel.product import (
     ZERO,
     by_columns,
     by_panels,
-    by_rows,
     multiply,
     pack,
 )
@@ -21,7 +22,6 @@ from seqbatch._nn.rnn.native.kernel.rows import (
     place,
     store_state,
 )
-from seqbatch._nn.rnn.native.kernel.vector import WIDTH, load, store
 
 
 @compiled

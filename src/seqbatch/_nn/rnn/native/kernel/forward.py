@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+from seqbatch._native.code.jit import compiled
+from seqbatch._native.code.matrix import by_rows
+from seqbatch._native.code.memory import copy, fill_row
+from seqbatch._native.code.vector import WIDTH
 from seqbatch._nn.rnn.native.job import Job
-from seqbatch._nn.rnn.native.kernel.jit import compiled
-from seqbatch._nn.rnn.native.kernel.memory import copy, fill_row
-from seqbatch._nn.rnn.native.kernel.product import by_rows, multiply, pack_transposed
+from seqbatch._nn.rnn.native.kernel.product import multiply, pack_transposed
 from seqbatch._nn.rnn.native.kernel.rows import (
     active,
     copy_block,
@@ -14,7 +16,6 @@ from seqbatch._nn.rnn.native.kernel.rows import (
     place,
     store_state,
 )
-from seqbatch._nn.rnn.native.kernel.vector import WIDTH
 
 
 def build(cell: Callable[..., None]) -> Callable[[Job], None]:

@@ -1,8 +1,8 @@
 """The GRU cell, with the arguments of lstm.py. It records h, r, z, n and h's share of n."""
 
+from seqbatch._native.code.jit import inlined
+from seqbatch._native.code.vector import load, store
 from seqbatch._nn.rnn.native.kernel.activations import sigmoid, tanh
-from seqbatch._nn.rnn.native.kernel.jit import inlined
-from seqbatch._nn.rnn.native.kernel.vector import load, store
 
 
 @inlined

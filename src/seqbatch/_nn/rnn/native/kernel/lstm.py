@@ -5,9 +5,9 @@ to the next in the products (`size`) and in the record (`slot`). The first slot 
 h that the step began with.
 """
 
+from seqbatch._native.code.jit import inlined
+from seqbatch._native.code.vector import load, store
 from seqbatch._nn.rnn.native.kernel.activations import sigmoid, tanh
-from seqbatch._nn.rnn.native.kernel.jit import inlined
-from seqbatch._nn.rnn.native.kernel.vector import load, store
 
 
 @inlined

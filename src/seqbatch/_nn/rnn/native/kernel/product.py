@@ -5,10 +5,11 @@ product, a column means a panel: two vectors side by side. Packed weights lie pa
 that a tile reads them in order. Results are written in whole vectors, so their rows are padded.
 """
 
-from seqbatch._nn.rnn.native.kernel.jit import Matrix, compiled, inlined
-from seqbatch._nn.rnn.native.kernel.memory import fill_row, read_float, write_float
-from seqbatch._nn.rnn.native.kernel.tile import make_tile, transpose_square
-from seqbatch._nn.rnn.native.kernel.vector import WIDTH
+from seqbatch._native.code.jit import Matrix, compiled, inlined
+from seqbatch._native.code.matrix import by_rows, transpose_square
+from seqbatch._native.code.memory import fill_row, read_float, write_float
+from seqbatch._native.code.vector import WIDTH
+from seqbatch._nn.rnn.native.kernel.tile import make_tile
 
 PANEL = 2 * WIDTH
 ZERO = (0, 0, 0)  # its address stays 0 wherever a tile begins
@@ -19,11 +20,6 @@ _DEPTH, _ROWS = 256, 96
 # 6 × 2 sums, two vectors of the right side and a factor fill 15 of AVX2's 16 registers.
 _six, _five, _four, _three, _two, _one = (make_tile(rows, 2) for rows in range(6, 0, -1))
 _narrow_six, _narrow_one = make_tile(6, 1), make_tile(1, 1)
-
-
-@inlined
-def by_rows(address: int, stride: int) -> Matrix:
-    return address, stride, 1
 
 
 @inlined

@@ -4,9 +4,9 @@ Steps count in the order in which the direction takes them. The rows that are ac
 always the job's first few: going forward they drop out, and in reverse they join.
 """
 
+from seqbatch._native.code.jit import compiled, inlined
+from seqbatch._native.code.memory import copy, fill_row, read_integer
 from seqbatch._nn.rnn.native.job import Job
-from seqbatch._nn.rnn.native.kernel.jit import compiled, inlined
-from seqbatch._nn.rnn.native.kernel.memory import copy, fill_row, read_integer
 
 
 @inlined

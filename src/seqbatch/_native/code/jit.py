@@ -1,4 +1,4 @@
-"""Three ways to define a function of the kernel."""
+"""The ways to define a function of a kernel."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -8,27 +8,33 @@ import numba
 from numba import types
 from numba.extending import intrinsic
 
-from seqbatch._nn.rnn.native.job import Job
-
-Matrix = tuple[int, int, int]  # see product.py
+Matrix = tuple[int, int, int]  # an address, and the floats to the next row and the next column
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-MATRIX, JOB = (
-    types.UniTuple(types.int64, 3),
-    types.NamedUniTuple(types.int64, len(Job._fields), Job),
-)
-_TYPES = {int: types.int64, bool: types.boolean, Matrix: MATRIX, Job: JOB}
+MATRIX = types.UniTuple(types.int64, 3)
+_TYPES = {int: types.int64, bool: types.boolean, Matrix: MATRIX}
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def type_of_job(job_type: Any) -> Any:
+    """Numba's, for a named tuple of integers."""
+    return types.NamedUniTuple(types.int64, len(job_type._fields), job_type)
 
 
 def compiled(function: Function) -> Function:
     """Once, for the types that it is annotated with. Numba would compile it for each constant."""
-    kinds = [_TYPES[kind] for name, kind in function.__annotations__.items() if name != "return"]
+    annotated = [kind for name, kind in function.__annotations__.items() if name != "return"]
+    kinds = [_TYPES.get(kind) or type_of_job(kind) for kind in annotated]
     return cast(Function, numba.njit(tuple(kinds), **_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(function, forceinline=True, **_OPTIONS))
+
+
+def merged(function: Function) -> Function:
+    """Pasted into its one caller, which saves compiling it twice."""
+    return cast(Function, numba.njit(function, inline="always"))
 
 
 def instructions(result: Any, *parameters: Any) -> Callable[[Any], Callable[..., Any]]:

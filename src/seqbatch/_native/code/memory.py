@@ -6,9 +6,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from seqbatch._nn.rnn.native.job import WIDEST
-from seqbatch._nn.rnn.native.kernel.jit import compiled, inlined, instructions
-from seqbatch._nn.rnn.native.kernel.vector import INTEGER, WIDTH, emit_pointer, load, store
+from seqbatch._native.arrays import WIDEST
+from seqbatch._native.code.jit import compiled, inlined, instructions
+from seqbatch._native.code.vector import INTEGER, WIDTH, emit_pointer, load, store
 
 
 @instructions(types.int64, types.int64, types.int64)

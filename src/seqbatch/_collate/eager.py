@@ -8,14 +8,14 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from seqbatch._collate.capture import is_exporting
+from seqbatch._internals.torch import disable_compiler
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 
 def never_compiled(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """As `torch.compiler.disable`, without the second that importing the compiler takes."""
-    disabled = torch._disable_dynamo(function)  # type: ignore[attr-defined]
+    disabled: Callable[Arguments, Returned] = disable_compiler(function)
 
     @wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:

@@ -8,8 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
-from seqbatch._nn.rnn.native import host
-from seqbatch._nn.rnn.native.kernel.jit import instructions
+from seqbatch._native import host
+from seqbatch._native.code.jit import instructions
 
 WIDTH = host.vector_width()
 

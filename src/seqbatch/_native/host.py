@@ -3,6 +3,8 @@
 import sys
 from functools import cache
 
+from seqbatch._internals.numba import describe_target
+
 
 @cache
 def why_no_numba() -> str | None:
@@ -17,18 +19,18 @@ def why_no_numba() -> str | None:
     return None
 
 
-def describe() -> tuple[str, str, str]:
-    """The platform, the CPU's name and its features."""
-    from numba.core.registry import cpu_target
+def versions() -> str:
+    import llvmlite
+    import numba
 
-    platform, name, features = cpu_target.target_context.codegen().magic_tuple()
-    return platform, name, features
+    return f"Numba {numba.__version__} and llvmlite {llvmlite.__version__}"
 
 
 def is_x86() -> bool:
-    return describe()[0].startswith("x86_64")
+    return describe_target()[0].startswith("x86_64")
 
 
 def vector_width() -> int:
-    features = describe()[2].split(",")
+    """In floats."""
+    features = describe_target()[2].split(",")
     return 16 if "+avx512f" in features else 8 if "+avx" in features else 4

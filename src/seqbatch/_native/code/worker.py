@@ -3,7 +3,7 @@
 The queue is an int64 array: the number of jobs taken, the number in all, and then their fields.
 """
 
-import importlib
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -11,24 +11,17 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from seqbatch._nn.rnn.native import host
-from seqbatch._nn.rnn.native.job import Job
-from seqbatch._nn.rnn.native.kernel.jit import JOB, instructions
-from seqbatch._nn.rnn.native.kernel.memory import read_integer
-from seqbatch._nn.rnn.native.kernel.vector import INTEGER, emit_pointer
+from seqbatch._native import host
+from seqbatch._native.code.jit import instructions, merged, type_of_job
+from seqbatch._native.code.memory import read_integer
+from seqbatch._native.code.vector import INTEGER, emit_pointer
 
-_FIELDS = len(Job._fields)
 _FLUSH_TINY = 0x8040  # x86's flags that take numbers under 1e-38 as zero, in results and operands
 
 
 @instructions(types.int64, types.int64)
 def _take(builder: Any, queue: Any) -> Any:
     return builder.atomic_rmw("add", emit_pointer(builder, queue, INTEGER), INTEGER(1), "monotonic")
-
-
-@instructions(JOB, types.int64)
-def _read_job(builder: Any, address: Any) -> Any:
-    return builder.load(emit_pointer(builder, address, ir.ArrayType(INTEGER, _FIELDS)))
 
 
 @instructions(types.int32, types.int32, types.int32)
@@ -49,20 +42,31 @@ def _change_float_mode(builder: Any, keep: Any, add: Any) -> Any:
     return old
 
 
-def compile_worker(mode: str, direction: str) -> Any:
-    """The C function for a module's `mode`, and for the "forward" or "backward" pass."""
-    cell = getattr(importlib.import_module(f"{__package__}.{mode.lower()}"), direction)
-    build = importlib.import_module(f"{__package__}.{direction}").build
-    run = numba.njit(build(cell), inline="always")  # as a call, it would be compiled twice
+def flushing_tiny_numbers(run: Callable[[Any], None]) -> Callable[[Any], None]:
+    """On x86 it takes numbers under 1e-38 as zero, as those are a hundred times slower on Intel."""
+    run = merged(run)
+
+    def flushing(job: Any) -> None:
+        old = _change_float_mode(-1, _FLUSH_TINY)
+        run(job)
+        _change_float_mode(0, old)
+
+    return flushing
+
+
+def compile_worker(run: Callable[[Any], None], job_type: Any) -> Any:
+    """The C function that calls `run` for each job in a queue."""
+    run, fields = merged(run), len(job_type._fields)
+
+    @instructions(type_of_job(job_type), types.int64)
+    def read_job(builder: Any, address: Any) -> Any:
+        return builder.load(emit_pointer(builder, address, ir.ArrayType(INTEGER, fields)))
 
     def work(pointer: int) -> None:
-        # Vanishing gradients pass through tiny numbers, which are a hundred times slower on Intel.
-        old = _change_float_mode(-1, _FLUSH_TINY)
         queue = pointer // 4
         number, count = _take(queue), read_integer(queue, 1)
         while number < count:
-            run(_read_job(queue + 2 * (2 + number * _FIELDS)))
+            run(read_job(queue + 2 * (2 + number * fields)))
             number = _take(queue)
-        _change_float_mode(0, old)
 
     return numba.cfunc(types.void(types.int64), error_model="numpy")(work)

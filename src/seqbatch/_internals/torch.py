@@ -1,0 +1,89 @@
+"""What torch has no public way to tell."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from seqbatch._messages import warn_once
+
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+def _warn_of(missing: AttributeError) -> None:
+    warn_once(
+        "torch's private names",
+        f"seqbatch does not know torch {torch.__version__} ({missing}), so it takes slower code "
+        "that gives the same results. Upgrade seqbatch.",
+    )
+
+
+def why_operators_are_needed() -> str | None:
+    """What is watching or changing torch's operators, and so would miss the work of a kernel."""
+    try:
+        if torch._C._len_torch_dispatch_stack():
+            return "cannot be traced or exported"
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return "does not run under torch.func or forward-mode differentiation"
+    except AttributeError as missing:
+        _warn_of(missing)
+        return f"does not run on torch {torch.__version__} ({missing})"
+    return None
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for sparse, fake, batched and other tensors whose values have no plain address."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    try:
+        return not tensor.is_nested and torch._C._has_storage(tensor)
+    except AttributeError as missing:
+        _warn_of(missing)
+        return False
+
+
+def may_have_hooks(module: nn.Module) -> bool:
+    """Its own, or those for all modules."""
+    try:
+        return any(
+            getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}")
+            for kind in _HOOKS
+        )
+    except AttributeError as missing:
+        _warn_of(missing)
+        return True
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dict of them, to change in place."""
+    try:
+        return module._buffers
+    except AttributeError as missing:
+        raise RuntimeError(
+            f"seqbatch cannot protect a model's buffers on torch {torch.__version__} ({missing}). "
+            "Upgrade seqbatch."
+        ) from None
+
+
+def shared_storage(size: int) -> torch.UntypedStorage | None:
+    """That many bytes of shared memory, as torch's `default_collate` takes them, or None."""
+    try:
+        return torch.UntypedStorage._new_shared(size)  # type: ignore[no-any-return]
+    except AttributeError as missing:
+        _warn_of(missing)
+        return None
+
+
+def disable_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, without the second that importing the compiler takes."""
+    disabled: Callable[..., Any] = getattr(torch, "_disable_dynamo", torch.compiler.disable)(
+        function
+    )
+    return disabled
+
+
+def extension_path() -> str:
+    """The shared library through which the loader finds those that torch depends on."""
+    return str(torch._C.__file__)

@@ -1,0 +1,36 @@
+"""Kernels work on raw memory, so each array is checked here before its address is taken."""
+
+from typing import Any
+
+import numpy as np
+
+from seqbatch._arrays import Array
+
+WIDEST = 16  # floats in the widest vector, and in a cache line. Buffers are padded to it.
+
+
+def whole_vectors(floats: int) -> int:
+    """Rounded up to a multiple of the widest vector."""
+    return -(-floats // WIDEST) * WIDEST
+
+
+def address_of(array: Array, dtype: Any, *shape: int) -> int:
+    """In floats, not bytes. The caller keeps the array alive for as long as a job needs it."""
+    flags = array.flags
+    if not (array.dtype == dtype and array.shape == shape and flags.c_contiguous and flags.aligned):
+        raise ValueError(
+            f"A kernel needs a contiguous {np.dtype(dtype)} array of shape {shape}, but got a "
+            f"{array.dtype} one of shape {array.shape} and strides {array.strides}."
+        )
+    return array.ctypes.data // 4
+
+
+def allocate(floats: int) -> tuple[Array, int]:
+    """Uninitialised float32 that begins at a cache line, and its address.
+
+    NumPy asks for huge pages, which saves most of the page faults that torch's memory costs.
+    """
+    array = np.empty(floats + WIDEST, np.float32)
+    address = array.ctypes.data // 4
+    first = -address % WIDEST
+    return array[first : first + floats], address + first

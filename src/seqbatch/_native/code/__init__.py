@@ -1,0 +1,1 @@
+"""What kernels are written with. It is imported only to compile one, and checks no address."""

@@ -1,0 +1,64 @@
+"""The kernel for each cell and pass, and the tiny case on which a new one is tried."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from seqbatch._native.kernel import Kernel, require_close
+from seqbatch._native.threads import Worker
+from seqbatch._nn.rnn.native import launch
+from seqbatch._nn.rnn.native.job import Job
+from seqbatch._nn.rnn.native.order import order_of_padded
+from seqbatch._nn.rnn.native.sizes import Sizes
+from seqbatch._nn.rnn.native.twin import layer_by_torch
+from seqbatch._nn.rnn.route import GATES
+
+_TOLERANCE = 1e-3
+
+
+def _tiny_case(mode: str) -> tuple[Sizes, Tensor, list[Tensor], list[Tensor]]:
+    """Sizes that end inside a vector; then the data, the state and the weights."""
+    sizes = Sizes(mode, 3, 19, 2, order_of_padded([2, 3], 3))
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return (values - 0.5).requires_grad_()
+
+    state = [draw(*sizes.state_shape) for _ in range(2 if mode == "LSTM" else 1)]
+    shapes = [(sizes.inputs,), (sizes.hidden,), (), ()] * sizes.directions
+    weights = [draw(sizes.columns, *shape) for shape in shapes]
+    return sizes, draw(*sizes.order.shape, sizes.inputs), state, weights
+
+
+def _check_forward(mode: str, worker: Worker) -> None:
+    case = _tiny_case(mode)
+    output, final, _ = launch.forward(worker, *case, training=False)
+    for found, expected in zip((output, *final), layer_by_torch(*case), strict=True):
+        require_close(found.numpy(), expected.detach().numpy(), _TOLERANCE)
+
+
+def _check_backward(mode: str, worker: Worker) -> None:
+    sizes, data, state, weights = case = _tiny_case(mode)
+    results = layer_by_torch(*case)
+    given = [result.detach().cos() for result in results]
+    wanted = torch.autograd.grad(results, [data, *state, *weights], given)
+    records = launch.forward(FORWARD[mode].worker, *case, training=True)[2]
+    to_data, to_state, to_weights = launch.backward(
+        worker, sizes, data, weights, records, given, for_data=True, for_weights=True
+    )
+    for found, expected in zip((to_data, *to_state, *to_weights), wanted, strict=True):
+        require_close(torch.as_tensor(found).numpy(), expected.numpy(), _TOLERANCE)
+
+
+_CODE = f"{__package__}.kernel"
+FORWARD = {
+    mode: Kernel("RNN", Job, f"{_CODE}.passes", partial(_check_forward, mode), (mode, "forward"))
+    for mode in GATES
+}
+# One of these is readied only after the forward kernel, which its check uses.
+BACKWARD = {
+    mode: Kernel("RNN", Job, f"{_CODE}.passes", partial(_check_backward, mode), (mode, "backward"))
+    for mode in GATES
+}
