@@ -10,12 +10,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from seqbatch._collate.capture import is_capturing
 from seqbatch._collate.eager import never_compiled
+from seqbatch._collate.order import StepOrder, order_of_packed, order_of_padded
 from seqbatch._collate.padded import Padded
 from seqbatch._nn.rnn import dense
 from seqbatch._nn.rnn.checks import as_state, check_call, check_packed
 from seqbatch._nn.rnn.choose import choose, native_beats_torch, stands_in_for_torch
 from seqbatch._nn.rnn.native import route as native
-from seqbatch._nn.rnn.native.order import StepOrder, order_of_packed, order_of_padded
 from seqbatch._nn.rnn.route import FORWARDS, Call, State, as_torch_state
 from seqbatch._nn.rnn.run import run_padded, without_cpu_autocast
 

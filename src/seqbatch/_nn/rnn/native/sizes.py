@@ -2,11 +2,12 @@
 
 from itertools import accumulate
 
+import numpy as np
 import torch
 
-from seqbatch._native.arrays import WIDEST, whole_vectors
+from seqbatch._collate.order import StepOrder
+from seqbatch._native.arrays import WIDEST, address_of, whole_vectors
 from seqbatch._nn.rnn.native.job import RECORD_SLOTS
-from seqbatch._nn.rnn.native.order import StepOrder
 from seqbatch._nn.rnn.route import GATES
 
 _BLOCK = 96  # real steps that share one pass over the weights, where their order allows it
@@ -39,6 +40,8 @@ class Sizes:
 
     def fields(self) -> dict[str, int]:
         """Those that all of the layer's jobs share."""
+        order = self.order
+        rows, steps = len(order.rows), len(order.offsets)
         return {
             "inputs": self.inputs,
             "hidden": self.hidden,
@@ -51,7 +54,12 @@ class Sizes:
             "gate_stride": self.gate_stride,
             "record_stride": self.record_stride,
             "slot": whole_vectors(self.hidden),
-            **self.order.fields,
+            "rows": rows,
+            "steps": steps,
+            "order": address_of(order.rows, np.int64, rows),
+            "counts": address_of(order.batch_sizes, np.int64, steps),
+            "offsets": address_of(order.offsets, np.int64, steps),
+            "spacing": order.spacing,
         }
 
     def _buffers(self) -> dict[str, int]:

@@ -1,9 +1,8 @@
-"""The order in which the kernel takes a batch's real steps, and where in the data each one is."""
+"""A batch's real steps in the order of a `PackedSequence`, and where in the data each one is."""
 
 import math
 import reprlib
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -37,13 +36,6 @@ class StepOrder:
         rows = self.rows[np.arange(self.real_steps) - firsts]
         places: Array = np.repeat(self.offsets, self.batch_sizes) + rows * self.spacing
         return places
-
-    @cached_property
-    def fields(self) -> dict[str, int]:
-        """As a `Job` has them."""
-        arrays = {"order": self.rows, "counts": self.batch_sizes, "offsets": self.offsets}
-        found = {name: array.__array_interface__["data"][0] // 4 for name, array in arrays.items()}
-        return found | {"rows": len(self.rows), "steps": len(self.offsets), "spacing": self.spacing}
 
     def steps_in_groups(self, groups: int) -> list[int]:
         """The real steps of each group, if the rows are dealt to the groups in turn."""
