@@ -173,7 +173,8 @@ def test_a_killed_worker_is_an_error_and_no_problem_of_the_data():
     done = python("-m", "seqbatch", "check", "own_data:killed", "--workers", "1", check=False)
     assert done.returncode == 2
     assert "Try --workers 0" in done.stderr
-    assert "Traceback" not in done.stderr
+    # torch may log one, behind a prefix, if the worker dies while torch is importing a module.
+    assert not any(line.startswith("Traceback") for line in done.stderr.splitlines())
 
 
 def test_a_bad_argument_is_escaped(capsys):
