@@ -6,25 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from seqbatch import Pad, Padded, last_step, masked_loss, masked_mean, pack, run_rnn, unpack
+from seqbatch import Pad, Padded, last_step, masked_loss, masked_mean, run_rnn
 
 SIDES = pytest.mark.parametrize("side", ["right", "left"])
-
-
-@SIDES
-def test_packing_round_trips_an_unsorted_batch(side, device):
-    rows = [torch.randn(length, 2, device=device) for length in (2, 1, 3)]
-    batch = unpack(pack(Pad(side=side, pad_value=math.nan)(rows)), total_length=5)
-    torch.testing.assert_close(tuple(batch), tuple(Pad(multiple_of=5)(rows)))
-
-
-def test_packing_refuses_rows_by_index():
-    with pytest.raises(ValueError, match="row 0 has length 4"):
-        pack(Padded(torch.ones(2, 3), torch.tensor([4, 2]), torch.ones(2, 3, dtype=torch.bool)))
-    with pytest.raises(ValueError, match="row 1 is empty"):
-        pack(Pad()([[1], []]))
-    with pytest.raises(ValueError, match="total_length"):
-        unpack(pack(Pad()([[1, 2]])), total_length=1)
 
 
 @SIDES

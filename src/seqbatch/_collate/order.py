@@ -26,8 +26,11 @@ class StepOrder:
         return self.real_steps < math.prod(self.shape)
 
     @property
-    def sorted_lengths(self) -> Array:
-        return np.searchsorted(-self.batch_sizes, -np.arange(len(self.rows)))
+    def lengths(self) -> Array:
+        """Of each row, in the batch's order."""
+        lengths = np.empty_like(self.rows)
+        lengths[self.rows] = np.searchsorted(-self.batch_sizes, -np.arange(len(self.rows)))
+        return lengths
 
     @property
     def places(self) -> Array:
@@ -36,6 +39,11 @@ class StepOrder:
         rows = self.rows[np.arange(self.real_steps) - firsts]
         places: Array = np.repeat(self.offsets, self.batch_sizes) + rows * self.spacing
         return places
+
+    def padded(self, rows: Array, width: int) -> "StepOrder":
+        """The same steps in (B, width, ...) data, whose rows from the longest on are `rows`."""
+        times = np.arange(len(self.batch_sizes), dtype=np.int64)
+        return StepOrder(rows, self.batch_sizes, times, width, (len(rows), width), self.real_steps)
 
     def steps_in_groups(self, groups: int) -> list[int]:
         """The real steps of each group, if the rows are dealt to the groups in turn."""

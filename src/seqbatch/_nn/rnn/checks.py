@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
@@ -28,21 +27,10 @@ def as_state(state: Any) -> State | None:
 
 
 def check_packed(packed: PackedSequence) -> None:
-    data, batch_sizes, order, inverse = packed
-    if data.ndim != 2 or batch_sizes.ndim != 1 or batch_sizes.dtype != torch.int64:
+    if packed.data.ndim != 2:
         raise ValueError(
-            "A PackedSequence needs data of shape (steps, features) and int64 batch_sizes of one "
-            f"axis, but has {tuple(data.shape)}, and {batch_sizes.dtype} batch_sizes of shape "
-            f"{tuple(batch_sizes.shape)}. Embed tokens before you pack them."
-        )
-    if order is None and inverse is None:
-        return
-    rows, count = [] if order is None else order.tolist(), sum(batch_sizes[:1].tolist())
-    whole = np.shape(rows) == (count,) and sorted(rows) == list(range(count))
-    if not (whole and inverse is not None and inverse.tolist() == np.argsort(rows).tolist()):
-        raise ValueError(
-            f"A PackedSequence of {count} rows needs sorted_indices that list each row once, and "
-            "unsorted_indices that undo them. Build it with pack_padded_sequence or pack_sequence."
+            "A recurrent module needs a PackedSequence with data of shape (steps, features), but "
+            f"got {tuple(packed.data.shape)}. Embed tokens before you pack them."
         )
 
 

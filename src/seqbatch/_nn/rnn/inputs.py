@@ -10,7 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from seqbatch._collate.capture import is_capturing
 from seqbatch._collate.eager import never_compiled
-from seqbatch._collate.order import StepOrder, order_of_packed, order_of_padded
+from seqbatch._collate.order import StepOrder, order_of_packed
+from seqbatch._collate.packing import gather_steps, read_order, scatter_steps
 from seqbatch._collate.padded import Padded
 from seqbatch._nn.rnn import dense
 from seqbatch._nn.rnn.checks import as_state, check_call, check_packed
@@ -63,8 +64,8 @@ def _forward_packed(
     rnn: nn.RNNBase, packed: PackedSequence, state: State | None
 ) -> tuple[PackedSequence, Any]:
     check_packed(packed)
-    order = order_of_packed(packed.batch_sizes.tolist(), (len(packed.data),))
-    lengths = torch.from_numpy(order.sorted_lengths)
+    order, _ = read_order(packed)
+    lengths = torch.from_numpy(order.lengths)
 
     def run(call: Call) -> tuple[Tensor, State]:
         check_call(call)
@@ -88,8 +89,6 @@ def _run_sorted(call: Call, order: StepOrder) -> tuple[Tensor, State]:
     if route == "packed":
         output, final = call.run_module(PackedSequence(data, torch.from_numpy(order.batch_sizes)))
         return output.data, final
-    order = order_of_padded(call.lengths.tolist(), len(order.batch_sizes))
-    places, zeros = torch.from_numpy(order.places), data.new_zeros(*order.shape, data.shape[1])
-    padded = zeros.flatten(0, 1).index_copy(0, places, data).view_as(zeros)
-    output, final = dense.run(replace(call, data=padded))
-    return output.flatten(0, 1).index_select(0, places), final
+    order = order.padded(order.rows, len(order.batch_sizes))
+    output, final = dense.run(replace(call, data=scatter_steps(data, order)))
+    return gather_steps(output, order), final

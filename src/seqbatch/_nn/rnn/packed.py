@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from torch import Tensor
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from seqbatch._collate.capture import is_exporting, is_tracing
+from seqbatch._collate.packing import pack_rows, pad_rows
 from seqbatch._collate.padded import move
 from seqbatch._nn.rnn.route import Call, State
 
@@ -32,6 +32,5 @@ def run(call: Call) -> tuple[Tensor, State]:
 
 
 def _run_filled(call: Call) -> tuple[Tensor, State]:
-    packed = pack_padded_sequence(call.data, call.lengths, True, enforce_sorted=False)
-    packed, final = call.run_module(packed)
-    return pad_packed_sequence(packed, True, total_length=call.data.shape[1])[0], final
+    packed, final = call.run_module(pack_rows(call.data, call.lengths))
+    return pad_rows(packed, call.data.shape[1])[0], final
