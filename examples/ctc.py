@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from seqbatch import BucketSampler, PadCollator, run_layers, run_rnn
+from seqbatch import BucketSampler, PadCollator, masked_loss, run_layers, run_rnn
 
 SYMBOLS = 5  # 0 is CTC's blank
 
@@ -33,11 +33,6 @@ def utterance(count):
     return nn.functional.one_hot(frames, SYMBOLS) + 0.1 * torch.randn(len(frames), SYMBOLS), symbols
 
 
-def ctc_loss(scores, symbols):
-    time_first = scores.data.transpose(0, 1)
-    return nn.functional.ctc_loss(time_first, symbols.data, scores.lengths, symbols.lengths)
-
-
 if __name__ == "__main__":
     torch.manual_seed(0)
     dataset = [utterance(1 + number % 11) for number in range(440)]  # 1 to 41 frames
@@ -47,7 +42,7 @@ if __name__ == "__main__":
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for epoch in range(5):
         for frames, symbols in loader:
-            loss = ctc_loss(model(frames), symbols)
+            loss = masked_loss(nn.CTCLoss(), model(frames), symbols)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

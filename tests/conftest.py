@@ -1,14 +1,18 @@
+import math
 import multiprocessing
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from support import NO_GPU
 
-from seqbatch._native import host
+from seqbatch._native import arrays, host
+from seqbatch._nn.rnn.native import buffers
 
 settings.register_profile(
     "seeded",
@@ -61,9 +65,52 @@ def threads(request, monkeypatch):
     """Even the smallest batch is then shared among them."""
     for name in ("_LEAST_ROWS", "_LEAST_STEPS", "_LEAST_PRODUCTS"):
         monkeypatch.setattr(f"seqbatch._nn.rnn.native.sizes.{name}", 1)
+    monkeypatch.setattr("seqbatch._nn.ctc.native._LEAST_CELLS", 1)
     torch.set_num_threads(request.param)
     yield request.param
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def guards(monkeypatch):
+    """Each buffer of a kernel's starts as NaN, between values that must stay as they are.
+
+    The fixture is a function that checks them, and gives the number of buffers since its last call.
+    """
+    guard, margin = -12345.0, 64
+    blocks = []
+
+    def allocate(floats):
+        blocks.append(np.full(floats + 2 * margin, guard, np.float32))
+        inside = blocks[-1][margin:-margin]
+        inside.fill(math.nan)
+        return inside, blocks[-1].ctypes.data // 4 + margin
+
+    def allocate_tensor(*shape):
+        inside, _ = allocate(math.prod(shape))
+        return torch.from_numpy(inside.reshape(shape))
+
+    def scratch(floats):
+        return SimpleNamespace(addresses={name: allocate(n)[1] for name, n in floats.items()})
+
+    def check():
+        for block in blocks:
+            assert (block[:margin] == guard).all()
+            assert (block[-margin:] == guard).all()
+        count = len(blocks)
+        blocks.clear()
+        return count
+
+    monkeypatch.setattr(arrays, "allocate", allocate)
+    monkeypatch.setattr(arrays, "Scratch", scratch)
+    monkeypatch.setattr(buffers, "allocate", allocate_tensor)
+    return check
+
+
+@pytest.fixture
+def needs_numba(request):
+    if request.config.getoption("without_numba"):
+        pytest.skip("needs Numba")
 
 
 @pytest.fixture(autouse=True)

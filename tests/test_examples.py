@@ -9,7 +9,7 @@ import tagger
 import torch
 from support import ROOT
 
-from seqbatch import PadCollator, check_padding
+from seqbatch import PadCollator, check_padding, masked_loss
 
 
 @pytest.fixture
@@ -43,8 +43,10 @@ def test_ctc_sees_exact_lengths_behind_a_strided_convolution():
     scores = model(frames)
     assert (frames.lengths.tolist(), scores.lengths.tolist()) == ([1, 41], [1, 21])
     assert frames.lengths.dtype == scores.lengths.dtype == torch.int64
-    each = [ctc.ctc_loss(model(one), its) for one, its in (PadCollator()([s]) for s in samples)]
-    torch.testing.assert_close(ctc.ctc_loss(scores, symbols), sum(each) / 2)
+    loss_fn = torch.nn.CTCLoss()
+    batches_of_one = (PadCollator()([sample]) for sample in samples)
+    each = [masked_loss(loss_fn, model(one), its) for one, its in batches_of_one]
+    torch.testing.assert_close(masked_loss(loss_fn, scores, symbols), sum(each) / 2)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Kernels work on raw memory, so each array is checked here before its address is taken."""
 
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -34,3 +35,11 @@ def allocate(floats: int) -> tuple[Array, int]:
     address = array.ctypes.data // 4
     first = -address % WIDEST
     return array[first : first + floats], address + first
+
+
+class Scratch:
+    """Named buffers of these many floats, cut from one allocation that lives as long as this."""
+
+    def __init__(self, floats: dict[str, int]) -> None:
+        self._memory, first = allocate(sum(floats.values()))
+        self.addresses = dict(zip(floats, accumulate(floats.values(), initial=first), strict=False))

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from seqbatch._collate.axes import masked_axes
 from seqbatch._collate.padded import Padded
+from seqbatch._nn.ctc.loss import ctc_loss, is_ctc
 
 # These broadcast, and never take class indices.
 _ELEMENTWISE_MODULES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss)
@@ -22,7 +23,7 @@ _ELEMENTWISE = (
 
 
 def masked_loss(
-    loss_fn: Callable[[Tensor, Tensor], Tensor],
+    loss_fn: Callable[..., Tensor],
     prediction: Padded | Tensor,
     target: Padded | Tensor,
 ) -> Tensor:
@@ -31,10 +32,23 @@ def masked_loss(
     A trailing axis of 1 is squeezed to match, and nothing is broadcast. Without any real step, or
     with every label ignored, the loss is zero, and `backward()` still works.
 
+    A CTC loss takes two `Padded` of different lengths, and gives torch's value for each row alone.
+
+    Args:
+        loss_fn: a function or module of (prediction, target). For CTC: `nn.CTCLoss`, or
+            `functional.ctc_loss`, also in a `functools.partial`.
+        prediction: batch first. For CTC: log-probabilities, (B, T, classes).
+        target: with the same real steps as the prediction. For CTC: labels, (B, S).
+
     >>> target = Padded.from_lengths(torch.tensor([[1.0, 3.0], [2.0, 99.0]]), [2, 1])
     >>> masked_loss(functional.l1_loss, torch.zeros(2, 2), target)
     tensor(2.)
+    >>> log_probs = Padded.from_lengths(torch.full((1, 2, 2), 0.5).log(), [2])
+    >>> masked_loss(nn.CTCLoss(), log_probs, Padded.from_lengths(torch.tensor([[1]]), [1]))
+    tensor(0.2877)
     """
+    if is_ctc(loss_fn):
+        return ctc_loss(loss_fn, prediction, target)
     leader = prediction if isinstance(prediction, Padded) else target
     if not isinstance(leader, Padded):
         raise TypeError(
@@ -76,7 +90,8 @@ def _check_same_mask(prediction: Padded, target: Padded) -> None:
         return
     raise ValueError(
         f"prediction and target must have the same mask, but {detail}. They need equal lengths, "
-        "padded on the same side to the same width."
+        "padded on the same side to the same width. For CTC, pass nn.CTCLoss or "
+        "functional.ctc_loss itself as the loss."
     )
 
 

@@ -102,3 +102,56 @@ def clamp(builder: Any, value: Any, low: Any, high: Any) -> Any:
 @instructions(VECTOR, VECTOR)
 def low_bits_as_exponent(builder: Any, value: Any) -> Any:
     return builder.bitcast(builder.shl(builder.bitcast(value, _BITS), _BITS([23] * WIDTH)), FLOATS)
+
+
+@instructions(VECTOR, VECTOR, VECTOR)
+def larger(builder: Any, one: Any, other: Any) -> Any:
+    """`other` where either is NaN."""
+    return builder.select(builder.fcmp_ordered(">", one, other), one, other)
+
+
+@instructions(VECTOR, VECTOR)
+def exponent_of(builder: Any, value: Any) -> Any:
+    """The whole n for which a positive, normal `value` is from 2ⁿ up to 2ⁿ⁺¹."""
+    biased = builder.lshr(builder.bitcast(value, _BITS), _BITS([23] * WIDTH))
+    return builder.sitofp(builder.sub(biased, _BITS([127] * WIDTH)), FLOATS)
+
+
+@instructions(VECTOR, VECTOR)
+def mantissa_of(builder: Any, value: Any) -> Any:
+    """`value / 2 ** exponent_of(value)`."""
+    fraction = builder.and_(builder.bitcast(value, _BITS), _BITS([2**23 - 1] * WIDTH))
+    return builder.bitcast(builder.or_(fraction, _BITS([127 << 23] * WIDTH)), FLOATS)
+
+
+@instructions(VECTOR, VECTOR)
+def spread(builder: Any, number: Any) -> Any:
+    """A vector with this number in every lane."""
+    return number
+
+
+@instructions(types.float32, VECTOR)
+def first_lane(builder: Any, value: Any) -> Any:
+    return builder.extract_element(value, INTEGER(0))
+
+
+@instructions(types.float32, VECTOR)
+def sum_of_lanes(builder: Any, value: Any) -> Any:
+    for bit in range(WIDTH.bit_length() - 1):
+        partners = [lane ^ (1 << bit) for lane in range(WIDTH)]
+        value = builder.fadd(value, emit_shuffle(builder, value, value, partners))
+    return builder.extract_element(value, INTEGER(0))
+
+
+@instructions(VECTOR, types.int64, types.int64)
+def gather(builder: Any, address: Any, indices: Any) -> Any:
+    """The floats at `address` plus each of the WIDTH int64 values that `indices` points to."""
+    first_value = emit_pointer(builder, address)
+    first_index = emit_pointer(builder, indices, INTEGER)
+    vector = FLOATS(ir.Undefined)
+    for lane in map(INTEGER, range(WIDTH)):
+        index = builder.load(builder.gep(first_index, [lane]))
+        vector = builder.insert_element(
+            vector, builder.load(builder.gep(first_value, [index])), lane
+        )
+    return vector

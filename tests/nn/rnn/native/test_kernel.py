@@ -10,34 +10,8 @@ from recurrent import KINDS, Case, batch_of, cases, compare_with_each_alone
 from torch import nn
 
 from seqbatch import Pad, Padded, run_rnn
-from seqbatch._nn.rnn.native import buffers
 
 NATIVE_KINDS = tuple(kind for kind in KINDS if kind != "projected")
-GUARD, GUARDS = -12345.0, 64
-
-
-@pytest.fixture
-def guards(monkeypatch):
-    """Every buffer starts as NaN, between values that must stay as they are."""
-    blocks = []
-
-    def allocate(*shape):
-        blocks.append(torch.full((math.prod(shape) + 2 * GUARDS,), GUARD))
-        inside = torch.empty(0).set_(blocks[-1].untyped_storage(), GUARDS, shape)
-        return inside.fill_(math.nan)
-
-    def scratch(_, floats):
-        return {name: allocate(count).data_ptr() // 4 for name, count in floats.items()}
-
-    def check():
-        while blocks:
-            block = blocks.pop()
-            assert torch.cat([block[:GUARDS], block[-GUARDS:]]).eq(GUARD).all()
-
-    monkeypatch.setattr(buffers, "allocate", allocate)
-    monkeypatch.setattr(buffers, "allocate_private", allocate)
-    monkeypatch.setattr(buffers.Addresses, "scratch", scratch)
-    return check
 
 
 @pytest.mark.parametrize("kind", NATIVE_KINDS)

@@ -1,7 +1,5 @@
 """The kernel works on raw memory, so each address that it gets is checked here."""
 
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 
@@ -22,7 +20,7 @@ class Addresses:
     """Gives tensors' addresses, in floats, and keeps the tensors alive for as long as it lives."""
 
     def __init__(self) -> None:
-        self._held: list[Tensor] = []
+        self._held: list[Tensor | arrays.Scratch] = []
 
     def of(self, tensor: Tensor | None, *shape: int) -> int:
         """Of a contiguous copy, if need be. None has the address 0."""
@@ -44,10 +42,12 @@ class Addresses:
 
     def new(self, *shape: int) -> tuple[Tensor, int]:
         """An uninitialised tensor, and its address."""
-        self._held.append(allocate(*shape))
-        return self._held[-1], self._held[-1].data_ptr() // 4
+        tensor = allocate(*shape)
+        self._held.append(tensor)
+        return tensor, tensor.data_ptr() // 4
 
     def scratch(self, floats: dict[str, int]) -> dict[str, int]:
         """Buffers of these sizes, cut from one allocation."""
-        starts = accumulate(floats.values(), initial=self.new(sum(floats.values()))[1])
-        return dict(zip(floats, starts, strict=False))
+        scratch = arrays.Scratch(floats)
+        self._held.append(scratch)
+        return scratch.addresses

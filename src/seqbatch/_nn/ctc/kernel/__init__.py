@@ -1,0 +1,1 @@
+"""The CTC kernel's code, which is imported only to compile it."""
