@@ -86,9 +86,9 @@ def guards(monkeypatch):
         inside.fill(math.nan)
         return inside, blocks[-1].ctypes.data // 4 + margin
 
-    def allocate_tensor(*shape):
+    def new_result(*shape):
         inside, _ = allocate(math.prod(shape))
-        return torch.from_numpy(inside.reshape(shape))
+        return inside.reshape(shape)
 
     def scratch(floats):
         return SimpleNamespace(addresses={name: allocate(n)[1] for name, n in floats.items()})
@@ -103,7 +103,8 @@ def guards(monkeypatch):
 
     monkeypatch.setattr(arrays, "allocate", allocate)
     monkeypatch.setattr(arrays, "Scratch", scratch)
-    monkeypatch.setattr(buffers, "allocate", allocate_tensor)
+    monkeypatch.setattr(arrays, "new_result", new_result)
+    monkeypatch.setattr(buffers, "allocate", lambda *shape: torch.from_numpy(new_result(*shape)))
     return check
 
 

@@ -106,6 +106,8 @@ class AudioDataset(Pickled, Dataset[Any]):
         self._cache = (
             None if cache is None else FeatureCache(user_path(cache), self._extractor.describe())
         )
+        if isinstance(self._extractor, Extractor):
+            self._extractor.prepare_kernel()  # or each epoch's workers would do it again
 
     def _encode(self) -> Values:
         return {

@@ -1,4 +1,4 @@
-"""MFCCs and log-mel energies as in python_speech_features, in blocks that fit the CPU's cache."""
+"""MFCCs and log-mel energies as in python_speech_features."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -13,13 +13,16 @@ from python_speech_features import get_filterbanks
 from seqbatch._arguments import require_positive
 from seqbatch._arrays import Array
 from seqbatch._audio.clips import average_channels
+from seqbatch._audio.native.job import FLOOR, Job
+from seqbatch._audio.native.launch import FFT_SIZES, Launcher
 from seqbatch._audio.options import FeatureOptions, framing, make_feature_options
+from seqbatch._native.kernel import Kernel, require_close
+from seqbatch._native.threads import Worker
 
 _BLOCK = 2**16  # numbers in one block of frames
 _ONE_THREAD = 2**18  # multiplications
 _MAX_CHANNELS = 64
 _DESCRIBED = ("numcep", "nfilt", "lowfreq", "highfreq", "preemph", "ceplifter", "appendEnergy")
-_FLOOR = np.finfo(np.float64).eps  # stands in for an energy of zero
 
 
 def mfcc(
@@ -144,7 +147,24 @@ class Extractor:
     def count(self, samples: Array) -> Array:
         return np.asarray(self.framing.count(samples))
 
+    def prepare_kernel(self) -> bool:
+        """Whether the kernel will be used. A worker that is forked after this call inherits it."""
+        is_suited = self.dtype == np.float32 and self.framing.nfft in FFT_SIZES
+        return is_suited and _KERNEL.why_not() is None
+
     def __call__(self, signal: Array) -> Array:
+        if self.prepare_kernel():
+            return self.launcher().run(_KERNEL.worker, signal)
+        return self.by_scipy(signal)
+
+    # No attribute, as a length cache knows a dataset by all the attributes that it can reach.
+    @lru_cache(maxsize=32)  # noqa: B019
+    def launcher(self) -> Launcher:
+        preemphasis = self._options.preemph
+        return Launcher(self.framing, preemphasis, self._taper, self._filters, self._cosines)
+
+    def by_scipy(self, signal: Array) -> Array:
+        """In blocks of frames that fit the CPU's cache."""
         frames = self._frames(signal)
         energies = np.empty((len(frames), self._filters.shape[0]), self.dtype)
         size = max(1, _BLOCK // self.framing.nfft)
@@ -158,7 +178,7 @@ class Extractor:
             parts = np.ascontiguousarray(scipy.fft.rfft(block[: len(some)].T, axis=0))
             halves = self._filters @ np.square(parts.view(self.dtype), out=parts.view(self.dtype))
             np.add(halves[:, ::2], halves[:, 1::2], out=energies[start : start + size].T)
-        energies[energies == 0] = _FLOOR
+        energies[energies == 0] = FLOOR
         if self._cosines is None:
             return np.asarray(np.log(energies[:, :-1]))
         features = np.empty((len(frames), self._cosines.shape[1]), self.dtype)
@@ -177,6 +197,17 @@ class Extractor:
             padded[start : start + len(some) - 1] = some[1:] - self._options.preemph * some[:-1]
         step = padded.itemsize
         return np.ndarray((count, window), self.dtype, padded, 0, (hop * step, step))
+
+
+def _check_kernel(worker: Worker) -> None:
+    """With a partial vector of frames, of samples and of outputs, and both kinds of FFT pass."""
+    extractor = Extractor(FeatureOptions(nfft=256, numcep=17, winfunc=np.hamming), 8000)
+    for dtype in (np.float32, np.float64):
+        signal = np.random.default_rng(0).uniform(-1, 1, 1601).astype(dtype)
+        require_close(extractor.launcher().run(worker, signal), extractor.by_scipy(signal), 1e-2)
+
+
+_KERNEL = Kernel("MFCC", Job, "seqbatch._audio.native.kernel.features", _check_kernel)
 
 
 def decode_extractor(values: dict[str, Any] | None, samplerate: float) -> Extractor | Waveform:

@@ -38,7 +38,8 @@ class Framing:
 
     def count(self, samples: Any) -> Any:
         """The frames in a signal, or in each of an array of signal lengths."""
-        return 1 + np.maximum(0, -((self.window - samples) // self.hop))
+        hops = -((self.window - samples) // self.hop)
+        return 1 + (max(hops, 0) if isinstance(hops, int) else np.maximum(hops, 0))
 
 
 def make_feature_options(given: Mapping[str, Any], features: str = "mfcc") -> FeatureOptions:

@@ -37,6 +37,11 @@ def allocate(floats: int) -> tuple[Array, int]:
     return array[first : first + floats], address + first
 
 
+def new_result(*shape: int) -> Array:
+    """Uninitialised float32 that owns its memory, to hand to a user."""
+    return np.empty(shape, np.float32)
+
+
 class Scratch:
     """Named buffers of these many floats, cut from one allocation that lives as long as this."""
 

@@ -38,7 +38,7 @@ def emit_store(builder: Any, pointer: Any, vector: Any) -> None:
 
 
 def emit_shuffle(builder: Any, one: Any, other: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(one, other, _BITS(lanes))
+    return builder.shuffle_vector(one, other, ir.VectorType(ir.IntType(32), len(lanes))(lanes))
 
 
 def emit_broadcast(builder: Any, number: Any) -> Any:

@@ -1,0 +1,1 @@
+"""MFCCs and log-mel energies by our kernel. `Extractor.by_scipy` is its twin."""
