@@ -45,4 +45,5 @@ def main():
 
 if __name__ == "__main__":
     main()
+    Accelerator().wait_for_everyone()
     Accelerator().end_training()

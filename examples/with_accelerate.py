@@ -27,4 +27,5 @@ for epoch in range(sampler.epoch, 3):
         accelerator.backward(loss)
         optimizer.step()
     accelerator.print(f"epoch {epoch}: loss {loss.item():.4f}")
+accelerator.wait_for_everyone()  # gloo may abort a process that exits while it is still at work
 accelerator.end_training()
