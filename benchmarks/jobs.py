@@ -1,0 +1,112 @@
+"""Whole training jobs as people write them, beside the same on seqbatch, on default threads."""
+
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import median
+from unittest import mock
+
+import torch
+from torch import nn
+
+from benchmarks import speech_jobs, text_jobs
+from benchmarks.harness import publish, race
+from seqbatch import Padded
+from seqbatch._nn.rnn.native import launch
+
+PARTS = ("loading", "our RNN kernel", "the rest of the model", "loss", "optimizer")
+
+
+def all_jobs(folder):
+    speech_jobs.record(folder)
+    yield speech_jobs.denoising(folder)
+    yield speech_jobs.small_recogniser(folder)
+    yield speech_jobs.spoken_digits(nn.LSTM)
+    yield speech_jobs.spoken_digits(nn.GRU)
+    yield speech_jobs.convolutional_recogniser(folder)
+    yield text_jobs.attention_decoder()
+    yield text_jobs.language_model()
+
+
+def assert_equal_losses(job):
+    """On one batch of mixed lengths, from the same weights."""
+    indices = next(iter(job.usual.sampler))
+    expected = job.usual.loss_of(indices)
+    for script in job.changed.values():
+        script.model.load_state_dict(job.usual.model.state_dict())
+        torch.testing.assert_close(script.loss_of(indices), expected, rtol=1e-5, atol=0)
+
+
+def gains(job):
+    """A row for each changed script. A gain is the median of five rounds' own ratios."""
+    epochs = [script.epoch for script in (job.usual, *job.changed.values())]
+    usual, *changed = race(*epochs, rounds=5, summary=list)
+    for changes, times in zip(job.changed, changed, strict=True):
+        gain = median(slow / fast for slow, fast in zip(usual, times, strict=True))
+        yield [
+            job.name,
+            changes,
+            f"{median(usual):.2f} s",
+            f"{median(times):.2f} s",
+            f"{gain:.1f}×",
+        ]
+
+
+class Clock:
+    """Charges the time since the last call to the part that was begun then."""
+
+    def __init__(self):
+        self.seconds = Counter()
+        self.part = "loading"
+        self.began = time.perf_counter()
+
+    def begin(self, part):
+        now = time.perf_counter()
+        self.seconds[self.part] += now - self.began
+        self.part = part
+        self.began = now
+
+    def around_kernel(self, function):
+        def timed(*arguments, **options):
+            self.begin("our RNN kernel")
+            result = function(*arguments, **options)
+            self.begin("the rest of the model")
+            return result
+
+        return timed
+
+
+def shares_of_time(script):
+    """Of each of `PARTS` in an epoch, forward and backward."""
+    clock = Clock()
+    passes = {name: clock.around_kernel(getattr(launch, name)) for name in ("forward", "backward")}
+    with mock.patch.multiple(launch, **passes):
+        for inputs, targets in script.loader():
+            clock.begin("the rest of the model")
+            prediction = script.model(inputs)
+            scores = prediction.data if isinstance(prediction, Padded) else prediction
+            scores.register_hook(lambda _: clock.begin("the rest of the model"))
+            clock.begin("loss")
+            script.loss_fn(prediction, targets).backward()
+            clock.begin("optimizer")
+            script.optimizer.step()
+            script.optimizer.zero_grad()
+            clock.begin("loading")
+    return [f"{clock.seconds[part] / clock.seconds.total():.0%}" for part in PARTS]
+
+
+def main():
+    torch.manual_seed(0)
+    table, shares = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        for job in all_jobs(Path(folder)):
+            assert_equal_losses(job)
+            table.extend(gains(job))
+            shares.append([job.name, *shares_of_time([*job.changed.values()][-1])])
+    publish("jobs", ["job", "changes", "usual epoch", "changed", "gain"], table)
+    publish("jobs-time", ["job", *PARTS], shares)
+
+
+if __name__ == "__main__":
+    main()
