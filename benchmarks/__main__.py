@@ -9,17 +9,9 @@ import sys
 from pathlib import Path
 
 NAMES = [
-    *("padding", "budget", "planning", "weights", "packing", "collating", "recurrent", "routes"),
-    *(
-        "training",
-        "same_answers",
-        "fidelity",
-        "audio",
-        "tables",
-        "manifests",
-        "finetuning",
-        "accuracy",
-    ),
+    *("padding", "budget", "planning", "weights", "packing", "collating", "jobs", "recurrent"),
+    *("routes", "ctc", "same_answers", "fidelity", "audio", "tables", "manifests", "finetuning"),
+    "accuracy",
 ]
 
 if __name__ == "__main__":
@@ -36,5 +28,5 @@ if __name__ == "__main__":
     }
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     for name in names:
-        own = environment if name in ("training", "fidelity") else environment | one_thread
+        own = environment if name in ("jobs", "fidelity") else environment | one_thread
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=own, check=True)

@@ -1,5 +1,6 @@
 """mfcc and MFCCDataset against soundfile with python_speech_features."""
 
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -39,6 +40,18 @@ def measure(paths):
     return [f"{error:.0e}", *(f"{ratio:.1f}×" for ratio in ratios)]
 
 
+def growth():
+    """The peak memory includes the features, and leaves out the signal."""
+    for minutes in (1, 10):
+        signal = np.random.default_rng(0).normal(size=minutes * 60 * 16000).astype(np.float32)
+        [seconds] = race(partial(mfcc, signal))
+        tracemalloc.start()
+        mfcc(signal)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        yield [minutes, f"{seconds * 1e3:.1f} ms", f"{peak / 2**20:.1f} MiB"]
+
+
 def main():
     cases = {
         "FSDD, WAV": "fsdd/*.wav",
@@ -51,6 +64,7 @@ def main():
     publish("audio", header, rows)
     rows = [[name, *log_mel(sorted(DATA.glob(pattern)))] for name, pattern in cases.items()]
     publish("logmel", ["files", "largest difference", "speed-up"], rows)
+    publish("audio-growth", ["minutes", "time", "peak memory"], growth())
 
 
 if __name__ == "__main__":

@@ -22,10 +22,12 @@ CASES = [
     (16, 180, 200, 80, 256, 2, 2),
 ]
 START = """
-import time, torch, seqbatch
-rnn, batch = torch.nn.LSTM(13, 64), seqbatch.Pad()([torch.ones(9, 13)])
+import time, torch, seqbatch, seqbatch.audio
+rnn, labels = torch.nn.LSTM(13, 29), seqbatch.Pad()([[1, 2]])
 began = time.perf_counter()
-seqbatch.run_rnn(rnn, batch, route="native")[0].data.sum().backward()
+output, _ = seqbatch.run_rnn(rnn, seqbatch.Pad()([seqbatch.audio.mfcc(torch.randn(3000))]))
+log_probs = output.with_data(output.data.log_softmax(dim=-1))
+seqbatch.masked_loss(torch.nn.CTCLoss(), log_probs, labels).backward()
 print(time.perf_counter() - began)
 """
 MEMORY = """

@@ -5,9 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from seqbatch._collate.capture import is_tracing
+from seqbatch._collate.capture import is_capturing, is_tracing
 from seqbatch._collate.padded import Padded, time_first
 from seqbatch._collate.right_padded import zero_padding
+from seqbatch._internals.torch import has_memory, why_operators_are_needed
+
+_LONGEST_PRODUCT = 2048  # steps. A product adds them one by one, so its error grows with them.
 
 
 def last_step(padded: Padded, *, bidirectional: bool = False) -> Tensor:
@@ -44,11 +47,33 @@ def masked_mean(padded: Padded) -> Tensor:
     tensor([1.5000, 4.0000])
     """
     data, mask = time_first(padded, "masked_mean")
+    if _suits_a_product(data):
+        weights = mask.to(data.dtype)[:, None]
+        mean = (torch.bmm(weights, data) / weights.sum(dim=2, keepdim=True)).squeeze(1)
+        if math.isfinite(mean.detach().sum()):  # not so with NaN in the padding, or an empty row
+            return mean
     inexact = data.is_floating_point() or data.is_complex()
     dtype = data.dtype if inexact else torch.get_default_dtype()
     wide = torch.promote_types(dtype, torch.float32)  # a half-precision sum can overflow
     counts = mask.sum(dim=1).clamp(min=1).view(-1, *[1] * (data.ndim - 2))
     return (zero_padding(data, mask).sum(dim=1, dtype=wide) / counts).to(dtype)
+
+
+def _suits_a_product(data: Tensor) -> bool:
+    """Whether a product with the mask gives the sums in full precision, and may be looked at.
+
+    With its gradient, it takes a third of the time of selecting the real steps.
+    """
+    if torch.compiler.is_compiling() or is_capturing() or not data.is_cpu:
+        return False
+    if data.ndim != 3 or data.dtype != torch.float32 or data.shape[1] > _LONGEST_PRODUCT:
+        return False
+    if torch.is_autocast_enabled("cpu") or why_operators_are_needed() or not has_memory(data):
+        return False
+    try:
+        return torch.get_float32_matmul_precision() == "highest"
+    except RuntimeError:  # the precision was set for one backend
+        return False
 
 
 def masked_max(padded: Padded) -> Tensor:

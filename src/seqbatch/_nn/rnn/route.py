@@ -92,6 +92,8 @@ def through_layers(
             data = nn.functional.dropout(data, rnn.dropout, rnn.training)
         data, final = run_layer(data, slice(layer * count, (layer + 1) * count))
         finals.append(final)
+    if len(finals) == 1:
+        return data, finals[0]
     return data, tuple(torch.cat(parts) for parts in zip(*finals, strict=True))
 
 

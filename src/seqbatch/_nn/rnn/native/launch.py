@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 from seqbatch._native.threads import Worker
@@ -74,8 +75,12 @@ def backward(
 
 def _new_steps(sizes: Sizes, features: int) -> Tensor:
     """Laid out like the data. The kernel writes every real step, and nothing else."""
-    tensor = buffers.allocate(*sizes.order.shape, features)
-    return tensor.zero_() if sizes.order.has_padding else tensor
+    order = sizes.order
+    tensor = buffers.allocate(*order.shape, features)
+    if order.has_padding:
+        shortest = np.count_nonzero(order.batch_sizes == len(order.rows))
+        tensor.numpy()[:, shortest:] = 0
+    return tensor
 
 
 def _of_direction(sizes: Sizes, tensors: Sequence[Tensor], reverse: int) -> Sequence[Tensor]:
@@ -95,7 +100,7 @@ def _describe(
     """The state that the jobs will end with, and the fields that they have in both passes."""
     steps, (directions, rows, hidden) = sizes.order.shape, sizes.state_shape
     final, lasts = zip(*(memory.new(*sizes.state_shape) for _ in state), strict=True)
-    shared = {**sizes.fields(), "data": memory.of(data, *steps, sizes.inputs)}
+    shared = {**sizes.fields, "data": memory.of(data, *steps, sizes.inputs)}
     # The forward direction's address, and how much further on the backward direction's is.
     halves = {"output": (memory.of(output, *steps, directions * hidden), hidden)}
     for name, first, last in zip("hc", state, lasts, strict=False):

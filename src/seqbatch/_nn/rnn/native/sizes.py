@@ -1,5 +1,6 @@
 """A layer's sizes on one batch: its cut into jobs, and the buffers that each job needs."""
 
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -38,6 +39,7 @@ class Sizes:
         # Where each job's records begin, and where the last one's end.
         self.records = [self.record_stride * n for n in accumulate([0, *shares * directions])]
 
+    @cached_property
     def fields(self) -> dict[str, int]:
         """Those that all of the layer's jobs share."""
         order = self.order
