@@ -7,8 +7,8 @@ SOURCE = ROOT / "src" / "seqbatch"
 # Each may import only from those before it.
 LAYERS = [
     *("_arrays", "_arguments", "_messages", "_atomic", "_pickling", "_internals", "_native"),
-    *("_plan", "_samples", "_scan", "_sampling", "_stream", "_collate", "_nn", "_loop"),
-    *("_leaks", "_check", "_manifests", "_audio", "_hf", "_bench", "_cli"),
+    *("_plan", "_samples", "_scan", "_sampling", "_stream", "_padded", "_collate", "_nn"),
+    *("_loop", "_leaks", "_check", "_manifests", "_audio", "_hf", "_bench", "_cli"),
 ]
 
 

@@ -15,10 +15,6 @@ if TYPE_CHECKING:
     from seqbatch import hf as hf
     from seqbatch._check.check import check_dataset as check_dataset
     from seqbatch._collate.collator import PadCollator as PadCollator
-    from seqbatch._collate.device import to_device as to_device
-    from seqbatch._collate.packing import pack as pack
-    from seqbatch._collate.packing import unpack as unpack
-    from seqbatch._collate.padded import Padded as Padded
     from seqbatch._collate.rules import Pad as Pad
     from seqbatch._collate.rules import Stack as Stack
     from seqbatch._leaks.check import check_padding as check_padding
@@ -32,6 +28,10 @@ if TYPE_CHECKING:
     from seqbatch._nn.pooling import masked_softmax as masked_softmax
     from seqbatch._nn.rnn.modules import speed_up_rnns as speed_up_rnns
     from seqbatch._nn.rnn.run import run_rnn as run_rnn
+    from seqbatch._padded.device import to_device as to_device
+    from seqbatch._padded.packing import pack as pack
+    from seqbatch._padded.packing import unpack as unpack
+    from seqbatch._padded.padded import Padded as Padded
     from seqbatch._plan.labels import balanced_weights as balanced_weights
     from seqbatch._plan.planning import plan_batches as plan_batches
     from seqbatch._plan.result import BatchPlan as BatchPlan
@@ -49,7 +49,7 @@ else:
         "BucketStream": "_stream.stream",
         "Pad": "_collate.rules",
         "PadCollator": "_collate.collator",
-        "Padded": "_collate.padded",
+        "Padded": "_padded.padded",
         "Stack": "_collate.rules",
         "StepSampler": "_sampling.steps",
         "balanced_weights": "_plan.labels",
@@ -61,14 +61,14 @@ else:
         "masked_max": "_nn.pooling",
         "masked_mean": "_nn.pooling",
         "masked_softmax": "_nn.pooling",
-        "pack": "_collate.packing",
+        "pack": "_padded.packing",
         "plan_batches": "_plan.planning",
         "run_layers": "_nn.layers.run",
         "run_rnn": "_nn.rnn.run",
         "scan_lengths": "_scan.scan",
         "speed_up_rnns": "_nn.rnn.modules",
-        "to_device": "_collate.device",
-        "unpack": "_collate.packing",
+        "to_device": "_padded.device",
+        "unpack": "_padded.packing",
         "with_loss_weights": "_loop.loss_weights",
     }
     _MODULES = ("audio", "bench", "hf")

@@ -8,13 +8,13 @@ from itertools import chain
 from typing import Any, Literal
 
 from seqbatch._arguments import require_bool
-from seqbatch._collate.axes import Axis, Side
 from seqbatch._collate.columns import common_kind, field_values
 from seqbatch._collate.output import make_output
-from seqbatch._collate.padded import Padded
 from seqbatch._collate.rows import CHECK_HINT
 from seqbatch._collate.rules import CALLED_BY_COLLATOR, DEFAULTS, Pad, Stack
 from seqbatch._messages import first_few
+from seqbatch._padded.axes import Axis, Side
+from seqbatch._padded.padded import Padded
 from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples import structure
 from seqbatch._samples.structure import (

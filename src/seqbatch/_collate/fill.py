@@ -13,8 +13,8 @@ from torch.utils.data import get_worker_info
 
 from seqbatch._arrays import Array
 from seqbatch._collate.dtypes import NUMPY_DTYPES, ArrayOrTensor, assigns_safely, cast
-from seqbatch._collate.padded import Padded
 from seqbatch._internals.torch import shared_storage
+from seqbatch._padded.padded import Padded
 
 _SHORT_ROW = 8192  # bytes: under this, a call for each row costs more than a second copy
 _CPU = torch.device("cpu")

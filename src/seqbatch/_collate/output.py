@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from seqbatch._arguments import require_bool, require_choice
-from seqbatch._collate.packing import pack
-from seqbatch._collate.padded import Padded, time_first
+from seqbatch._padded.packing import pack
+from seqbatch._padded.padded import Padded, time_first
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from seqbatch._collate.fill import BatchSpec, allocate, allocate_data
-from seqbatch._collate.padded import Padded
+from seqbatch._padded.padded import Padded
 from seqbatch._samples.values import has_parts, is_nested, shape_of
 
 

@@ -12,11 +12,9 @@ from torch import Tensor
 
 from seqbatch._arguments import optional_int, require_choice
 from seqbatch._arrays import Array
-from seqbatch._collate.axes import Axis, Side, as_axes, resolve_axes
 from seqbatch._collate.channels import CHANNEL_COUNTS, convert_channels, find_channel_axis
 from seqbatch._collate.dtypes import check_pad_value, dense
 from seqbatch._collate.fill import BatchSpec, fill_data, fill_joined, fill_rows
-from seqbatch._collate.padded import Padded
 from seqbatch._collate.ragged import group_parts, nested_depth, pad_parts
 from seqbatch._collate.rows import (
     CHECK_HINT,
@@ -27,6 +25,8 @@ from seqbatch._collate.rows import (
     shapes_of,
 )
 from seqbatch._collate.shapes import check_fixed_axes, refuse_padded_channels
+from seqbatch._padded.axes import Axis, Side, as_axes, resolve_axes
+from seqbatch._padded.padded import Padded
 from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples.values import has_parts, is_image
 

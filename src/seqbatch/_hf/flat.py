@@ -12,10 +12,10 @@ from torch import Tensor
 
 from seqbatch._arrays import Array
 from seqbatch._collate.collator import Collate, PadCollator, Rule
-from seqbatch._collate.padded import Padded
 from seqbatch._collate.rules import Pad, Stack
 from seqbatch._hf import fields as named
 from seqbatch._hf.fields import IGNORED, LOSS_MASKS
+from seqbatch._padded.padded import Padded
 from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples.structure import Kind, kind_of
 

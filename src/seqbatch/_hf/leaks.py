@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from seqbatch._collate.collator import Collate
-from seqbatch._collate.device import to_device
 from seqbatch._hf.flat import FlatCollator
 from seqbatch._leaks import modes
 from seqbatch._leaks.comparison import Case, Comparison
 from seqbatch._leaks.real_parts import BatchRow
 from seqbatch._messages import warn
+from seqbatch._padded.device import to_device
 
 _TOKENS = ([1, 2, 3, 4, 1, 3], [2, 1, 3, 4])
 

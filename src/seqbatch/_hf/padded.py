@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from seqbatch._arguments import optional_int
-from seqbatch._collate.axes import Side
 from seqbatch._collate.collator import PadCollator, Rule
-from seqbatch._collate.padded import Padded
 from seqbatch._collate.rules import Pad, Stack
 from seqbatch._hf import fields as named
 from seqbatch._hf.fields import AUDIO, IGNORED, mask_name
 from seqbatch._messages import warn
+from seqbatch._padded.axes import Side
+from seqbatch._padded.padded import Padded
 from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples.structure import Kind, kind_of
 from seqbatch._samples.values import has_parts, shape_of

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 from seqbatch._collate.collator import Collate, PadCollator
-from seqbatch._collate.device import to_device
 from seqbatch._leaks import modes
 from seqbatch._leaks.comparison import Case, Comparison, Outcome
 from seqbatch._leaks.real_parts import BatchRow
 from seqbatch._leaks.report import PaddingReport, fix_for
+from seqbatch._padded.device import to_device
 from seqbatch._samples.structure import map_tensors, tensors_in
 
 

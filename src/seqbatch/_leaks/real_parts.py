@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from seqbatch._collate.packing import unpack
-from seqbatch._collate.padded import Padded, broadcast_mask
+from seqbatch._padded.packing import unpack
+from seqbatch._padded.padded import Padded, broadcast_mask
 from seqbatch._samples.structure import CONTAINERS, MAX_DEPTH, FieldPath, children, kind_of
 
 

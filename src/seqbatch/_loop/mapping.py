@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
 
 from seqbatch._collate.collator import PadCollator
-from seqbatch._collate.device import to_device
-from seqbatch._collate.packing import unpack
-from seqbatch._collate.padded import Padded
 from seqbatch._messages import progress
+from seqbatch._padded.device import to_device
+from seqbatch._padded.packing import unpack
+from seqbatch._padded.padded import Padded
 from seqbatch._plan.planning import MaxTokens
 from seqbatch._samples import structure
 from seqbatch._samples.reading import count_samples

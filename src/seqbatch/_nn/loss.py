@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqbatch._collate.axes import masked_axes
-from seqbatch._collate.padded import Padded
 from seqbatch._nn.ctc.loss import ctc_loss, is_ctc
+from seqbatch._padded.axes import masked_axes
+from seqbatch._padded.padded import Padded
 
 # These broadcast, and never take class indices.
 _ELEMENTWISE_MODULES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss)

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from seqbatch._collate.capture import is_capturing, is_tracing
-from seqbatch._collate.padded import Padded, time_first
-from seqbatch._collate.right_padded import zero_padding
 from seqbatch._internals.torch import has_memory, why_operators_are_needed
+from seqbatch._padded.capture import is_capturing, is_tracing
+from seqbatch._padded.padded import Padded, time_first
+from seqbatch._padded.right_padded import zero_padding
 
 _LONGEST_PRODUCT = 2048  # steps. A product adds them one by one, so its error grows with them.
 

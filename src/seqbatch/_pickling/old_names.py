@@ -16,6 +16,9 @@ _AS_DATA = None  # old_layouts.py reads such an object's attributes, and nothing
 # For each module of a release, the names that it no longer defines, and the module that does.
 _FORMER_NAMES: dict[str, dict[str, str | None]] = {
     "seqbatch._audio.options": {"Options": _AS_DATA},
+    "seqbatch._collate.device": {"to_device": "seqbatch"},
+    "seqbatch._collate.packing": dict.fromkeys(["pack", "unpack"], "seqbatch"),
+    "seqbatch._collate.padded": {"Padded": "seqbatch"},
     "seqbatch._hf.collators": dict.fromkeys(["FlatCollator", "TokenCollator"], "seqbatch.hf"),
     "seqbatch._nn.packing": dict.fromkeys(["pack", "unpack"], "seqbatch"),
     "seqbatch._nn.rnn": {"run_rnn": "seqbatch"},

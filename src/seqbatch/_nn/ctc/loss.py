@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from seqbatch._arguments import require_choice, require_int
-from seqbatch._collate.capture import is_capturing
-from seqbatch._collate.eager import never_compiled
-from seqbatch._collate.padded import move
-from seqbatch._collate.right_padded import RightPadded, right_padded, zero_padding
 from seqbatch._internals.torch import may_have_hooks
 from seqbatch._nn.ctc.native import losses_by_kernel, suits_the_kernel
 from seqbatch._nn.ctc.rows import Rows
 from seqbatch._nn.ctc.twin import losses_by_torch
+from seqbatch._padded.capture import is_capturing
+from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.padded import move
+from seqbatch._padded.right_padded import RightPadded, right_padded, zero_padding
 
 
 @dataclass(frozen=True)

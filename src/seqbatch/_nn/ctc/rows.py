@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seqbatch._collate.padded import move
+from seqbatch._padded.padded import move
 
 
 class Rows(NamedTuple):

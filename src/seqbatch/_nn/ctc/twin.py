@@ -5,8 +5,8 @@ import math
 from torch import Tensor
 from torch.nn import functional
 
-from seqbatch._collate.padded import move
 from seqbatch._nn.ctc.rows import Rows
+from seqbatch._padded.padded import move
 
 
 def losses_by_torch(rows: Rows, zero_infinity: bool) -> Tensor:

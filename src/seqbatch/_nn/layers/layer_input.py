@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from seqbatch._collate.axes import length_axes
-from seqbatch._collate.padded import Padded, broadcast_mask
+from seqbatch._padded.axes import length_axes
+from seqbatch._padded.padded import Padded, broadcast_mask
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from seqbatch._collate.padded import Padded
 from seqbatch._nn.layers.layer_input import LayerInput
 from seqbatch._nn.layers.norms import run_batch_norm, run_group_norm, run_instance_norm
 from seqbatch._nn.layers.windows import run_window
+from seqbatch._padded.padded import Padded
 
 _KEEP_ZERO = (
     *(nn.Identity, nn.Dropout, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.RReLU, nn.ELU, nn.SELU, nn.CELU),

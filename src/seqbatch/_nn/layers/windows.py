@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqbatch._collate.axes import Side, is_left_padded
-from seqbatch._collate.padded import Padded
 from seqbatch._nn.layers.layer_input import LayerInput
+from seqbatch._padded.axes import Side, is_left_padded
+from seqbatch._padded.padded import Padded
 
 _PLANAR = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqbatch._collate.axes import length_mask
-from seqbatch._collate.capture import is_capturing
-from seqbatch._collate.padded import move
-from seqbatch._collate.right_padded import reorder
 from seqbatch._nn.rnn.route import BYPASSES, OPERATORS, Call, State, as_torch_state, through_layers
+from seqbatch._padded.axes import length_mask
+from seqbatch._padded.capture import is_capturing
+from seqbatch._padded.padded import move
+from seqbatch._padded.right_padded import reorder
 
 COMPUTES_PADDING = True
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from seqbatch._collate.capture import is_capturing
-from seqbatch._collate.eager import never_compiled
-from seqbatch._collate.order import StepOrder, order_of_packed
-from seqbatch._collate.packing import gather_steps, read_order, scatter_steps
-from seqbatch._collate.padded import Padded
 from seqbatch._nn.rnn import dense
 from seqbatch._nn.rnn.checks import as_state, check_call, check_packed
 from seqbatch._nn.rnn.choose import choose, native_beats_torch, stands_in_for_torch
 from seqbatch._nn.rnn.native import route as native
 from seqbatch._nn.rnn.route import FORWARDS, Call, State, as_torch_state
 from seqbatch._nn.rnn.run import run_padded, without_cpu_autocast
+from seqbatch._padded.capture import is_capturing
+from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.order import StepOrder, order_of_packed
+from seqbatch._padded.packing import gather_steps, read_order, scatter_steps
+from seqbatch._padded.padded import Padded
 
 
 @stands_in_for_torch

@@ -5,7 +5,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from seqbatch._collate.order import order_of_padded
 from seqbatch._native.kernel import Kernel, require_close
 from seqbatch._native.threads import Worker
 from seqbatch._nn.rnn.native import launch
@@ -13,6 +12,7 @@ from seqbatch._nn.rnn.native.job import Job
 from seqbatch._nn.rnn.native.sizes import Sizes
 from seqbatch._nn.rnn.native.twin import layer_by_torch
 from seqbatch._nn.rnn.route import GATES
+from seqbatch._padded.order import order_of_padded
 
 _TOLERANCE = 1e-3
 

@@ -6,10 +6,10 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from seqbatch._collate.order import StepOrder
 from seqbatch._native.arrays import WIDEST, address_of, whole_vectors
 from seqbatch._nn.rnn.native.job import RECORD_SLOTS
 from seqbatch._nn.rnn.route import GATES
+from seqbatch._padded.order import StepOrder
 
 _BLOCK = 96  # real steps that share one pass over the weights, where their order allows it
 _LEAST_ROWS, _LEAST_STEPS = 2, 32  # in a group, as each packs its own copy of the weights

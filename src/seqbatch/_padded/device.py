@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from seqbatch._collate.padded import Padded, move
+from seqbatch._padded.padded import Padded, move
 from seqbatch._samples.structure import map_tensors
 
 Batch = TypeVar("Batch")

@@ -10,12 +10,12 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from seqbatch._arguments import optional_int
 from seqbatch._arrays import Array
-from seqbatch._collate.axes import length_list, length_mask
-from seqbatch._collate.capture import is_capturing
-from seqbatch._collate.eager import never_compiled
-from seqbatch._collate.order import StepOrder, order_of_packed, order_of_padded
-from seqbatch._collate.padded import Padded, move
-from seqbatch._collate.right_padded import right_padded
+from seqbatch._padded.axes import length_list, length_mask
+from seqbatch._padded.capture import is_capturing
+from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.order import StepOrder, order_of_packed, order_of_padded
+from seqbatch._padded.padded import Padded, move
+from seqbatch._padded.right_padded import right_padded
 
 # torch's index operators lack the others, such as uint16.
 _INDEXABLE = {

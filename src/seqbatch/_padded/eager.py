@@ -7,8 +7,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from seqbatch._collate.capture import is_exporting
 from seqbatch._internals.torch import disable_compiler
+from seqbatch._padded.capture import is_exporting
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")

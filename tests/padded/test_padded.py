@@ -108,7 +108,7 @@ def test_to_takes_a_device_and_a_dtype_as_a_tensors_does(batch, arguments, optio
 @pytest.mark.parametrize("non_blocking", [True, False, None, 1])
 def test_to_still_takes_non_blocking_second(batch, non_blocking, monkeypatch):
     seen = []
-    monkeypatch.setattr("seqbatch._collate.padded.move", lambda t, _, flag: seen.append(flag) or t)
+    monkeypatch.setattr("seqbatch._padded.padded.move", lambda t, _, flag: seen.append(flag) or t)
     assert batch.to("cpu", non_blocking).data.dtype == torch.float32
     assert batch.to(torch.half, non_blocking).data.dtype == torch.half
     assert seen == [non_blocking] * 3

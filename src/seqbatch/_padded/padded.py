@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from seqbatch._arguments import optional_int, require_choice
-from seqbatch._collate.axes import (
+from seqbatch._padded.axes import (
     Axis,
     Side,
     as_axes,
@@ -19,8 +19,8 @@ from seqbatch._collate.axes import (
     masked_axes,
     resolve_axes,
 )
-from seqbatch._collate.capture import is_tracing
-from seqbatch._collate.misuse import NotATensor
+from seqbatch._padded.capture import is_tracing
+from seqbatch._padded.misuse import NotATensor
 from seqbatch._pickling.base import public_in
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqbatch._collate.axes import check_lengths, length_mask
-from seqbatch._collate.capture import is_capturing
-from seqbatch._collate.padded import Padded, move, time_first
+from seqbatch._padded.axes import check_lengths, length_mask
+from seqbatch._padded.capture import is_capturing
+from seqbatch._padded.padded import Padded, move, time_first
 
 
 @dataclass(frozen=True)
