@@ -2,15 +2,19 @@ import math
 import multiprocessing
 import os
 import sys
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import simulated_device
 import torch
 from hypothesis import HealthCheck, settings
 from support import NO_GPU
 
+from seqbatch._leaks.precision import full_precision
 from seqbatch._native import arrays, host
 from seqbatch._nn.rnn.native import buffers
 
@@ -31,9 +35,14 @@ multiprocessing.set_forkserver_preload(["torch"])
 def pytest_addoption(parser):
     parser.addoption("--vector-width", type=int, help="compile the kernel for this many floats")
     parser.addoption("--without-numba", action="store_true", help="as if it were not installed")
+    parser.addoption(
+        "--simulated-device", action="store_true", help="run the tests that take a device on it"
+    )
 
 
 def pytest_configure(config):
+    if config.getoption("simulated_device"):
+        simulated_device.install()
     if width := config.getoption("vector_width"):
         host.vector_width = lambda: width
     if config.getoption("without_numba"):
@@ -48,9 +57,57 @@ def data():
     return Path(folder).resolve()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
+def pytest_generate_tests(metafunc):
+    """A test's `device` is each that there is, and its `accelerator` each but the CPU."""
+    cuda = pytest.param("cuda", marks=[NO_GPU, pytest.mark.gpu])
+    for name, kinds in {"device": ["cpu", cuda], "accelerator": [cuda]}.items():
+        if name in metafunc.fixturenames:
+            is_simulated = metafunc.config.getoption("simulated_device")
+            kinds = [simulated_device.NAME] if is_simulated else kinds
+            metafunc.parametrize(name, kinds, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("simulated_device"):
+        items[:] = [item for item in items if {"device", "accelerator"} & set(item.fixturenames)]
+
+
+@pytest.fixture
 def device(request):
-    return torch.device(request.param)
+    """Without TF32, so that one tolerance serves them all."""
+    with full_precision():
+        yield torch.device(request.param)
+
+
+@pytest.fixture
+def accelerator(request):
+    with full_precision():
+        yield torch.device(request.param)
+
+
+@pytest.fixture
+def waits(accelerator):
+    """`with waits(most):` fails if the host waits for the accelerator more often than that."""
+
+    @contextmanager
+    def when_simulated(most):
+        with simulated_device.watch() as log:
+            yield
+        assert len(log.waits) <= most, f"It waits: {log.waits}"
+
+    @contextmanager
+    def on_cuda(most):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn" if most else "error")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        found = [one for one in caught if "called a synchronizing" in str(one.message)]
+        assert len(found) <= most, f"It waits: {[(one.filename, one.lineno) for one in found]}"
+
+    return on_cuda if accelerator.type == "cuda" else when_simulated
 
 
 @pytest.fixture(params=["auto", "native", "dense", "packed"])

@@ -37,10 +37,10 @@ def write_noise(path, samples, rate=16000, channels=1, **options):
     return path
 
 
-def python(*arguments, cwd=None, check=True):
+def python(*arguments, cwd=None, check=True, timeout=300):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
-        command, capture_output=True, text=True, cwd=cwd, env=ENVIRONMENT, timeout=300
+        command, capture_output=True, text=True, cwd=cwd, env=ENVIRONMENT, timeout=timeout
     )
     assert not check or done.returncode == 0, done.stderr[-4000:]
     return done

@@ -73,7 +73,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scan_lengths(DATA, cache="~/lengths")
     MFCCDataset([write_noise(tmp_path / "a.wav", 800)], cache="~/features")[0]
-    assert sorted(os.listdir("home")) == ["features", "lengths"]
+    assert {"features", "lengths"} <= set(os.listdir("home"))  # a kernel may be kept there too
     assert not Path("~").exists()
 
 

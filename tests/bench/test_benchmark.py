@@ -248,6 +248,7 @@ def test_a_row_that_runs_out_of_memory_leaves_the_others(workers):
 
 
 @NO_GPU
+@pytest.mark.gpu
 def test_peak_memory_is_measured_on_cuda():
     dataset, gpu = [np.ones(1000 * n) for n in range(1, 9)], torch.cuda.device_count() - 1
     result = benchmark(dataset, lambda batch: batch.to(gpu).data.sum(), batch_size=2, seconds=0.1)

@@ -109,9 +109,9 @@ def test_to_takes_a_device_and_a_dtype_as_a_tensors_does(batch, arguments, optio
 def test_to_still_takes_non_blocking_second(batch, non_blocking, monkeypatch):
     seen = []
     monkeypatch.setattr("seqbatch._padded.padded.move", lambda t, _, flag: seen.append(flag) or t)
-    assert batch.to("cpu", non_blocking).data.dtype == torch.float32
+    assert batch.to("meta", non_blocking).data.dtype == torch.float32
     assert batch.to(torch.half, non_blocking).data.dtype == torch.half
-    assert seen == [non_blocking] * 3
+    assert seen == [non_blocking]
 
 
 def test_with_data_says_what_to_do_when_time_has_moved():
@@ -124,7 +124,7 @@ def test_with_data_says_what_to_do_when_time_has_moved():
 @pytest.mark.parametrize(
     "misuse",
     [
-        *(lambda x: x.shape, lambda x: x.float(), lambda x: x.cuda(), lambda x: x[:, 0]),
+        *(lambda x: x.shape, lambda x: x.float(), lambda x: x[:, 0]),
         *(lambda x: x - x, lambda x: x / 2, lambda x: -x, lambda x: 1 + x, lambda x: x + 1),
         *(lambda x: x * 0.5, lambda x: x + x.data, lambda x: x.data - x, lambda x: x.data * x),
         *(nn.LSTM(2, 2), nn.Linear(2, 2), torch.relu, lambda x: nn.MSELoss()(x.data, x)),

@@ -15,6 +15,7 @@ from seqbatch._bench.noise import Timings
 from seqbatch._messages import progress
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.result import BatchPlan
+from seqbatch._samples.reading import start_loader
 
 _GOLDEN = 0.6180339887  # successive multiples fill the gaps that the earlier ones left
 _ROUNDS = 200  # aimed for; a slow step gets fewer
@@ -39,14 +40,14 @@ class Runner:
             collate_fn=collate_fn,
             num_workers=workers,
             persistent_workers=workers > 0,
-            generator=torch.Generator(),
         )
 
     def run(self, batches: list[list[int]]) -> Array:
         """Seconds spent (waiting, in all) on each batch."""
         # Trailing batches keep the workers as busy at the end as they are in a real epoch.
         self._batches[:] = batches + (batches * self.lead_in)[: self.lead_in]
-        times, loader = [], iter(self._loader)
+        times = []
+        loader = start_loader(self._loader)
         for _ in batches:
             began = time.perf_counter()
             batch = next(loader)

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from seqbatch._collate.fill import BatchSpec, allocate, allocate_data
+from seqbatch._padded.layout import layout_of
 from seqbatch._padded.padded import Padded
+from seqbatch._padded.transfer import send
 from seqbatch._samples.values import has_parts, is_nested, shape_of
 
 
@@ -53,13 +55,14 @@ def group_parts(parts: Padded, spec: BatchSpec) -> Padded:
     """`spec` has the number of parts in each sample. Its shape ends in that of a padded part."""
     counts, width, device = spec.lengths[:, 0], spec.shape[0], parts.data.device
     real = (np.arange(width)[:: -1 if spec.left else 1] < counts[:, None]).ravel()
-    places = torch.from_numpy(np.flatnonzero(real)).to(device)
+    places = torch.from_numpy(np.flatnonzero(real))
     data = allocate_data(spec, device).fill_(spec.pad_value)
-    mask = allocate((len(counts), width, *parts.mask.shape[1:]), torch.bool, device).fill_(False)
-    data.flatten(0, 1).index_copy_(0, places, parts.data)
-    mask.flatten(0, 1).index_copy_(0, places, parts.mask)
-    inner = parts.lengths.cpu().numpy().reshape(len(places), parts.mask.ndim - 1)
+    data.flatten(0, 1).index_copy_(0, send(places, device), parts.data)
+    layout = layout_of(*parts)
+    mask = allocate((len(counts), width, *parts.mask.shape[1:]), torch.bool).fill_(False)
+    mask.flatten(0, 1).index_copy_(0, places, layout.mask)
+    inner = layout.lengths.numpy().reshape(len(places), parts.mask.ndim - 1)
     longest = np.zeros((len(counts), inner.shape[1]), np.int64)
     if len(inner):
         longest[counts > 0] = np.maximum.reduceat(inner, (counts.cumsum() - counts)[counts > 0])
-    return Padded(data, torch.from_numpy(np.column_stack([counts, longest])).to(device), mask)
+    return Padded(data, torch.from_numpy(np.column_stack([counts, longest])), mask).to(device)

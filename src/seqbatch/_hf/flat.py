@@ -15,7 +15,9 @@ from seqbatch._collate.collator import Collate, PadCollator, Rule
 from seqbatch._collate.rules import Pad, Stack
 from seqbatch._hf import fields as named
 from seqbatch._hf.fields import IGNORED, LOSS_MASKS
+from seqbatch._padded.device import to_device
 from seqbatch._padded.padded import Padded
+from seqbatch._padded.transfer import move
 from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples.structure import Kind, kind_of
 
@@ -68,7 +70,7 @@ class FlatCollator(Pickled):
         batch = self._join(rows, lengths)
         if batch["input_ids"].ndim != 2:
             raise named.refuse_nested_ids(np.shape(rows[0]["input_ids"]))
-        if not batch.pop("attention_mask", torch.ones(1)).all():
+        if not batch.pop("attention_mask", torch.ones(1, device="cpu")).all():
             raise ValueError(
                 "attention_mask has zeros, so the samples are padded already. Tokenize without "
                 "padding for FlatCollator."
@@ -82,8 +84,9 @@ class FlatCollator(Pickled):
         for name in LOSS_MASKS & batch.keys():
             labels[batch.pop(name) == 0] = IGNORED
         edges = _document_edges(lengths, documents, batch.get("position_ids"))
-        labels.numpy()[0, edges[:-1]] = IGNORED
-        return {**batch, **_boundaries(edges), **patches, "use_cache": False}
+        labels[0].index_fill_(0, move(torch.from_numpy(edges[:-1]), labels.device), IGNORED)
+        boundaries = _boundaries(edges, labels.device)
+        return {**batch, **boundaries, **patches, "use_cache": False}
 
     def _join(self, rows: list[dict[str, Any]], lengths: Array) -> dict[str, Any]:
         columns = PadCollator(dict.fromkeys(rows[0], list))(rows)
@@ -112,21 +115,22 @@ def _document_edges(lengths: Array, documents: list[Any], positions: Tensor | No
     edges = [np.zeros(1, np.int64), lengths.cumsum()]
     if any(sizes is not None for sizes in documents):
         each = [
-            np.ravel(n if sizes is None else sizes)
+            np.ravel(n if sizes is None else to_device(sizes, "cpu"))
             for sizes, n in zip(documents, lengths, strict=True)
         ]
         named.check_per_token("seq_lengths", [sizes.sum() for sizes in each], lengths)
         edges.append(np.concatenate(each).astype(np.int64).cumsum())
     if positions is not None:
-        edges.append(np.flatnonzero(np.diff(positions.numpy()[0].astype(np.int64)) != 1) + 1)
+        edges.append(np.flatnonzero(np.diff(positions.cpu().numpy()[0].astype(np.int64)) != 1) + 1)
     return np.unique(np.concatenate(edges))
 
 
-def _boundaries(edges: Array) -> dict[str, Any]:
-    sizes, ends = np.diff(edges), torch.from_numpy(edges.astype(np.int32))
+def _boundaries(edges: Array, device: torch.device) -> dict[str, Any]:
+    sizes = np.diff(edges)
+    ends = move(torch.from_numpy(edges.astype(np.int32)), device)
     positions = torch.from_numpy(np.arange(edges[-1]) - np.repeat(edges[:-1], sizes))[None]
     return {
-        "position_ids": positions,
+        "position_ids": move(positions, device),
         **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), ends),
         **dict.fromkeys(("max_length_q", "max_length_k"), int(sizes.max())),
     }

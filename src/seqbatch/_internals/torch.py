@@ -44,6 +44,28 @@ def has_memory(tensor: Tensor) -> bool:
         return False
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """A number that each in-place operation on the tensor or its views raises, if it has one."""
+    try:
+        return None if tensor.is_inference() else tensor._version
+    except AttributeError as missing:
+        _warn_of(missing)
+        return None
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that it is a view of."""
+    return getattr(tensor, "_base", None)
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """A check that a graph can hold, and for which the host does not wait."""
+    try:
+        torch._assert_async(condition, message)
+    except AttributeError as missing:
+        _warn_of(missing)
+
+
 def may_have_hooks(module: nn.Module) -> bool:
     """Its own, or those for all modules."""
     try:
@@ -54,6 +76,11 @@ def may_have_hooks(module: nn.Module) -> bool:
     except AttributeError as missing:
         _warn_of(missing)
         return True
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    """Scripted, or wrapped by `torch.compile`. Their own classes would take seconds to import."""
+    return type(module).__module__.startswith(("torch.jit.", "torch._dynamo."))
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

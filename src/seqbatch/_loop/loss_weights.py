@@ -58,7 +58,7 @@ def _as_count(value: Any) -> float:
 def _over_ranks(terms: float) -> tuple[float, int]:
     if not has_process_group():
         return terms, 1
-    has_cpu = any(name in distributed.get_backend() for name in ("gloo", "mpi", "undefined"))
+    has_cpu = "cpu:" in distributed.get_backend_config()  # such as "cpu:gloo,cuda:nccl"
     device = "cpu" if has_cpu else torch.accelerator.current_accelerator()
     total = torch.tensor(terms, dtype=torch.float64, device=device)
     distributed.all_reduce(total)

@@ -16,9 +16,10 @@ from seqbatch._messages import progress
 from seqbatch._padded.device import to_device
 from seqbatch._padded.packing import unpack
 from seqbatch._padded.padded import Padded
+from seqbatch._padded.transfer import to_host
 from seqbatch._plan.planning import MaxTokens
 from seqbatch._samples import structure
-from seqbatch._samples.reading import count_samples
+from seqbatch._samples.reading import count_samples, start_loader
 from seqbatch._sampling.ranks import has_process_group
 from seqbatch._sampling.samplers import BucketSampler
 from seqbatch._scan.measure import Key
@@ -74,12 +75,11 @@ def map_batches(
         batch_sampler=sampler,
         collate_fn=collate_fn or PadCollator(axis=axis or None),
         num_workers=num_workers,
-        generator=torch.Generator(),  # or it would advance the user's random state
     )
     results: list[Any] = []
     shown = {"unit": " batches", "disable": options["rank"] > 0}
     with torch.no_grad(), progress("Mapping", len(sampler), **shown) as bar:
-        for batch, indices in zip(loader, sampler.plan(), strict=True):
+        for batch, indices in zip(start_loader(loader), sampler.plan(), strict=True):
             output = fn(batch if device is None else to_device(batch, device))
             results += _rows(output, len(indices), ())
             bar.update()
@@ -107,5 +107,7 @@ def _rows(value: Any, count: int, path: structure.FieldPath) -> list[Any]:
             f"{structure.label(path) if path else 'its result'} has {found}. Return results batch "
             "first, and not summed or averaged."
         )
+    entries = list(value)
+    arrived = iter(to_host([tensor.detach() for tensor in structure.tensors_in(entries)]))
     # Copies, or each row would keep its whole batch in memory.
-    return list(structure.map_tensors(list(value), lambda row: row.detach().to("cpu", copy=True)))
+    return list(structure.map_tensors(entries, lambda _: next(arrived).clone()))

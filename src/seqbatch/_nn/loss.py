@@ -9,7 +9,10 @@ from torch.nn import functional
 
 from seqbatch._nn.ctc.loss import ctc_loss, is_ctc
 from seqbatch._padded.axes import masked_axes
+from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.layout import Layout, layout_of
 from seqbatch._padded.padded import Padded
+from seqbatch._padded.transfer import move, send
 
 # These broadcast, and never take class indices.
 _ELEMENTWISE_MODULES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss)
@@ -22,6 +25,7 @@ _ELEMENTWISE = (
 )
 
 
+@never_compiled
 def masked_loss(
     loss_fn: Callable[..., Tensor],
     prediction: Padded | Tensor,
@@ -55,9 +59,10 @@ def masked_loss(
             "masked_loss needs a mask, but neither prediction nor target is a Padded. Pass the "
             "batch from PadCollator, not its .data."
         )
+    layout = layout_of(*leader)
     if isinstance(target, Padded) and target.mask is not leader.mask:
-        _check_same_mask(leader, target)
-    places = leader.mask.flatten().nonzero()[:, 0]
+        _check_same_mask(layout, layout_of(*target))
+    places = send(layout.places, leader.data.device)
     predicted = _real(prediction, leader, places, "prediction")
     predicted, wanted = _matched(predicted, _real(target, leader, places, "target"), loss_fn)
     if not len(predicted):
@@ -74,16 +79,16 @@ def _ignore_index(loss_fn: object) -> Any:
     return getattr(loss_fn, "ignore_index", options.get("ignore_index", -100))
 
 
-def _compact(padded: Padded) -> Tensor:
-    return padded.mask.flatten(1) if padded.lengths.ndim == 1 else padded.mask.squeeze()
+def _compact(layout: Layout) -> Tensor:
+    return layout.mask.flatten(1) if layout.lengths.ndim == 1 else layout.mask.squeeze()
 
 
-def _check_same_mask(prediction: Padded, target: Padded) -> None:
+def _check_same_mask(prediction: Layout, target: Layout) -> None:
     one, other = _compact(prediction), _compact(target)
     if one.shape != other.shape:
         detail = f"their shapes are {tuple(prediction.mask.shape)} and {tuple(target.mask.shape)}"
     elif not torch.equal(one, other):
-        row = int((one != other).nonzero()[0, 0]) if len(prediction.data) > 1 else 0
+        row = int((one != other).nonzero()[0, 0]) if len(prediction.mask) > 1 else 0
         lengths = prediction.lengths[row].tolist(), target.lengths[row].tolist()
         detail = f"in row {row} their lengths are {lengths[0]} and {lengths[1]}"
     else:
@@ -97,9 +102,10 @@ def _check_same_mask(prediction: Padded, target: Padded) -> None:
 
 def _real(value: Padded | Tensor, leader: Padded, places: Tensor, name: str) -> Tensor:
     """The real steps as (n, ...). Axes that the mask skips, such as channels, follow n."""
-    layout = value if isinstance(value, Padded) else leader
-    data, mask = value.data if isinstance(value, Padded) else value, layout.mask
-    kept = masked_axes(*layout)
+    batch = value if isinstance(value, Padded) else leader
+    data = value.data if isinstance(value, Padded) else value
+    mask = batch.mask
+    kept = masked_axes(*batch)
     shape = tuple(mask.shape[at] for at in kept)
     moved = data.movedim(kept, list(range(len(kept)))) if data.ndim >= mask.ndim else data
     if moved.shape[: len(shape)] != shape:
@@ -107,7 +113,7 @@ def _real(value: Padded | Tensor, leader: Padded, places: Tensor, name: str) -> 
             f"{name} has shape {tuple(data.shape)}, which does not fit the mask's "
             f"{tuple(mask.shape)}. It must be batch first, with time on the same axis."
         )
-    return moved.flatten(0, len(shape) - 1).index_select(0, places)
+    return moved.flatten(0, len(shape) - 1).index_select(0, move(places, data.device))
 
 
 def _matched(predicted: Tensor, wanted: Tensor, loss_fn: object) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from seqbatch._internals.torch import has_memory, why_operators_are_needed
-from seqbatch._padded.capture import is_capturing, is_tracing
+from seqbatch._padded.capture import is_in_graph, is_tracing
 from seqbatch._padded.padded import Padded, time_first
 from seqbatch._padded.right_padded import zero_padding
 
@@ -64,7 +64,7 @@ def _suits_a_product(data: Tensor) -> bool:
 
     With its gradient, it takes a third of the time of selecting the real steps.
     """
-    if torch.compiler.is_compiling() or is_capturing() or not data.is_cpu:
+    if is_in_graph() or not data.is_cpu:
         return False
     if data.ndim != 3 or data.dtype != torch.float32 or data.shape[1] > _LONGEST_PRODUCT:
         return False

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seqbatch._arguments import require_int
+from seqbatch._padded.transfer import on_host
 
 Side = Literal["right", "left"]
 Axis = int | tuple[int, ...] | list[int]
@@ -32,6 +33,17 @@ def resolve_axes(axes: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ..
 def length_mask(lengths: Tensor, width: int, side: str = "right") -> Tensor:
     steps = torch.arange(width, device=lengths.device)
     return steps < lengths[:, None] if side == "right" else steps >= width - lengths[:, None]
+
+
+def mask_of_lengths(lengths: Tensor, widths: list[int], side: str = "right") -> Tensor:
+    """(B, *widths), for (B, k) lengths on k axes of those widths."""
+    rows = lengths.shape[0]
+    mask = None
+    for number, width in enumerate(widths):
+        shape = [width if other == number else 1 for other in range(len(widths))]
+        here = length_mask(lengths[:, number], width, side).view(rows, *shape)
+        mask = here if mask is None else mask & here
+    return lengths.new_ones(rows, dtype=torch.bool) if mask is None else mask
 
 
 def length_list(lengths: Tensor) -> list[int]:
@@ -69,7 +81,7 @@ def length_axes(data: Tensor, lengths: Tensor, mask: Tensor) -> tuple[int, ...]:
     needed = {last, *(at for at in range(1, last) if mask.shape[at] != 1)}
     found = [axes for axes in combinations(possible, lengths.shape[1]) if needed <= set(axes)]
     if len(found) > 1 and len(lengths):
-        longest = lengths.amax(dim=0).tolist()
+        longest = on_host(lengths, mask)[0].amax(dim=0).tolist()
         found = [
             axes
             for axes in found
@@ -95,7 +107,7 @@ def is_left_padded(mask: Tensor, lengths: Tensor, axes: tuple[int, ...]) -> bool
         return False
     for column, at in enumerate(axes[:-1]):
         reached = mask.movedim(at, 1).flatten(2).any(dim=2)
-        if (reached & ~length_mask(lengths[:, column].to(mask.device), reached.shape[1])).any():
+        if (reached & ~length_mask(lengths[:, column], reached.shape[1])).any():
             return True
     return bool((mask[..., -1] & ~mask[..., 0]).any())
 

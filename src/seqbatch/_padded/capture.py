@@ -13,6 +13,15 @@ def is_tracing() -> bool:
     return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
+def is_in_cuda_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_capturing() -> bool:
-    """Under `torch.jit.trace` or `torch.export`, a branch on a tensor's values would be frozen."""
-    return is_tracing() or is_exporting()
+    """Whether the graph is one that no call can leave: a trace, an export or a CUDA graph."""
+    return is_tracing() or is_exporting() or is_in_cuda_graph()
+
+
+def is_in_graph() -> bool:
+    """Captured or compiled. There, a branch on a tensor's values is frozen, or breaks the graph."""
+    return torch.compiler.is_compiling() or is_capturing()

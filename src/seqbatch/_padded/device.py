@@ -5,7 +5,8 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from seqbatch._padded.padded import Padded, move
+from seqbatch._padded.padded import Padded
+from seqbatch._padded.transfer import move, send
 from seqbatch._samples.structure import map_tensors
 
 Batch = TypeVar("Batch")
@@ -14,13 +15,24 @@ Batch = TypeVar("Batch")
 def to_device(batch: Batch, device: Any) -> Batch:
     """A batch of the same structure with every tensor on `device`, those in lists too.
 
+    A copy from the host does not block. The host keeps the lengths of each `Padded` and
+    `PackedSequence`, so that no helper has to wait for the device.
+
+    Args:
+        batch: tensors, `Padded` and `PackedSequence`, in mappings, tuples, lists or dataclasses.
+        device: where they go.
+
     >>> import torch
     >>> to_device({"x": torch.ones(2), "names": ["a", "b"]}, "meta")
     {'x': tensor(..., device='meta', size=(2,)), 'names': ['a', 'b']}
     """
 
     def moved(value: Any) -> Any:
-        return move(value, device, None) if isinstance(value, Tensor) else value.to(device)
+        if isinstance(value, Tensor):
+            return move(value, device)
+        if isinstance(value, Padded):
+            return value.to(device)
+        indices = [None if part is None else send(part, device) for part in value[2:]]
+        return type(value)(move(value.data, device), value.batch_sizes, *indices)
 
-    # A PackedSequence keeps its batch_sizes on the CPU.
     return cast(Batch, map_tensors(batch, moved, also=(Padded, PackedSequence)))

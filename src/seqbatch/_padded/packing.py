@@ -14,8 +14,9 @@ from seqbatch._padded.axes import length_list, length_mask
 from seqbatch._padded.capture import is_capturing
 from seqbatch._padded.eager import never_compiled
 from seqbatch._padded.order import StepOrder, order_of_packed, order_of_padded
-from seqbatch._padded.padded import Padded, move
+from seqbatch._padded.padded import Padded
 from seqbatch._padded.right_padded import right_padded
+from seqbatch._padded.transfer import on_host, send
 
 # torch's index operators lack the others, such as uint16.
 _INDEXABLE = {
@@ -48,7 +49,7 @@ def pack(padded: Padded) -> PackedSequence:
 def pack_rows(data: Tensor, lengths: Tensor) -> PackedSequence:
     """`data` is padded on the right. `lengths` are on the CPU, and none is 0."""
     if not _takes_an_index(data):
-        return pack_padded_sequence(data, lengths, batch_first=True, enforce_sorted=False)
+        return pack_padded_sequence(data, lengths.cpu(), batch_first=True, enforce_sorted=False)
     if not len(data):
         raise ValueError("This batch has no rows, and a PackedSequence needs at least one.")
     rows = np.array(length_list(lengths.argsort(descending=True)))  # torch's order for ties
@@ -56,8 +57,8 @@ def pack_rows(data: Tensor, lengths: Tensor) -> PackedSequence:
     return PackedSequence(
         gather_steps(data, order),
         torch.from_numpy(order.batch_sizes),
-        _beside(data, rows),
-        _beside(data, rows.argsort()),
+        send(torch.from_numpy(rows), data.device),
+        send(torch.from_numpy(rows.argsort()), data.device),
     )
 
 
@@ -84,8 +85,8 @@ def unpack(packed: PackedSequence, *, total_length: int | None = None) -> Padded
         )
     total_length = optional_int("total_length", total_length, least=packed.batch_sizes.shape[0])
     data, lengths = pad_rows(packed, total_length)
-    lengths = move(lengths, data.device, None)
-    return Padded(data, lengths, length_mask(lengths, data.shape[1]))
+    mask = length_mask(lengths, data.shape[1])
+    return Padded(data, send(lengths, data.device), send(mask, data.device))
 
 
 def pad_rows(packed: PackedSequence, width: int | None) -> tuple[Tensor, Tensor]:
@@ -110,10 +111,12 @@ def read_order(packed: PackedSequence) -> tuple[StepOrder, Array]:
     order = order_of_packed(length_list(batch_sizes), (len(data),))
     if sorted_indices is None and unsorted_indices is None:
         return order, order.rows
-    ranks = np.array([] if unsorted_indices is None else length_list(unsorted_indices))
+    given = [indices for indices in (sorted_indices, unsorted_indices) if indices is not None]
+    lists = [length_list(indices) for indices in on_host(*given)]
+    ranks = np.array([] if unsorted_indices is None else lists[-1])
     rows = ranks.argsort()
     lists_each_once = ranks.ndim == 1 and ranks[rows].tolist() == order.rows.tolist()
-    is_inverse = sorted_indices is None or length_list(sorted_indices) == rows.tolist()
+    is_inverse = sorted_indices is None or lists[0] == rows.tolist()
     if not (lists_each_once and is_inverse):
         raise ValueError(
             f"A PackedSequence of {len(order.rows)} rows needs sorted_indices that list each row "
@@ -142,4 +145,4 @@ def _takes_an_index(data: Tensor) -> bool:
 
 
 def _beside(data: Tensor, index: Array) -> Tensor:
-    return move(torch.from_numpy(index), data.device, None)
+    return send(torch.from_numpy(index), data.device)

@@ -7,20 +7,23 @@ import torch
 from torch import Tensor
 
 from seqbatch._arguments import optional_int, require_choice
+from seqbatch._internals.torch import assert_in_graph
 from seqbatch._padded.axes import (
     Axis,
     Side,
     as_axes,
     check_lengths,
-    extents,
-    is_left_padded,
     length_axes,
-    length_mask,
+    mask_of_lengths,
     masked_axes,
     resolve_axes,
 )
-from seqbatch._padded.capture import is_tracing
+from seqbatch._padded.capture import is_in_graph, is_tracing
+from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.layout import layout_of
 from seqbatch._padded.misuse import NotATensor
+from seqbatch._padded.parts import inner_rows, outer_mask, slice_rows, take
+from seqbatch._padded.transfer import derive, move, on_host, send, to_host
 from seqbatch._pickling.base import public_in
 
 
@@ -69,16 +72,15 @@ class Padded(NotATensor, _Fields):
         if not isinstance(data, Tensor):
             raise TypeError(f"data must be a tensor, but is a {type(data).__name__}.")
         axes = resolve_axes(as_axes(axis), tuple(data.shape[1:]))
-        lengths = lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths)
-        if not is_tracing():
-            _check_given_lengths(data, lengths, axes)
-        lengths, mask, rows = move(lengths.long(), data.device, None), None, data.shape[0]
-        for number, at in enumerate(axes):
-            column, width = lengths if len(axes) == 1 else lengths[:, number], data.shape[at + 1]
-            shape = [rows] + [width if other == at else 1 for other in range(axes[-1] + 1)]
-            here = length_mask(column, width, side).view(shape)
-            mask = here if mask is None else mask & here
-        return cls(data, lengths, mask)
+        if not isinstance(lengths, Tensor):
+            lengths = torch.as_tensor(lengths, device="cpu")
+        known = _checked_lengths(data, lengths, axes)
+        widths = [data.shape[at + 1] for at in axes]
+        mask = mask_of_lengths(known[:, None] if len(axes) == 1 else known, widths, side)
+        shape = [data.shape[at + 1] if at in axes else 1 for at in range(axes[-1] + 1)]
+        if (lengths.device, lengths.dtype) != (data.device, torch.int64):
+            lengths = send(known, data.device)
+        return cls(data, lengths, send(mask.view(data.shape[0], *shape), data.device))
 
     @property
     def padding_mask(self) -> Tensor:
@@ -102,13 +104,15 @@ class Padded(NotATensor, _Fields):
         """Each sample without its padding, as a view of `data`."""
         if not len(self.data):
             return []
-        sizes = self.lengths.reshape(len(self.data), -1)
-        left, axes, rows = self._side() == "left", length_axes(*self), []
-        for at, column in zip(axes, sizes.T, strict=True):
+        layout = layout_of(*self)
+        sizes = layout.lengths.reshape(len(self.data), -1)
+        for at, column in zip(layout.axes, sizes.T, strict=True):
             check_lengths(column, self.data.shape[at])
+        is_left = layout.side == "left"
+        rows = []
         for row, lengths in zip(self.data, sizes.tolist(), strict=True):
-            for at, length in zip(axes, lengths, strict=True):
-                row = row.narrow(at - 1, row.shape[at - 1] - length if left else 0, length)
+            for at, length in zip(layout.axes, lengths, strict=True):
+                row = row.narrow(at - 1, row.shape[at - 1] - length if is_left else 0, length)
             rows.append(row)
         return rows
 
@@ -128,9 +132,12 @@ class Padded(NotATensor, _Fields):
         axes = [{one: other, other: one}.get(at, at) for at in length_axes(*self)]
         mask = broadcast_mask(self).transpose(one, other)
         order = sorted(range(len(axes)), key=axes.__getitem__)
-        lengths = self.lengths if self.lengths.ndim == 1 else self.lengths[:, order]
+        lengths = self.lengths
+        if order != sorted(order):
+            lengths = derive(lambda old: torch.stack([old[:, at] for at in order], dim=1), lengths)
         return Padded(data, lengths, mask.flatten(max(axes)))
 
+    @never_compiled
     def slice(self, start: int | None = None, stop: int | None = None) -> "Padded":
         """`row[start:stop]` of each row's own steps, padded as this batch is, to the longest.
 
@@ -138,22 +145,15 @@ class Padded(NotATensor, _Fields):
         >>> tokens.slice(None, -1).data.tolist(), tokens.slice(1).data.tolist()
         ([[1, 2], [4, 0]], [[2, 3], [5, 0]])
         """
-        data, mask = time_first(self, "slice")
-        start, stop = (optional_int(*b, least=None) for b in (("start", start), ("stop", stop)))
-        first = _position(start or 0, self.lengths)
-        lengths = self.lengths if stop is None else _position(stop, self.lengths)
-        lengths = (lengths - first).clamp(min=0)
-        kept = length_mask(lengths, int(lengths.max()) if len(lengths) else 0, self._side())
-        steps = mask.cumsum(dim=1).to(lengths.device) - 1 - first[:, None]
-        chosen = mask.to(lengths.device) & (steps >= 0) & (steps < lengths[:, None])
-        # Only the batch's own padding knows the pad value. Without any, the result needs none.
-        padding = mask.flatten().logical_not().nonzero()[:1]
-        places = torch.full_like(kept, int(padding.sum()), dtype=torch.int64)
-        places[kept] = chosen.flatten().nonzero()[:, 0]
-        sliced, [time] = data.flatten(0, 1)[places], length_axes(*self)
-        kept = kept.to(mask.device).view(*self.mask.shape[:-1], kept.shape[1])
-        return Padded(sliced.movedim(1, time), lengths, kept)
+        data, _ = time_first(self, "slice")
+        start = optional_int("start", start, least=None)
+        stop = optional_int("stop", stop, least=None)
+        layout = layout_of(*self)
+        lengths, mask, places = slice_rows(layout, start, stop)
+        mask = mask.view(*self.mask.shape[:-1], mask.shape[1])
+        return self._with_parts(take(data, places).movedim(1, layout.axes[0]), lengths, mask)
 
+    @never_compiled
     def inner(self) -> "Padded":
         """A ragged batch (B, W, C, ...) as (all real words, C, ...), in order.
 
@@ -162,14 +162,14 @@ class Padded(NotATensor, _Fields):
         >>> words.inner().data.tolist(), words.regroup(words.inner().lengths).data.tolist()
         ([[1, 0], [2, 3], [4, 0]], [[1, 2], [1, 0]])
         """
-        real = self._outer_mask("inner")
-        mask = self.mask[real]
-        lengths = extents(mask, self._side())[:, [at - 2 for at in length_axes(*self)[1:]]]
-        return Padded(self.data[real], lengths.squeeze(1), mask)
+        lengths, mask, places = inner_rows(layout_of(*self))
+        return self._with_parts(take(self.data, places), lengths, mask)
 
+    @never_compiled
     def regroup(self, values: Tensor) -> "Padded":
         """One value for each row of `inner()`, as (B, W, ...) with zeros in the padding."""
-        real = self._outer_mask("regroup")
+        layout = layout_of(*self)
+        real = outer_mask(layout, "regroup")
         if not isinstance(values, Tensor):
             raise TypeError(
                 f"regroup takes a tensor, but got a {type(values).__name__}. Pool each word first, "
@@ -180,29 +180,26 @@ class Padded(NotATensor, _Fields):
                 f"regroup takes one value for each of the {count:,} rows of inner(), but got shape "
                 f"{tuple(values.shape)}."
             )
-        data = values.new_zeros(*real.shape, *values.shape[1:]).index_put((real,), values)
-        return Padded(data, self.lengths[:, 0], real)
+        places = send(real.flatten().nonzero()[:, 0], values.device)
+        data = values.new_zeros(real.numel(), *values.shape[1:]).index_put((places,), values)
+        return self._with_parts(data.unflatten(0, real.shape), layout.lengths[:, 0], real)
 
-    def _outer_mask(self, caller: str) -> Tensor:
-        if len(axes := length_axes(*self)) < 2 or axes[0] != 1:
-            raise ValueError(
-                f"{caller} needs lengths on the data's axis 1 and a later one, as from "
-                f"Pad(axis=(0, 1)), but this batch has them on {axes}."
-            )
-        return length_mask(
-            self.lengths[:, 0].to(self.mask.device), self.mask.shape[1], self._side()
-        )
-
-    def _side(self) -> Side:
-        return "left" if is_left_padded(self.mask, self.lengths, length_axes(*self)) else "right"
+    def _with_parts(self, data: Tensor, lengths: Tensor, mask: Tensor) -> "Padded":
+        """`lengths` and `mask` go from the host to where this batch has its own."""
+        return Padded(data, send(lengths, self.lengths.device), send(mask, self.mask.device))
 
     def to(
         self, device: Any = None, dtype: Any = None, non_blocking: bool | None = None
     ) -> "Padded":
         """As a tensor's `to`. All three tensors move, but a dtype converts `data` alone.
 
-        By default only a copy from the host to a CUDA device does not block: the others would hand
-        back values that have not arrived.
+        The host keeps the lengths and mask too, so that no helper has to wait for the device.
+
+        Args:
+            device: where to, or a dtype, or a tensor that has both.
+            dtype: the data's new one.
+            non_blocking: as torch's. By default, only a copy from the host does not block: the
+                others would hand back values that have not arrived.
         """
         if isinstance(dtype, int):  # to(device, non_blocking)
             dtype, non_blocking = None, bool(dtype)
@@ -210,22 +207,53 @@ class Padded(NotATensor, _Fields):
             device, dtype = None, device
         elif isinstance(device, Tensor):
             device, dtype = device.device, device.dtype
-        data, lengths, mask = (
-            self if device is None else (move(t, device, non_blocking) for t in self)
-        )
+        data, lengths, mask = self if device is None else self._moved(device, non_blocking)
         return Padded(data if dtype is None else data.to(dtype=dtype), lengths, mask)
+
+    def _moved(self, device: Any, non_blocking: bool | None) -> list[Tensor]:
+        if non_blocking is None and torch.device(device).type == "cpu" and not is_in_graph():
+            return to_host(self)
+        lengths = send(self.lengths, device, non_blocking)
+        mask = send(self.mask, device, non_blocking)
+        return [move(self.data, device, non_blocking), lengths, mask]
+
+    def cpu(self) -> "Padded":
+        """The same as `to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool | None = None) -> "Padded":
+        """Move all three tensors to a GPU.
+
+        Args:
+            device: that GPU, or its number. By default it is the current one.
+            non_blocking: as in `to`.
+        """
+        if device is None or isinstance(device, int):
+            device = "cuda" if device is None else f"cuda:{device}"
+        return self.to(device, non_blocking=non_blocking)
+
+    def record_stream(self, stream: Any) -> None:
+        """As a tensor's `record_stream`, for each of the three that is on a device.
+
+        Args:
+            stream: the one that will use the batch, whose memory is kept until it has.
+        """
+        for tensor in self:
+            if not tensor.is_cpu:
+                tensor.record_stream(stream)
 
     def to_nested(self) -> Tensor:
         """A `torch.jagged` nested tensor, with time as its ragged axis. Keeps gradients."""
-        rows, mask = time_first(self, "to_nested")
-        offsets = torch.nn.functional.pad(self.lengths.to(rows.device).cumsum(0), (1, 0))
+        rows, _ = time_first(self, "to_nested")
+        layout = layout_of(*self)
+        offsets = torch.nn.functional.pad(layout.lengths.cumsum(0), (1, 0))
         nested: Tensor = torch.nested.nested_tensor_from_jagged(
-            rows[mask],
-            offsets,
-            min_seqlen=int(self.lengths.min()),
-            max_seqlen=int(self.lengths.max()),
+            take(rows, layout.places),
+            send(offsets, rows.device),
+            min_seqlen=int(layout.lengths.min()),
+            max_seqlen=int(layout.lengths.max()),
         )
-        for at in range(1, length_axes(*self)[0]):
+        for at in range(1, layout.axes[0]):
             nested = nested.transpose(at, at + 1)
         return nested
 
@@ -234,30 +262,24 @@ class Padded(NotATensor, _Fields):
 torch.serialization.add_safe_globals([(Padded, "seqbatch._collate.padded.Padded")])
 
 
-def _position(index: int, lengths: Tensor) -> Tensor:
-    """Where Python's `index` falls in rows of these lengths."""
-    index = min(max(index, -(2**62)), 2**62)
-    return (lengths + index).clamp(min=0) if index < 0 else lengths.clamp(max=index)
-
-
-def _check_given_lengths(data: Tensor, lengths: Tensor, axes: tuple[int, ...]) -> None:
-    if lengths.is_floating_point() and bool((lengths != lengths.floor()).any()):
-        raise ValueError(f"lengths must be whole numbers, but is {lengths}. Round them first.")
+def _checked_lengths(data: Tensor, lengths: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """As int64: on the host, or in a graph beside the data."""
     expected = (data.shape[0],) if len(axes) == 1 else (data.shape[0], len(axes))
-    if lengths.shape != expected:
+    if not is_tracing() and lengths.shape != expected:
         raise ValueError(
             f"lengths must have shape {expected} for data of shape {tuple(data.shape)}, which "
             f"is batch first, but has shape {tuple(lengths.shape)}."
         )
-    if not torch.compiler.is_compiling():
-        for column, at in zip(lengths.reshape(len(data), len(axes)).T, axes, strict=True):
-            check_lengths(column, data.shape[at + 1])
-
-
-def move(tensor: Tensor, device: Any, non_blocking: bool | None) -> Tensor:
-    if non_blocking is None:
-        non_blocking = tensor.device.type == "cpu" and torch.device(device).type == "cuda"
-    return tensor.to(device, non_blocking=non_blocking)
+    if is_in_graph():
+        if lengths.is_floating_point():
+            assert_in_graph((lengths == lengths.floor()).all(), "lengths must be whole numbers.")
+        return move(lengths.long(), data.device)
+    [lengths] = on_host(lengths)
+    if lengths.is_floating_point() and bool((lengths != lengths.floor()).any()):
+        raise ValueError(f"lengths must be whole numbers, but is {lengths}. Round them first.")
+    for column, at in zip(lengths.reshape(len(data), len(axes)).T, axes, strict=True):
+        check_lengths(column, data.shape[at + 1])
+    return lengths.long()
 
 
 def broadcast_mask(padded: Padded) -> Tensor:
@@ -266,7 +288,7 @@ def broadcast_mask(padded: Padded) -> Tensor:
 
 
 def time_first(padded: Any, caller: str) -> tuple[Tensor, Tensor]:
-    """The data as (B, T, ...) and the mask as (B, T), wherever time was."""
+    """The data as (B, T, ...) and the mask as (B, T) on its device, wherever time was."""
     if not isinstance(padded, Padded):
         raise TypeError(
             f"{caller} takes a Padded, but got a {type(padded).__name__}. Use the batch from "
@@ -277,6 +299,7 @@ def time_first(padded: Any, caller: str) -> tuple[Tensor, Tensor]:
             f"{caller} needs one length axis, but lengths has shape {tuple(padded.lengths.shape)}."
         )
     [time] = length_axes(*padded)
+    mask = send(padded.mask, padded.data.device)
     if time == 1:
-        return padded.data, padded.mask
-    return padded.data.movedim(time, 1), padded.mask.flatten(1)
+        return padded.data, mask
+    return padded.data.movedim(time, 1), mask.flatten(1)

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from seqbatch._padded.axes import check_lengths, length_mask
-from seqbatch._padded.capture import is_capturing
-from seqbatch._padded.padded import Padded, move, time_first
+from seqbatch._padded.capture import is_capturing, is_in_graph
+from seqbatch._padded.layout import layout_of
+from seqbatch._padded.padded import Padded, time_first
+from seqbatch._padded.transfer import move, send
 
 
 @dataclass(frozen=True)
 class RightPadded:
     data: Tensor  # (B, T, ...), padded on the right with anything at all
-    lengths: Tensor  # (B,), on the CPU
+    lengths: Tensor  # (B,), on the CPU; while a graph is captured, wherever the batch had them
     mask: Tensor  # (B, T)
     origin: Tensor | None  # (B, T): where each step was, if it has moved
 
@@ -24,33 +26,31 @@ class RightPadded:
 
 def right_padded(padded: Padded, caller: str) -> RightPadded:
     data, mask = time_first(padded, caller)
-    lengths, mask = padded.lengths.long(), move(mask, data.device, None)
-    capturing = is_capturing()
-    if not capturing and (mask.shape != data.shape[:2] or len(lengths) != len(data)):
+    if is_capturing():
+        lengths = padded.lengths.long()
+        origin = _real_steps_first(mask)
+        wanted = length_mask(move(lengths, data.device), data.shape[1])
+        return RightPadded(reorder(data, origin), lengths, wanted, origin)
+    if mask.shape != data.shape[:2] or len(padded.lengths) != len(data):
         raise ValueError(
             f"{caller} got data of shape {tuple(padded.data.shape)} with a mask of shape "
-            f"{tuple(padded.mask.shape)} and {len(lengths)} lengths. Use Padded.from_lengths."
+            f"{tuple(padded.mask.shape)} and {len(padded.lengths)} lengths. Use "
+            "Padded.from_lengths."
         )
-    beside = move(lengths, data.device, None)
-    wanted = length_mask(beside, data.shape[1])
-    if capturing:
-        lengths = lengths.cpu()
-    else:
-        lengths, in_place = _on_host(beside, mask, wanted)
-        check_lengths(lengths, data.shape[1])
-        if in_place:
-            return RightPadded(data, lengths, wanted, None)
-        _check_counts(lengths, mask.sum(dim=1).cpu())
-    origin = mask.logical_not().to(torch.uint8).argsort(dim=1, stable=True)
-    return RightPadded(reorder(data, origin), lengths, wanted, origin)
+    layout = layout_of(*padded)
+    lengths = layout.lengths.long()
+    check_lengths(lengths, data.shape[1])
+    found = layout.mask.flatten(1)
+    wanted = length_mask(lengths, data.shape[1])
+    if torch.equal(found, wanted):
+        return RightPadded(data, lengths, mask.bool(), None)
+    _check_counts(lengths, found.sum(dim=1))
+    origin = send(_real_steps_first(found), data.device)
+    return RightPadded(reorder(data, origin), lengths, send(wanted, data.device), origin)
 
 
-def _on_host(lengths: Tensor, mask: Tensor, wanted: Tensor) -> tuple[Tensor, bool]:
-    """The lengths, and whether the masks are equal, in one copy: each waits for the device."""
-    if lengths.is_cpu:
-        return lengths, torch.equal(mask, wanted)
-    both = torch.cat([lengths, (mask == wanted).all()[None]]).cpu()
-    return both[:-1], bool(both[-1])
+def _real_steps_first(mask: Tensor) -> Tensor:
+    return mask.logical_not().to(torch.uint8).argsort(dim=1, stable=True)
 
 
 def _check_counts(lengths: Tensor, counts: Tensor) -> None:
@@ -71,7 +71,7 @@ def reorder(data: Tensor, places: Tensor) -> Tensor:
 
 def zero_padding(data: Tensor, mask: Tensor) -> Tensor:
     """By selection: a product would let NaN padding through."""
-    if data.is_cpu and data.ndim > 2 and not (torch.compiler.is_compiling() or is_capturing()):
+    if data.is_cpu and data.ndim > 2 and not is_in_graph():
         padding = (~mask).nonzero(as_tuple=True)  # faster there than `where`
         return data.index_put(padding, data.new_zeros(()))
     return torch.where(mask.view(*mask.shape, *[1] * (data.ndim - 2)), data, data.new_zeros(()))

@@ -3,11 +3,14 @@
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seqbatch._arguments import require_int
 from seqbatch._messages import progress
 from seqbatch._plan.lengths import MAX_SAMPLES
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
 
 _MOST_IN_CHUNK = 256
 
@@ -53,6 +56,15 @@ def _unchanged(chunk: Any) -> Any:
     return chunk
 
 
+def start_loader(loader: "DataLoader[Any]") -> Iterator[Any]:
+    """Begin a pass of a DataLoader of ours. It draws a seed, but not from the user's state."""
+    import torch
+
+    loader.generator = loader.generator or torch.Generator()
+    with torch.device("cpu"):  # torch draws it on the default device, and the generator is here
+        return iter(loader)
+
+
 def summaries(
     dataset: Any, summarise: Callable[[Any, int], Any], num_workers: int, label: str
 ) -> Iterator[Any]:
@@ -62,12 +74,12 @@ def summaries(
     chunks: Any = _Chunks(dataset, summarise, size)
     source: Any = (chunks[chunk] for chunk in range(len(chunks)))
     if workers:
-        import torch
+        from torch.utils.data import DataLoader
 
-        # A generator of its own, or the loader would advance the user's random state.
-        options: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator()}
         try:
-            source = iter(torch.utils.data.DataLoader(chunks, None, num_workers=workers, **options))
+            source = start_loader(
+                DataLoader(chunks, None, num_workers=workers, collate_fn=_unchanged)
+            )
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(
                 f"Workers are spawned here, so the dataset and key must be pickled ({error}). Use "

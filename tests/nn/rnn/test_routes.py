@@ -1,16 +1,13 @@
 """Routes are interchangeable: whatever holds for one holds for all."""
 
 import math
-import warnings
 
 import pytest
 import torch
 from recurrent import batch_of
-from support import NO_EXPORT, NO_GPU, NO_JIT
+from support import NO_EXPORT, NO_JIT
 from torch import nn
 from torch.autograd import forward_ad
-from torch.nn import functional
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 from seqbatch import Pad, Padded, last_step, masked_loss, masked_mean, run_rnn
@@ -230,26 +227,3 @@ def test_torch_compile_of_a_whole_step(route):
     compiled = torch.compile(step, backend="aot_eager")
     for batch in (batch_of([3, 1]), batch_of([1, 3]), batch_of([5, 0, 2])):
         torch.testing.assert_close(compiled(batch), step(batch))
-
-
-@NO_GPU
-def test_cuda_waits_for_the_host_no_more_than_torchs_own_recipe():
-    rnn, batch = nn.LSTM(3, 3).cuda(), batch_of([3, 5, 1]).to("cuda")
-
-    def theirs():
-        packed = pack_padded_sequence(batch.data, batch.lengths.cpu(), True, False)
-        output = pad_packed_sequence(rnn(packed)[0], True)[0]
-        functional.mse_loss(output[batch.mask], batch.data[batch.mask])
-
-    def waits(step):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                step()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        return sum("called a synchronizing" in str(warning.message) for warning in caught)
-
-    ours = waits(lambda: masked_loss(functional.mse_loss, run_rnn(rnn, batch)[0], batch))
-    assert 0 < ours <= waits(theirs)

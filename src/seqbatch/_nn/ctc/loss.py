@@ -14,9 +14,8 @@ from seqbatch._nn.ctc.native import losses_by_kernel, suits_the_kernel
 from seqbatch._nn.ctc.rows import Rows
 from seqbatch._nn.ctc.twin import losses_by_torch
 from seqbatch._padded.capture import is_capturing
-from seqbatch._padded.eager import never_compiled
-from seqbatch._padded.padded import move
 from seqbatch._padded.right_padded import RightPadded, right_padded, zero_padding
+from seqbatch._padded.transfer import move, to_host
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,6 @@ def is_ctc(loss_fn: object) -> bool:
     return function is functional.ctc_loss or isinstance(loss_fn, nn.CTCLoss)
 
 
-@never_compiled
 def ctc_loss(loss_fn: Callable[..., Tensor], prediction: Any, target: Any) -> Tensor:
     options = _read_options(loss_fn)
     steps = right_padded(prediction, "masked_loss with a CTC loss")
@@ -45,7 +43,7 @@ def ctc_loss(loss_fn: Callable[..., Tensor], prediction: Any, target: Any) -> Te
     losses = _losses(rows, has_path & (rows.step_counts > 0), options.zero_infinity)
     if options.reduction == "mean":
         divisors = rows.label_counts.clamp(min=1) * len(losses)
-        losses = losses / move(divisors, losses.device, None)
+        losses = losses / move(divisors, losses.device)
     if options.reduction != "none":
         losses = losses.sum()
     return losses.to(rows.log_probs.dtype)
@@ -100,7 +98,7 @@ def _checked_rows(steps: RightPadded, labels: RightPadded, blank: Any) -> Rows:
             f"blank={blank} is not one of the prediction's {classes} classes, which count from 0. "
             "Give the model's last layer an output for the blank."
         )
-    given, is_real = labels.data.cpu(), labels.mask.cpu()
+    given, is_real = to_host([labels.data, labels.mask])
     whole = given.long()
     is_wrong = (
         (whole.to(given.dtype) != given) | (whole < 0) | (whole >= classes) | (whole == blank)
@@ -141,4 +139,4 @@ def _losses(rows: Rows, counts: Tensor, zero_infinity: bool) -> Tensor:
     if len(kept) == len(counts):
         return compute(rows, zero_infinity)
     some = compute(rows.select(kept), zero_infinity)
-    return some.new_zeros(len(counts)).index_copy(0, move(kept, some.device, None), some)
+    return some.new_zeros(len(counts)).index_copy(0, move(kept, some.device), some)

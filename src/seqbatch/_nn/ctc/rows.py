@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seqbatch._padded.padded import move
+from seqbatch._padded.transfer import move
 
 
 class Rows(NamedTuple):
@@ -17,7 +17,7 @@ class Rows(NamedTuple):
     blank: int
 
     def select(self, rows: Tensor) -> "Rows":
-        log_probs = self.log_probs.index_select(0, move(rows, self.log_probs.device, None))
+        log_probs = self.log_probs.index_select(0, move(rows, self.log_probs.device))
         return Rows(
             log_probs,
             self.step_counts[rows],

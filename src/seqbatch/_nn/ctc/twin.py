@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqbatch._nn.ctc.rows import Rows
-from seqbatch._padded.padded import move
+from seqbatch._padded.transfer import move
 
 
 def losses_by_torch(rows: Rows, zero_infinity: bool) -> Tensor:
@@ -16,7 +16,7 @@ def losses_by_torch(rows: Rows, zero_infinity: bool) -> Tensor:
     log_probs = log_probs.masked_fill(log_probs.isneginf(), -math.inf)
     return functional.ctc_loss(
         log_probs.transpose(0, 1),
-        move(rows.labels, log_probs.device, None),
+        move(rows.labels, log_probs.device),
         rows.step_counts,
         rows.label_counts,
         blank=rows.blank,

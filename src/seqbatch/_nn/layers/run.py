@@ -1,103 +1,124 @@
-"""Give each layer to the code that knows what it does with time."""
+"""`run_layers`."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from seqbatch._nn.layers.layer_input import LayerInput
-from seqbatch._nn.layers.norms import run_batch_norm, run_group_norm, run_instance_norm
-from seqbatch._nn.layers.windows import run_window
+from seqbatch._arguments import require_bool
+from seqbatch._internals.torch import is_compiled_module, may_have_hooks
+from seqbatch._nn.layers.edges import Edges
+from seqbatch._nn.layers.rules.encoder import ENCODERS
+from seqbatch._nn.layers.rules.modules import made_visible
+from seqbatch._nn.layers.steps import Inexact, Steps
+from seqbatch._nn.layers.tracker import Tracker
+from seqbatch._padded.eager import never_compiled
 from seqbatch._padded.padded import Padded
-
-_KEEP_ZERO = (
-    *(nn.Identity, nn.Dropout, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.RReLU, nn.ELU, nn.SELU, nn.CELU),
-    *(nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Hardswish, nn.Softsign, nn.Tanhshrink),
-    *(nn.Hardshrink, nn.Softshrink),
-)
-_MOVE_ZERO = (
-    *(nn.Sigmoid, nn.Hardsigmoid, nn.LogSigmoid, nn.Softplus, nn.Hardtanh, nn.Threshold),
-    *(nn.AlphaDropout, nn.Embedding),
-)
+from seqbatch._samples.structure import map_tensors, tensors_in
 
 
-def run_layers(module: nn.Module, padded: Padded) -> Padded:
+def run_layers(module: nn.Module, padded: Padded, *, causal: bool = False) -> Padded:
     """What `module` gives for each sequence alone, with the new lengths and zeros as padding.
 
-    It takes 1-D and 2-D convolutions and max and average pools; batch, group and instance norm;
-    layers that work on each step; and an `nn.Sequential` of those. Batch norm takes its statistics
-    from the real steps. The data is in the module's layout, and the mask says where time is.
+    It takes 1-D and 2-D convolutions and pools; batch, group and instance norm; layers that work on
+    each step; recurrent layers; `nn.TransformerEncoder` and its layer; and your own blocks of
+    those, with transposes and arithmetic. Any other operation is an error that names it. Batch norm
+    takes its statistics from the real steps.
 
-    >>> import torch
+    Args:
+        module: is called with one tensor. If it returns several, each becomes a `Padded`.
+        padded: the batch, in the layout that the module takes: (B, channels, T) for a convolution,
+            and (B, T, features) for an encoder, whatever its `batch_first`.
+        causal: whether each step attends only to itself and earlier ones. It needs attention in the
+            module, and changes no other layer.
+
     >>> frames = Padded.from_lengths(torch.randn(2, 9, 4), [9, 5])
     >>> front = nn.Sequential(nn.Conv1d(4, 8, 3, stride=2, padding=1), nn.BatchNorm1d(8), nn.ReLU())
     >>> output = run_layers(front, frames.transpose(1, 2))
     >>> output.data.shape, output.lengths.tolist()
     (torch.Size([2, 8, 5]), [5, 3])
+    >>> run_layers(nn.TransformerEncoderLayer(4, 2), frames, causal=True).data.shape
+    torch.Size([2, 9, 4])
     """
+    _check_arguments(module, padded, causal)
+    if not torch.compiler.is_compiling() or not all(map(_can_be_compiled, module.modules())):
+        return _run_eagerly(module, padded, causal)
+    # The compiler cannot resume in a loop. So if the model breaks the graph, it gives up on this
+    # function, which then runs eagerly, and does not compile the model's parts under the tracker.
+    for _ in range(1):
+        result = _run_tracked(module, padded, causal, has_hooks=False)
+    return result
+
+
+def _check_arguments(module: Any, padded: Any, causal: Any) -> None:
     if not isinstance(padded, Padded):
         raise TypeError(
             f"run_layers takes a Padded, but got a {type(padded).__name__}. Use the batch from "
             "PadCollator, or Padded.from_lengths(tensor, lengths)."
         )
-    batch = _run(module, LayerInput(padded).zeroed())
-    return batch.zeroed().padded
-
-
-def _run(layer: Any, batch: LayerInput) -> LayerInput:
-    for kind in type(layer).__mro__:
-        # A subclass counts, such as a parametrized one, unless it computes something else.
-        if kind in _RUNNERS and all(
-            getattr(type(layer), name, None) is getattr(kind, name, None)
-            for name in ("forward", "_conv_forward")
-        ):
-            return _RUNNERS[kind](layer, batch)
-    raise TypeError(
-        f"run_layers does not know what a {type(layer).__name__} does with time. Call it between "
-        "two runs: run_rnn for a recurrent layer, masked_mean or masked_max to pool, and "
-        "padded.with_data(layer(padded.data)) for one that works on each step."
-    )
-
-
-def _sequence(layers: nn.Sequential, batch: LayerInput) -> LayerInput:
-    for layer in layers:
-        batch = _run(layer, batch)
-    return batch
-
-
-def _on_each_value(layer: Any, batch: LayerInput) -> LayerInput:
-    return batch.with_data(layer(batch.data), batch.is_zero and isinstance(layer, _KEEP_ZERO))
-
-
-def _on_channels(layer: Any, batch: LayerInput) -> LayerInput:
-    batch.refuse_lengths_on([1] * (getattr(layer, "num_parameters", 2) > 1), layer)
-    return batch.with_data(layer(batch.data))
-
-
-def _on_last_axes(layer: Any, batch: LayerInput) -> LayerInput:
-    count = len(getattr(layer, "normalized_shape", [0]))
-    batch.refuse_lengths_on(range(batch.data.ndim - count, batch.data.ndim), layer)
-    return batch.with_data(layer(batch.data))
-
-
-def _on_its_axis(layer: Any, batch: LayerInput) -> LayerInput:
-    if layer.dim is None or layer.dim % batch.data.ndim in (0, *batch.axes):
-        raise ValueError(
-            f"{layer} would mix the steps or the samples of this batch. Name the axis of the "
-            "features as its dim, or transpose the batch. Over time, use masked_softmax."
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an nn.Module, but is a {type(module).__name__}.")
+    if any(map(is_compiled_module, module.modules())):
+        raise TypeError(
+            "run_layers cannot see what a scripted or compiled module does with time. Give it the "
+            "plain module, and compile the code that calls run_layers."
         )
-    return batch.with_data(layer(batch.data))
+    has_attention = any(isinstance(part, nn.MultiheadAttention) for part in module.modules())
+    if require_bool("causal", causal) and not has_attention:
+        raise ValueError(
+            "causal=True masks attention, and this module has none. To make a convolution causal, "
+            "pad its input on the left, as with nn.ConstantPad1d((kernel_size - 1, 0), 0)."
+        )
 
 
-_KINDS: dict[Callable[[Any, LayerInput], LayerInput], tuple[type, ...]] = {
-    _sequence: (nn.Sequential,),
-    _on_each_value: _KEEP_ZERO + _MOVE_ZERO,
-    _on_channels: (nn.PReLU, nn.Dropout1d, nn.Dropout2d),
-    _on_last_axes: (nn.Linear, nn.LayerNorm, nn.RMSNorm),
-    _on_its_axis: (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU),
-    run_window: (nn.Conv1d, nn.Conv2d, nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d),
-    run_batch_norm: (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm),
-    run_group_norm: (nn.GroupNorm,),
-    run_instance_norm: (nn.InstanceNorm1d, nn.InstanceNorm2d),
-}
-_RUNNERS = {kind: runner for runner, kinds in _KINDS.items() for kind in kinds}
+def _can_be_compiled(module: nn.Module) -> bool:
+    return not (isinstance(module, (nn.RNNBase, nn.SyncBatchNorm)) or may_have_hooks(module))
+
+
+@never_compiled
+def _run_eagerly(module: nn.Module, padded: Padded, causal: bool) -> Padded:
+    with made_visible(module):
+        return _run_tracked(module, padded, causal, any(map(may_have_hooks, module.modules())))
+
+
+def _run_tracked(module: nn.Module, padded: Padded, causal: bool, has_hooks: bool) -> Padded:
+    edges = Edges(padded)
+    tracker = Tracker(
+        module, causal=causal, follows_time=_leaves_the_order_to_us(module), has_hooks=has_hooks
+    )
+    data = tracker.track(edges.given())
+    with tracker:
+        output = module(data)
+
+    def finish(tensor: Tensor) -> Padded | Tensor:
+        found = tracker.find(tensor)
+        if isinstance(found, Inexact):
+            raise found.error
+        if isinstance(found, Steps) and not found.axes.times:
+            return tensor
+        if not isinstance(found, Steps) or found.axes.batch != -tensor.ndim:
+            raise ValueError(_not_a_batch(module))
+        return edges.result(found)
+
+    if isinstance(output, Tensor):
+        return cast(Padded, finish(output))
+    if not list(tensors_in(output)):
+        raise ValueError(_not_a_batch(module))
+    return cast(Padded, map_tensors(output, finish))
+
+
+def _leaves_the_order_to_us(module: nn.Module) -> bool:
+    """Whether only torch's own code calls its recurrent and attention layers, if it has any."""
+    if type(module).forward is nn.Sequential.forward:
+        return all(map(_leaves_the_order_to_us, module.children()))
+    kinds = (nn.RNNBase, nn.MultiheadAttention)
+    if isinstance(module, (*kinds, *ENCODERS)):
+        return True
+    return not any(isinstance(part, kinds) for part in module.modules())
+
+
+def _not_a_batch(module: nn.Module) -> str:
+    return (
+        f"{type(module).__name__} must return a tensor that torch's functions have computed from "
+        "its input, with the samples on axis 0. If it has transposed them, transpose them back."
+    )

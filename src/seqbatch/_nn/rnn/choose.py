@@ -21,17 +21,17 @@ NOT_NATIVE = "dense or packed"  # as "auto" would choose without Numba
 PACKING_COSTS = (1e6, 5e5, 20.0)
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
-_PLAIN_FORWARDS = set(FORWARDS.values())
+PLAIN_FORWARDS = set(FORWARDS.values())
 
 
 def stands_in_for_torch(forward: Forward) -> Forward:
-    _PLAIN_FORWARDS.add(forward)
+    PLAIN_FORWARDS.add(forward)
     return forward
 
 
 def is_plain(rnn: nn.RNNBase) -> bool:
     """Whether calling the module does nothing but what torch's own `forward` does."""
-    return getattr(rnn.forward, "__func__", None) in _PLAIN_FORWARDS and not may_have_hooks(rnn)
+    return getattr(rnn.forward, "__func__", None) in PLAIN_FORWARDS and not may_have_hooks(rnn)
 
 
 def choose(call: Call, route: str) -> str:

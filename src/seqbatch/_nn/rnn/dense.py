@@ -15,8 +15,8 @@ from torch.nn import functional
 from seqbatch._nn.rnn.route import BYPASSES, OPERATORS, Call, State, as_torch_state, through_layers
 from seqbatch._padded.axes import length_mask
 from seqbatch._padded.capture import is_capturing
-from seqbatch._padded.padded import move
 from seqbatch._padded.right_padded import reorder
+from seqbatch._padded.transfer import move
 
 COMPUTES_PADDING = True
 
@@ -31,7 +31,7 @@ def run(call: Call) -> tuple[Tensor, State]:
     data, width, capturing = call.data, call.data.shape[1], is_capturing()
     if not capturing:
         data = data[:, : int(call.lengths.max())]
-    lengths, state = move(call.lengths, data.device, None), call.initial_state()
+    lengths, state = move(call.lengths, data.device), call.initial_state()
     if capturing or not call.lengths.all():
         filled = (lengths > 0)[:, None]
         output, final = _layers(call, data, lengths, tuple(s.where(filled, 0) for s in state))

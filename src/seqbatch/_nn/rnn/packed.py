@@ -7,7 +7,7 @@ from torch import Tensor
 from seqbatch._nn.rnn.route import Call, State
 from seqbatch._padded.capture import is_exporting, is_tracing
 from seqbatch._padded.packing import pack_rows, pad_rows
-from seqbatch._padded.padded import move
+from seqbatch._padded.transfer import move
 
 COMPUTES_PADDING = False
 
@@ -23,7 +23,7 @@ def run(call: Call) -> tuple[Tensor, State]:
         return _run_filled(call)
     # A PackedSequence cannot hold an empty row.
     rows = call.lengths.nonzero()[:, 0]
-    lengths, rows = call.lengths[rows], move(rows, call.data.device, None)
+    lengths, rows = call.lengths[rows], move(rows, call.data.device)
     state = call.state and tuple(part[:, rows] for part in call.state)
     output, final = _run_filled(replace(call, data=call.data[rows], lengths=lengths, state=state))
     whole = output.new_zeros(call.data.shape[0], *output.shape[1:]).index_copy(0, rows, output)

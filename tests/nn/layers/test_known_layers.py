@@ -75,7 +75,12 @@ def test_any_stack_equals_each_sample_alone(set_up, side, multiple_of):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize(
-    ("layer", "rest"), [(nn.BatchNorm1d(3, momentum=None), ()), (nn.BatchNorm2d(3), (2,))]
+    ("layer", "rest"),
+    [
+        (nn.BatchNorm1d(3, momentum=None), ()),
+        (nn.BatchNorm2d(3), (2,)),
+        (nn.SyncBatchNorm(3), (2,)),
+    ],
 )
 def test_batch_norm_equals_the_module_on_the_real_steps_joined(layer, rest, side, device):
     rows = [torch.randn(3, size, *rest, device=device, requires_grad=True) for size in (5, 2, 0, 4)]
@@ -125,7 +130,8 @@ class Shifted(nn.Conv1d):
         (nn.Conv1d(4, 4, 3, padding=1, padding_mode="reflect"), 1, "padding_mode='reflect'"),
         (nn.Sequential(nn.MaxPool1d(2), nn.Conv1d(4, 4, 2)), 1, "row 1 has length 1 .* too short"),
         (nn.Conv2d(4, 4, 1), 1, "on 4 axes"),
-        (nn.Sequential(nn.ReLU(), nn.LSTM(4, 4)), 0, "what a LSTM does"),
+        (nn.Sequential(nn.ReLU(), nn.Upsample(9)), 1, "what a Upsample does"),
+        (nn.LSTM(4, 4), 1, r"transpose\(1, 2\)"),
         (Shifted(4, 4, 1), 1, "what a Shifted does"),
     ],
 )

@@ -1,0 +1,56 @@
+"""What the Python stack says of an operation: its module, and whether a hook made it."""
+
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+from torch import nn
+from torch.utils import checkpoint
+
+_MODULE_FILE = inspect.getfile(nn.Module)
+_OWN_BACKWARD = {
+    inspect.getfile(checkpoint): "checkpoint",
+    inspect.getfile(torch.autograd.Function): "an autograd Function",
+}
+
+
+def _frames() -> Iterator[FrameType]:
+    """From here up to `run_layers`. There are none while torch.compile traces."""
+    frame = None if torch.compiler.is_dynamo_compiling() else inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_run_tracked":
+        yield frame
+        frame = frame.f_back
+
+
+def current_module() -> nn.Module | None:
+    for frame in _frames():
+        if frame.f_code.co_filename == _MODULE_FILE:
+            module = frame.f_locals.get("self")
+            if isinstance(module, nn.Module):
+                return module
+    return None
+
+
+def is_in_hook() -> bool:
+    """Whether some module's `__call__` has come here by another way than its `forward`."""
+    has_forward = False
+    was_in_call = False
+    for frame in _frames():
+        is_in_call = frame.f_code.co_filename == _MODULE_FILE
+        if is_in_call and not was_in_call:
+            if not has_forward:
+                return True
+            has_forward = False
+        elif frame.f_code.co_name == "forward":
+            has_forward = True
+        was_in_call = is_in_call
+    return False
+
+
+def own_backward() -> str | None:
+    """The name of what has come here, if it will find the gradient by code that is not tracked."""
+    for frame in _frames():
+        if frame.f_code.co_filename in _OWN_BACKWARD:
+            return _OWN_BACKWARD[frame.f_code.co_filename]
+    return None

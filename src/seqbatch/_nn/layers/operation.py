@@ -1,0 +1,90 @@
+"""One call of a torch function on the batch, as a rule sees it."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from seqbatch._nn.layers.steps import Inexact, Steps
+from seqbatch._nn.layers.timeline import RefusalError
+from seqbatch._nn.layers.width import Width
+
+
+class Run(Protocol):
+    """What a rule may ask of the call of `run_layers` that it is part of."""
+
+    causal: bool
+    follows_time: bool  # whether a time-first layer may be given a batch-first tensor
+
+    def track(self, value: Steps | Inexact) -> Tensor:
+        """Note what is known of a result, and give its tensor."""
+
+    def find(self, value: Any) -> Any:
+        """What is known of a tensor."""
+
+    def forget_zeros(self) -> None:
+        """After a write in place, which may have reached the padding of any view."""
+
+    def is_in_hook(self) -> bool: ...
+
+    def resumed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call it with its operations tracked, which those of a rule are not."""
+
+
+def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same tuples, lists, dicts and slices, around changed values."""
+    if type(value) in (tuple, list):
+        return type(value)([map_values(item, change) for item in value])
+    if type(value) is dict:
+        return {name: map_values(item, change) for name, item in value.items()}
+    if type(value) is slice:
+        return slice(change(value.start), change(value.stop), change(value.step))
+    return change(value)
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, (Steps, Inexact)):  # torch.compile cannot trace a union of classes
+        return value.data
+    return value.size if isinstance(value, Width) else value
+
+
+class Operation:
+    """Each tracked tensor in `args` and `kwargs` has been replaced by its `Steps`."""
+
+    def __init__(
+        self, run: Run, function: Any, name: str, args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        self.run = run
+        self.function = function
+        self.name = name  # without underscores around it, so `add` for `add_` and `__add__` too
+        self.args = args
+        self.kwargs = kwargs
+        self.values: list[Any] = []
+        map_values((args, kwargs), self.values.append)
+
+    def all_of(self, kind: type) -> list[Any]:
+        return [value for value in self.values if isinstance(value, kind)]
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def input(self) -> Steps:
+        """The first argument, of a function whose others must not come from the batch."""
+        first = self.argument(0, "input")
+        if not isinstance(first, Steps) or len(self.all_of(Steps)) > 1 or self.all_of(Width):
+            raise RefusalError("may take only its first argument from the batch.")
+        return first
+
+    def call(self, change: Callable[[Any], Any] = plain) -> Any:
+        return self.function(*map_values(self.args, change), **map_values(self.kwargs, change))
+
+    def call_on(self, data: Tensor) -> Any:
+        """With `data` in the place of the input."""
+        return self.call(lambda value: data if isinstance(value, Steps) else plain(value))
+
+    def track_all(self, result: Any, like: Steps) -> Any:
+        """Each tensor of `result` has the axes and the padding of `like`."""
+        for part in result if isinstance(result, (tuple, list)) else [result]:
+            if isinstance(part, Tensor):
+                self.run.track(like.with_data(part, like.is_zero))
+        return result

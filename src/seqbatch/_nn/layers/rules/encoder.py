@@ -1,0 +1,64 @@
+"""torch's own Transformer encoder, with every layer on the real steps alone."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from seqbatch._internals.torch import may_have_hooks
+from seqbatch._nn.attention import Groups, attend_by_groups
+
+ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
+
+# These very classes: a subclass may do anything.
+_PARTS = {
+    *(*ENCODERS, nn.ModuleList, nn.MultiheadAttention, nn.Dropout, nn.Identity),
+    *(nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear, nn.LayerNorm, nn.RMSNorm),
+    *(nn.ReLU, nn.GELU, nn.SiLU, nn.LeakyReLU, nn.ELU, nn.Mish, nn.Tanh),
+}
+_ACTIVATIONS = (functional.relu, functional.gelu, functional.silu)
+
+
+def is_torchs_own(part: Any) -> bool:
+    """Whether `encode` would do all that this part of an encoder does."""
+    own = vars(part)
+    if type(part) not in _PARTS or may_have_hooks(part) or own.keys() & {"_sa_block", "_ff_block"}:
+        return False
+    if isinstance(part, nn.MultiheadAttention):
+        return part.in_proj_weight is not None and part.bias_k is None and not part.add_zero_attn
+    has_one_axis = len(own.get("normalized_shape", [0])) == 1
+    return has_one_axis and own.get("activation", functional.relu) in _ACTIVATIONS
+
+
+def layers_of(encoder: Any) -> list[Any]:
+    return list(encoder.layers) if isinstance(encoder, nn.TransformerEncoder) else [encoder]
+
+
+def encode(encoder: Any, steps: Tensor, groups: Groups, causal: bool) -> Tensor:
+    """For (steps, features), with the sequences end to end."""
+    for layer in layers_of(encoder):
+        if layer.norm_first:
+            steps = steps + _attend(layer, layer.norm1(steps), groups, causal)
+            steps = steps + _feed_forward(layer, layer.norm2(steps))
+        else:
+            steps = layer.norm1(steps + _attend(layer, steps, groups, causal))
+            steps = layer.norm2(steps + _feed_forward(layer, steps))
+    final_norm = getattr(encoder, "norm", None)
+    return steps if final_norm is None else final_norm(steps)
+
+
+def _attend(layer: Any, steps: Tensor, groups: Groups, causal: bool) -> Any:
+    attention = layer.self_attn
+    projected = functional.linear(steps, attention.in_proj_weight, attention.in_proj_bias)
+    attended = attend_by_groups(
+        projected.unflatten(1, (3, attention.num_heads, -1)),
+        groups,
+        dropout=attention.dropout if attention.training else 0.0,
+        causal=causal,
+    )
+    return layer.dropout1(attention.out_proj(attended))
+
+
+def _feed_forward(layer: Any, steps: Tensor) -> Any:
+    hidden = layer.dropout(layer.activation(layer.linear1(steps)))
+    return layer.dropout2(layer.linear2(hidden))

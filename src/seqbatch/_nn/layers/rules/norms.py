@@ -1,0 +1,154 @@
+"""Norms that take statistics over time, here over the real steps alone.
+
+torch's fused norms can give those. If a share f of the values is real, scale them by 1 / √f, and
+fill the padding with their mean. The whole then has the variance of the real values. Its norm is
+theirs over √f, which the weight undoes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from seqbatch._nn.layers.operation import Operation
+from seqbatch._nn.layers.steps import Steps
+from seqbatch._nn.layers.timeline import RefusalError, spread
+from seqbatch._padded.capture import is_in_graph
+from seqbatch._padded.transfer import send
+
+
+def batch_norm(operation: Operation) -> Tensor:
+    steps = operation.input()
+    steps.require_batch_then_channels()
+    if not operation.argument(5, "training", False) or not steps.data.numel():
+        return operation.run.track(steps.with_data(operation.call()))
+    if not is_in_graph() and _real_values(steps) == 1:
+        raise RefusalError("needs more than 1 value per channel when training, and has one step.")
+    if steps.data.ndim > 3 and not is_in_graph():  # this leaves planes in their faster layout
+        return operation.run.track(on_joined_steps(steps, operation.call_on))
+    data, mask = _flattened(steps)
+    filled, scale, count = _with_mean_as_padding(data, mask, (0, 2))
+    weight, bias = _affine(operation, 3, data)
+    # With a momentum of 1, these become the batch's own statistics.
+    mean = torch.zeros_like(bias)
+    variance = torch.ones_like(bias)
+    eps = operation.argument(7, "eps", 1e-5)
+    result = functional.batch_norm(filled, mean, variance, weight / scale[0, 0], bias, True, 1, eps)
+    count = count.flatten()
+    unbiased = variance * (1 - 1 / mask.numel()) * count / (count - 1).clamp(min=1)
+    momentum = operation.argument(6, "momentum", 0.1) * (count > 1)
+    _update(operation, mean / scale.flatten(), unbiased, momentum)
+    return operation.run.track(_like(steps, result))
+
+
+def on_joined_steps(steps: Steps, norm: Callable[[Tensor], Tensor]) -> Steps:
+    """`norm` gets the real values as (values, channels). The result has its channels last."""
+    steps.require_batch_then_channels()
+    data = steps.data.movedim(1, -1)
+    mask = spread(steps.timeline.mask, steps.axes.all, data.ndim)
+    places = mask.expand(len(data), 1, *data.shape[1:-1]).flatten().nonzero()[:, 0]
+    places = send(places, data.device)
+    values = data.flatten(0, -2)
+    normed = norm(values.index_select(0, places))
+    values = normed.new_zeros(values.shape).index_copy_(0, places, normed)
+    return steps.with_data(values.view(data.shape).movedim(-1, 1), is_zero=True)
+
+
+def group_norm(operation: Operation) -> Tensor:
+    steps = operation.input()
+    steps.require_batch_then_channels()
+    groups = operation.argument(1, "num_groups")
+    weight, bias = _affine(operation, 2, steps.data)
+    result, *_ = _normalise_rows(steps, groups, weight, bias, operation.argument(4, "eps", 1e-5))
+    return operation.run.track(result)
+
+
+def instance_norm(operation: Operation) -> Tensor:
+    steps = operation.input()
+    steps.require_batch_then_channels()
+    if not operation.argument(5, "use_input_stats", True):
+        return operation.run.track(steps.with_data(operation.call()))
+    weight, bias = _affine(operation, 3, steps.data)
+    eps = operation.argument(7, "eps", 1e-5)
+    result, filled, scale, count = _normalise_rows(steps, steps.data.shape[1], weight, bias, eps)
+    if operation.argument(1, "running_mean") is not None and filled.numel():
+        variance, mean = torch.var_mean(filled.detach(), dim=(2, 3), correction=0, keepdim=True)
+        unbiased = variance * count / (count - 1).clamp(min=1)
+        rows = (count > 0).sum()  # an empty row has statistics of 0, and does not count
+        means = [
+            (each.sum(dim=0) / rows.clamp(min=1)).flatten() for each in (mean / scale, unbiased)
+        ]
+        _update(operation, means[0], means[1], operation.argument(6, "momentum", 0.1) * (rows > 0))
+    return operation.run.track(result)
+
+
+def _normalise_rows(
+    steps: Steps, groups: int, weight: Tensor, bias: Tensor, eps: float
+) -> tuple[Steps, Tensor, Tensor, Tensor]:
+    """Also what `_with_mean_as_padding` gives for the (B, groups, channels in each, values)."""
+    data, mask = _flattened(steps)
+    rows, channels, size = data.shape
+    if channels % groups or weight.shape[0] != channels:
+        raise RefusalError(
+            f"takes {weight.shape[0]} channels in {groups} groups, but axis 1 of the data has "
+            f"{channels}."
+        )
+    grouped = data.unflatten(1, (groups, channels // groups))
+    filled, scale, count = _with_mean_as_padding(grouped, mask[:, None], (2, 3))
+    if not data.numel():
+        return steps, filled, scale, count
+    # As one sample with every row's channels, so that each row can have its own weight.
+    weights = (weight / scale.view(rows, 1)).flatten()
+    joined = filled.reshape(1, rows * channels, size)
+    result = torch.group_norm(joined, rows * groups, weights, bias.repeat(rows), eps)
+    return _like(steps, result), filled, scale, count
+
+
+def _with_mean_as_padding(
+    data: Tensor, mask: Tensor, axes: tuple[int, int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also the scale of the real values, and how many of the mask's are real on those axes."""
+    count = mask.sum(dim=axes, keepdim=True)
+    places = mask.shape[axes[0]] * mask.shape[axes[1]]
+    scale = (places / count.clamp(min=1)).sqrt()
+    real = data * (mask * scale)
+    values = count.clamp(min=1) * (data.shape[axes[0]] // max(mask.shape[axes[0]], 1))
+    mean = real.sum(dim=axes, keepdim=True) / values
+    return real.addcmul_(mean, 1 - mask), scale, count
+
+
+def _real_values(steps: Steps) -> int:
+    """In one channel."""
+    in_each_step = steps.data[:, :1].numel() // steps.timeline.mask.numel()
+    return int(steps.timeline.mask.sum()) * in_each_step
+
+
+def _flattened(steps: Steps) -> tuple[Tensor, Tensor]:
+    """The data as (B, channels, values) and a mask of 1 and 0, in at least single precision."""
+    data = steps.data.to(torch.promote_types(steps.data.dtype, torch.float32))
+    mask = steps.mask().expand(data.shape[0], 1, *data.shape[2:]).to(data.dtype)
+    return data[..., None].flatten(2), mask[..., None].flatten(2)
+
+
+def _like(steps: Steps, result: Tensor) -> Steps:
+    return steps.with_data(result.reshape(steps.data.shape).to(steps.data.dtype))
+
+
+def _affine(operation: Operation, position: int, data: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight, which is the argument at `position`, and the bias."""
+    dtype = torch.promote_types(data.dtype, torch.float32)
+    weight = operation.argument(position, "weight")
+    bias = operation.argument(position + 1, "bias")
+    return (
+        data.new_ones(data.shape[1], dtype=dtype) if weight is None else weight.to(dtype),
+        data.new_zeros(data.shape[1], dtype=dtype) if bias is None else bias.to(dtype),
+    )
+
+
+def _update(operation: Operation, mean: Tensor, variance: Tensor, momentum: Any) -> None:
+    for position, name, value in ((1, "running_mean", mean), (2, "running_var", variance)):
+        running = operation.argument(position, name)
+        if running is not None:
+            running.lerp_(value.detach().to(running.dtype), momentum.to(running.dtype))

@@ -1,0 +1,153 @@
+"""Functions that ask for a tensor's shape, or change it and leave each step's values together."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqbatch._nn.layers.operation import Operation, map_values, plain
+from seqbatch._nn.layers.rules.elementwise import aligned, common_steps, on_each_value
+from seqbatch._nn.layers.steps import Steps
+from seqbatch._nn.layers.timeline import RefusalError
+from seqbatch._nn.layers.width import Width
+from seqbatch._padded.capture import is_in_graph
+
+QUERIES = (
+    *("dim", "ndim", "ndimension", "dtype", "device", "layout", "get_device", "element_size"),
+    *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_quantized", "is_contiguous"),
+    *("is_floating_point", "is_complex", "requires_grad", "is_leaf", "grad_fn", "register_hook"),
+    *("retain_grad", "hash", "repr", "format"),
+)
+_TAKE_SIZES = ("view", "reshape", "expand")
+VIEWS = (
+    *("transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "mT", "unsqueeze"),
+    *("squeeze", "flatten", "unflatten", "chunk", "split", "split_with_sizes", "tensor_split"),
+    *("unbind", "narrow", "select", "getitem", *_TAKE_SIZES),
+)
+_CUTS_TIME = "cuts, merges or reorders the steps or the samples of this batch."
+
+
+def describe(operation: Operation) -> Any:
+    return operation.call()
+
+
+def measure(operation: Operation) -> Any:
+    """A time axis has a `Width` for its size."""
+    steps: Steps = operation.args[0]
+    if is_in_graph() or operation.run.is_in_hook():
+        return operation.call()
+    sizes: list[Any] = list(steps.data.shape)
+    for column, at in enumerate(steps.axes.times):
+        sizes[at] = Width(steps.timeline, column)
+    if operation.name == "len":
+        return int(sizes[0])
+    axis = operation.argument(1, "dim")
+    return tuple(sizes) if axis is None else sizes[axis]
+
+
+def rearrange(operation: Operation) -> Any:
+    """Try it on a tensor without values that has more rows and steps, and see where those go."""
+    steps, *others = operation.all_of(Steps)
+    if others or any(isinstance(value, (Tensor, bool)) for value in operation.values):
+        raise RefusalError("may take only numbers and slices beside the batch.")
+    if operation.name == "getitem" and _has_list(operation.args[1]):
+        raise RefusalError("may index the batch only by numbers and slices.")
+    shape = list(steps.data.shape)
+    for at in steps.axes.all:
+        shape[at] = shape[at] + 2
+    probe = torch.empty(shape, dtype=steps.data.dtype, device="meta")
+    marks = {at: (probe.shape[at], probe.stride(at)) for at in steps.axes.all}
+    result = operation.call()
+    parts = _as_list(result)
+    tried = _as_list(_call_on_probe(operation, steps, probe))
+    if [part.ndim for part in parts] != [part.ndim for part in tried]:
+        raise RefusalError(_CUTS_TIME)
+    for part, trial in zip(parts, tried, strict=True):
+        places = {at: _find_axis(trial, mark) for at, mark in marks.items()}
+        axes = steps.axes.moved(places)
+        operation.run.track(Steps(part, steps.timeline, axes, steps.is_zero))
+    return result
+
+
+def _has_list(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(part, (list, tuple, range, np.ndarray)) for part in parts)
+
+
+def _as_list(result: Any) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
+def _call_on_probe(operation: Operation, steps: Steps, probe: Tensor) -> Any:
+    def enlarged(value: Any) -> Any:
+        if isinstance(value, Width):
+            return value.size + 2 if value.timeline.equals(steps.timeline) else value.size
+        return probe if isinstance(value, Steps) else value
+
+    args, kwargs = map_values((operation.args, operation.kwargs), enlarged)
+    if operation.name in _TAKE_SIZES and len(args) > 1 and steps.axes.batch == -probe.ndim:
+        sizes = list(args[1] if isinstance(args[1], (tuple, list)) else args[1:])
+        args = (probe, _enlarged_sizes(sizes, steps))
+    try:
+        return operation.function(*args, **kwargs)
+    except RuntimeError:
+        raise RefusalError(_CUTS_TIME) from None
+
+
+def _enlarged_sizes(sizes: list[Any], steps: Steps) -> list[Any]:
+    """The number of rows is a plain number, and in a graph so is a width."""
+    shape = steps.data.shape
+    enlarged = list(sizes)
+    for at in steps.axes.all if is_in_graph() else [0]:
+        for place, size in enumerate(sizes):
+            is_after_the_same = math.prod(sizes[:place]) == math.prod(shape[:at])
+            is_before_the_same = math.prod(sizes[place:]) == math.prod(shape[at:])
+            if size == shape[at] and (is_after_the_same or is_before_the_same):
+                enlarged[place] = size + 2
+                break
+    return enlarged
+
+
+def _find_axis(tensor: Tensor, mark: tuple[int, int]) -> int:
+    """The one with that size and stride, counted from the end."""
+    for at in range(-tensor.ndim, 0):
+        if (tensor.shape[at], tensor.stride(at)) == mark:
+            return at
+    raise RefusalError(_CUTS_TIME)
+
+
+def view_as_itself(operation: Operation) -> Any:
+    """As torch does for a backward hook, and for an autograd Function that returns its input."""
+    steps, other = operation.args
+    if not isinstance(steps, Steps) or plain(other) is not steps.data:
+        raise RefusalError(_CUTS_TIME)
+    return operation.track_all(operation.call(), steps)
+
+
+def assign(operation: Operation) -> None:
+    """`target[index] = value` is a copy into a view."""
+    target, index, value = operation.args
+    if not isinstance(target, Steps):
+        raise RefusalError("writes the batch into another tensor. Use torch.cat or arithmetic.")
+    run = operation.run
+    view = rearrange(Operation(run, Tensor.__getitem__, "getitem", (target, index), {}))
+    write = Tensor.copy_ if isinstance(value, (Tensor, Steps)) else Tensor.fill_
+    on_each_value(Operation(run, write, "copy", (run.find(view), value), {}))
+
+
+def concatenate(operation: Operation) -> Tensor:
+    parts = operation.argument(0, "tensors")
+    if not all(isinstance(part, Steps) and part.axes.times for part in parts):
+        raise RefusalError("may join only tensors that were computed from the batch's steps.")
+    axis = operation.argument(1, "dim", operation.kwargs.get("axis", 0))
+    if operation.name != "stack":
+        parts[0].require_features_on([axis])
+    leader = common_steps(operation)
+    result = operation.call(lambda value: aligned(value, leader))
+    axes = leader.axes
+    if operation.name == "stack":
+        axes = axes.with_new(axis % result.ndim - result.ndim)
+    is_zero = all(part.is_zero for part in parts)
+    return operation.run.track(Steps(result, leader.timeline, axes, is_zero))

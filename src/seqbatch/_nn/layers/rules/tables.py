@@ -1,0 +1,51 @@
+"""Tensors that are sized by the batch's width, and of which each row takes the first steps."""
+
+from typing import Any
+
+from seqbatch._nn.layers.operation import Operation
+from seqbatch._nn.layers.steps import Axes, Steps
+from seqbatch._nn.layers.timeline import RefusalError
+from seqbatch._nn.layers.width import Width
+
+NEW_LIKE_SELF = ("new_zeros", "new_ones", "new_full", "new_empty")
+_NEW = ("zeros", "ones", "full", "empty", "rand", "randn", *NEW_LIKE_SELF)
+IGNORE_MASKS = ("multi_head_attention_forward", "call_module")
+
+
+def from_width(operation: Operation) -> Any:
+    """A slice such as `table[:, :width]`, an `arange`, or a tensor of like values."""
+    widths = operation.all_of(Width)
+    if not widths:
+        return operation.call()
+    axis = _time_axis(operation, widths[0]) if len(widths) == 1 else None
+    if axis is None or len(widths[0].timeline.scales) > 1:
+        raise RefusalError(
+            "makes a tensor that depends on the padded width, where each row has its own length."
+        )
+    result = operation.call()
+    axes = Axes(None, (axis % result.ndim - result.ndim,))
+    return operation.run.track(Steps(result, widths[0].timeline, axes))
+
+
+def _time_axis(operation: Operation, width: Width) -> int | None:
+    args = operation.args[1:] if operation.name in NEW_LIKE_SELF else operation.args
+    if operation.name == "arange":
+        return (
+            0 if args and args[-1] is width and len(args) <= 2 and args[0] in (0, width) else None
+        )
+    if operation.name == "getitem":
+        return _sliced_axis(args[1] if isinstance(args[1], tuple) else (args[1],), width)
+    if operation.name in _NEW and args:
+        sizes = args[0] if isinstance(args[0], (tuple, list)) else args
+        return next((at for at, size in enumerate(sizes) if size is width), None)
+    return None
+
+
+def _sliced_axis(index: tuple[Any, ...], width: Width) -> int | None:
+    kept = [part for part in index if not isinstance(part, int)]
+    if not all(part is None or part is ... or isinstance(part, slice) for part in kept):
+        return None
+    for at, part in enumerate(kept):
+        if isinstance(part, slice) and part.stop is width and not part.start and not part.step:
+            return at - len(kept) if ... in kept[:at] else at
+    return None

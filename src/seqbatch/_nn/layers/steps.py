@@ -1,0 +1,88 @@
+"""What is known of a tensor that a model has computed from the batch."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqbatch._nn.layers.timeline import RefusalError, Timeline, spread
+from seqbatch._padded.transfer import move
+
+
+class Axes(NamedTuple):
+    """Counted from the end, as broadcasting does, so each is negative."""
+
+    batch: int | None  # None for a table that serves every row, such as a positional encoding
+    times: tuple[int, ...]  # one for each axis of the timeline
+
+    @property
+    def all(self) -> tuple[int, ...]:
+        return self.times if self.batch is None else (self.batch, *self.times)
+
+    def moved(self, places: dict[int, int]) -> "Axes":
+        batch = None if self.batch is None else places[self.batch]
+        return Axes(batch, tuple(places[at] for at in self.times))
+
+    def with_new(self, new: int) -> "Axes":
+        """After an axis has been inserted there."""
+        return self.moved({at: at - 1 if at <= new else at for at in self.all})
+
+    def without(self, dropped: list[int]) -> "Axes":
+        return self.moved({at: at + sum(other > at for other in dropped) for at in self.all})
+
+
+class Steps:
+    """A tensor whose padding is finite wherever its real steps are, and gets no gradient."""
+
+    def __init__(self, data: Tensor, timeline: Timeline, axes: Axes, is_zero: bool = False) -> None:
+        self.data = data
+        self.timeline = timeline
+        self.axes = axes
+        self.is_zero = is_zero  # whether its padding is known to be
+
+    def with_data(self, data: Tensor, is_zero: bool = False) -> "Steps":
+        return Steps(data, self.timeline, self.axes, is_zero)
+
+    def mask(self) -> Tensor:
+        """With as many axes as the data."""
+        mask = move(self.timeline.device_mask, self.data.device)
+        return spread(mask, self.axes.all, self.data.ndim)
+
+    def filled(self, value: float) -> Tensor:
+        """The data with that padding. A table has none."""
+        if self.axes.batch is None:
+            return self.data
+        return torch.where(self.mask(), self.data, self.data.new_full((), value))
+
+    def zeroed(self) -> Tensor:
+        if self.is_zero or self.axes.batch is None:
+            return self.data
+        return self.data * self.mask().to(self.data.dtype)  # several times faster than `filled`
+
+    def require_features_on(self, axes: list[int]) -> None:
+        """Refuse if the rows or their steps are on any of them."""
+        rank = self.data.ndim
+        for at in (at % rank for at in axes):
+            if at - rank == self.axes.batch:
+                raise RefusalError(f"works along axis {at}, and so would mix the batch's samples.")
+            if at - rank in self.axes.times:
+                other = rank - 1 if at == 1 else 1
+                raise RefusalError(
+                    f"works along axis {at}, which is time in this batch of shape "
+                    f"{tuple(self.data.shape)}. If it is meant for the features, move time first, "
+                    f"as with padded.transpose({min(at, other)}, {max(at, other, 2)}). Over time, "
+                    "use masked_mean, masked_max or masked_softmax after run_layers."
+                )
+
+    def require_batch_then_channels(self) -> None:
+        if self.axes.batch != -self.data.ndim:
+            raise RefusalError("takes the samples on axis 0, but this tensor has them elsewhere.")
+        self.require_features_on([1])
+
+
+class Inexact:
+    """A tensor that depends on the padding. It may be looked at, but not reach the result."""
+
+    def __init__(self, data: Tensor, error: Exception) -> None:
+        self.data = data
+        self.error = error  # to raise if it does
