@@ -162,8 +162,9 @@ def test_it_leaves_the_model_and_the_random_state_as_they_were():
 
 def test_the_report_says_where_it_cannot_widen_a_batch():
     lstm = nn.LSTM(8, 4, bidirectional=True)
-    report = check_padding(lstm, samples(), collate_fn=PadCollator(output="packed"))
-    assert (report.ok, "cannot widen" in str(report)) == (True, True)
+    with pytest.warns(UserWarning, match="not complete"):
+        report = check_padding(lstm, samples(), collate_fn=PadCollator(output="packed"))
+    assert (report.ok, report.complete, "cannot widen" in str(report)) == (True, False, True)
     time_first = PadCollator(output="tensor", batch_first=False)
     assert check_padding(lstm, samples(), collate_fn=time_first).module == ""
 

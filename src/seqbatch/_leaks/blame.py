@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from seqbatch._leaks.control import is_half_precision, tolerance
-from seqbatch._leaks.real_parts import BatchRow, Part, difference, real_parts
+from seqbatch._leaks.control import is_half_precision
+from seqbatch._leaks.real_parts import BatchRow, Part, compare, real_parts
 from seqbatch._samples.structure import tensors_in
 
-HookPoint = tuple[
-    str, int, bool
-]  # a module's name, which call of it, and whether that has returned
+# A module's name, which call of it, and whether that has returned.
+HookPoint = tuple[str, int, bool]
 Mark = tuple[int, str]  # the earlier the lower, and the module's name
 OUTPUT: HookPoint = ("", -1, True)  # of the whole run
 
@@ -52,23 +51,21 @@ class Expected:
 
     alone: dict[HookPoint, Any]
     reference: dict[HookPoint, Any]
-    perturbed: dict[HookPoint, Any]
+    noisy: list[dict[HookPoint, Any]]
     row: BatchRow  # the sample's, in the last two
 
     def gaps(
         self, point: HookPoint, value: Any, row: BatchRow
-    ) -> Iterator[tuple[Part, float, float]]:
-        """Each tensor of `value` that can be compared, its difference and its tolerance."""
+    ) -> Iterator[tuple[Part, float, bool]]:
+        """Each tensor of `value` that can be compared, its difference, and if that is wrong."""
         alone = self.alone.get(point)
-        wanted, perturbed = (
-            real_parts(run.get(point), alone, self.row) for run in (self.reference, self.perturbed)
-        )
+        wanted = real_parts(self.reference.get(point), alone, self.row)
+        noisy = [real_parts(run.get(point), alone, self.row) for run in self.noisy]
         for path, part in real_parts(value, alone, row).items():
             if path in wanted:
                 yield (
                     part,
-                    difference(part, wanted[path]),
-                    tolerance(wanted[path], perturbed.get(path)),
+                    *compare(part, wanted[path], [run[path] for run in noisy if path in run]),
                 )
 
 
@@ -97,13 +94,12 @@ class Marks(TorchFunctionMode):
     def see(self, point: HookPoint, value: Any) -> None:
         name, _, has_returned = point
         wrong = []
-        for part, gap, allowed in self._expected.gaps(point, value, self._row):
+        for part, gap, is_wrong in self._expected.gaps(point, value, self._row):
             is_pooled = part.crops[0].numel() * self._row.of == part.source.numel()
-            if gap > allowed:
+            may_be_hidden = gap and is_pooled and is_half_precision(part.source)  # by a mean
+            if is_wrong:
                 wrong.append(part.source)
-            elif not (
-                gap and is_pooled and is_half_precision(part.source)
-            ):  # where a mean may hide it
+            elif not may_be_hidden:
                 self._marks.pop(part.source, None)
         if not has_returned:
             self._inputs.append((bool(wrong), self.first(value)))

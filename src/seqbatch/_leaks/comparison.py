@@ -1,5 +1,6 @@
 """Run a model on two batches that hold the same samples, and compare what each sample gets."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from seqbatch._leaks.blame import OUTPUT, Expected, HookPoint, Marks, watching
-from seqbatch._leaks.control import is_half_precision, rounding_noise
+from seqbatch._leaks.control import NOISY_RUNS, is_half_precision, is_innermost, with_noise
 from seqbatch._leaks.modes import Mode, evaluate
-from seqbatch._leaks.real_parts import BatchRow
-from seqbatch._samples.structure import map_tensors
+from seqbatch._leaks.real_parts import BatchRow, Part, all_parts
+from seqbatch._samples.structure import FieldPath, field_name, map_tensors
 
 
 @dataclass(frozen=True)
@@ -28,63 +29,99 @@ class Case:
 class Outcome:
     difference: float
     module: str | None = None  # the one at fault
+    uncompared: tuple[str, ...] = ()  # each output that shows nothing, and why
 
 
 class Comparison:
     def __init__(self, model: nn.Module, forward: Callable[[Any], Any]) -> None:
-        self._model, self._forward = model, forward
+        self.model = model
+        self.forward = forward
 
     def run(self, batch: Any, cases: list[Case], mode: Mode) -> Outcome:
-        output, found = self.record(batch, mode)[OUTPUT], []
+        output = self.record(batch, mode)[OUTPUT]
+        found = []
+        parts = defaultdict(list)
         for case, expected in zip(cases, self._expected(cases, mode), strict=True):
-            for part, gap, allowed in expected.gaps(OUTPUT, output, case.row):
-                found.append((gap > allowed, gap, is_half_precision(part.source), case))
-        if not found:
-            raise ValueError(
-                "The model's output has no tensor with a row for each sample. Pass forward=, a "
-                "function of the batch that returns such results, like logits, and not a mean loss."
-            )
-        is_over, gap, is_half, worst = max(found, key=lambda one: one[:2])
+            for part, gap, is_wrong in expected.gaps(OUTPUT, output, case.row):
+                found.append((is_wrong, gap, is_half_precision(part.source), case))
+            for path, part in all_parts(output, expected.alone[OUTPUT], case.row).items():
+                parts[path].append(part)
+        is_wrong, gap, is_half, worst = max(
+            found, key=lambda one: one[:2], default=(False, 0, False, cases[0])
+        )
+        if is_wrong:
+            return Outcome(gap, self._blame(batch, worst, mode) or "")
+        uncompared = _uncompared(parts)
         # In half precision, a mean can shrink a real leak to the size of a rounding error.
-        if is_over or (gap and (is_half or any(map(is_half_precision, self._model.parameters())))):
-            return Outcome(gap, self._blame(batch, worst, mode) or ("" if is_over else None))
-        return Outcome(gap)
+        if gap and (is_half or any(map(is_half_precision, self.model.parameters()))):
+            return Outcome(gap, self._blame(batch, worst, mode) or None, uncompared)
+        return Outcome(gap, None, uncompared)
 
     def record(
-        self, batch: Any, mode: Mode, inside: bool = False, perturbed: bool = False
+        self, batch: Any, mode: Mode, inside: bool = False, noise: int | None = None
     ) -> dict[HookPoint, Any]:
+        """The output, and with `inside` each module's values. `noise` numbers a noisy run."""
         seen: dict[HookPoint, Any] = {}
 
         def see(point: HookPoint, value: Any) -> None:
             seen[point] = map_tensors(value, Tensor.clone)  # later layers may work in place
 
         with ExitStack() as hooks:
-            perturb = rounding_noise()
-            for module in self._model.modules() if perturbed else ():
-                hooks.enter_context(module.register_forward_hook(perturb))
+            if noise is not None:
+                batch = with_noise(batch, noise)
+                for module in filter(is_innermost, self.model.modules()):
+                    hooks.enter_context(
+                        module.register_forward_hook(lambda _, __, out: with_noise(out, noise))
+                    )
             if inside:
-                hooks.enter_context(watching(self._model, see))
+                hooks.enter_context(watching(self.model, see))
             see(OUTPUT, self._call(batch, mode))
         return seen
 
     def _call(self, batch: Any, mode: Mode) -> Any:
-        mode(self._model)
-        return self._forward(map_tensors(batch, Tensor.clone))
+        mode(self.model)
+        return self.forward(map_tensors(batch, Tensor.clone))
 
     def _expected(self, cases: list[Case], mode: Mode, inside: bool = False) -> Iterator[Expected]:
-        runs: dict[int, list[dict[HookPoint, Any]]] = {}  # cases may share their reference
-        for case in cases:
-            if (key := id(case.reference)) not in runs:
-                runs = {key: [self.record(case.reference, mode, inside, s) for s in (False, True)]}
-            reference, perturbed = runs[key]
+        for number, case in enumerate(cases):
+            if not number or case.reference is not cases[number - 1].reference:
+                reference = self.record(case.reference, mode, inside)
+                noisy = [self.record(case.reference, mode, inside, n) for n in range(NOISY_RUNS)]
             is_alone = case.alone is case.reference
             alone = reference if is_alone else self.record(case.alone, evaluate, inside)
-            yield Expected(alone, reference, perturbed, case.reference_row)
+            yield Expected(alone, reference, noisy, case.reference_row)
 
     def _blame(self, batch: Any, case: Case, mode: Mode) -> str | None:
         marks = Marks(next(self._expected([case], mode, inside=True)), case.row)
-        with watching(self._model, marks.see), marks:
+        with watching(self.model, marks.see), marks:
             output = self._call(batch, mode)
         marks.see(OUTPUT, output)
         mark = marks.first(output)
         return mark[1] if mark else None
+
+
+def _uncompared(parts: dict[FieldPath, list[Part]]) -> tuple[str, ...]:
+    """The outputs that could show no leak, given each sample's part of them. Raises if all are."""
+    # One number, such as a loss, belongs to no sample. Integers beside floats are lengths or such.
+    outputs = {path: each for path, each in parts.items() if each[0].source.ndim}
+    floats = {path: each for path, each in outputs.items() if each[0].source.is_floating_point()}
+    problems = []
+    has_values = False
+    for path, each in (floats or outputs).items():
+        name = f"output {field_name(path)!r}" if path else "the output"
+        crops = [crop for part in each for crop in part.crops]
+        if not crops:
+            problems.append(f"{name} has no axis for the samples")
+        elif not any(crop.isfinite().any() for crop in crops):
+            problems.append(f"{name} has no finite value")
+        else:
+            has_values = True
+            if not any(crop.any() for crop in crops):
+                problems.append(f"{name} is all zeros")
+    if not has_values:
+        raise ValueError(
+            f"check_padding has nothing to compare: {'; '.join(problems) or 'there is no output'}. "
+            "Pass forward=, a function of the batch that returns finite results with a row for "
+            "each sample, like logits, and not flattened steps or a mean loss."
+        )
+    return tuple(problems)

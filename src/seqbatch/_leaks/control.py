@@ -1,48 +1,67 @@
 """How far results move by rounding alone. One batch is run with noise, which cannot leak."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from seqbatch._leaks.real_parts import Part, difference
 from seqbatch._samples.structure import map_tensors
+
+NOISY_RUNS = 4
+_PEER_OCTAVES = 5  # a value's peers are those up to 2⁵ times its size
 
 
 def is_half_precision(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype.itemsize < 4
 
 
-def _rounding(tensor: Tensor) -> float:
+def _rounding(dtype: torch.dtype) -> float:
     """Relative. Half precision sums in float32 and rounds once; the others round in every sum."""
-    if not tensor.is_floating_point():
-        return 0
-    if tensor.is_cuda and tensor.dtype == torch.float32:
-        return 2**-10  # TF32
-    return torch.finfo(tensor.dtype).eps * (1 if is_half_precision(tensor) else 32)
+    return torch.finfo(dtype).eps * (1 if dtype.itemsize < 4 else 32)
 
 
-def rounding_noise() -> Callable[[nn.Module, Any, Any], Any]:
-    """A forward hook that moves each output of an innermost module as rounding might."""
-    generator = torch.Generator().manual_seed(0)
+def with_noise(value: Any, run: int) -> Any:
+    """Its tensors, moved as rounding might move them. Whole numbers, such as pad values, stay.
+
+    The noise is a function of each value, so it needs no generator, and `run_layers` accepts it.
+    """
 
     def perturb(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or tensor.is_nested:
             return tensor
-        signs = torch.randint(-1, 2, tensor.shape, generator=generator, dtype=torch.int8)
-        return tensor * (1 + signs.to(tensor) * _rounding(tensor))
+        phases = tensor.float().abs().log() * (1000 + 137 * run) + run
+        signs = phases.sin().nan_to_num().round().to(tensor.dtype)
+        moved = tensor * (1 + signs * _rounding(tensor.dtype))
+        return torch.where(tensor == tensor.round(), tensor, moved)
 
-    def hook(module: nn.Module, _: Any, output: Any) -> Any:
-        is_innermost = all(name == "parametrizations" for name, _ in module.named_children())
-        return map_tensors(output, perturb) if is_innermost else None
-
-    return hook
+    return map_tensors(value, perturb)
 
 
-def tolerance(reference: Part, perturbed: Part | None) -> float:
-    values = reference.crops[0]
-    if not values.is_floating_point():
-        return 0
-    size = values.abs().nan_to_num(0, 0).max().item() * _rounding(values)
-    return 2 * max(size, difference(reference, perturbed) if perturbed else 0)
+def is_innermost(module: nn.Module) -> bool:
+    return all(name == "parametrizations" for name, _ in module.named_children())
+
+
+def gaps_between(one: Tensor, other: Tensor) -> Tensor:
+    """For each value. Two NaN agree, and one is infinitely far from a number."""
+    wide = torch.promote_types(one.dtype, torch.float32)
+    gaps = (one.to(wide) - other.to(wide)).abs().nan_to_num(math.inf, math.inf)
+    return gaps.masked_fill((one == other) | (one.isnan() & other.isnan()), 0)
+
+
+def is_beyond_rounding(gaps: Tensor, reference: Tensor, noisy: list[Tensor]) -> bool:
+    """Whether some value is off by over twice the most that noise moves it or any smaller peer.
+
+    So a huge value, such as a masked logit, excuses no difference in the ordinary ones.
+    """
+    if not (reference.is_floating_point() and gaps.any()):
+        return bool(gaps.any())
+    sizes = reference.cpu().double().abs().nan_to_num(0, 0).flatten()
+    moved = sizes * _rounding(reference.dtype)
+    for values in noisy:
+        moved = moved.maximum(gaps_between(reference, values).cpu().nan_to_num(0, 0).flatten())
+    least = sizes[sizes > 0].min() if sizes.any() else sizes.new_ones(())
+    octaves = (sizes.clamp(min=least).log2() - least.log2()).long()
+    in_octave = moved.new_zeros(int(octaves.max()) + 1 + _PEER_OCTAVES)
+    up_to_octave = in_octave.scatter_reduce(0, octaves, moved, "amax").cummax(0).values
+    return bool((gaps.cpu().flatten() > 2 * up_to_octave[octaves + _PEER_OCTAVES]).any())

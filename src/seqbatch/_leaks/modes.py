@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from seqbatch._internals.torch import own_buffers
+from seqbatch._leaks.precision import full_precision
 
 Mode = Callable[[nn.Module], None]
 
@@ -19,29 +20,36 @@ _DROPOUT = (
 )
 
 
-def _cuda_devices() -> list[int]:
-    return [*range(torch.cuda.device_count())] if torch.cuda.is_initialized() else []
+def _generators(model: nn.Module) -> list[tuple[Any, torch.device]]:
+    """The devices that the model may draw on, each with torch's module for its kind."""
+    devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+    if torch.cuda.is_initialized():
+        devices |= {torch.device("cuda", gpu) for gpu in range(torch.cuda.device_count())}
+    found = [(getattr(torch, device.type, None), device) for device in sorted(devices, key=str)]
+    return [(module, device) for module, device in found if hasattr(module, "get_rng_state")]
 
 
-def random_state() -> Any:
+def random_state(model: nn.Module) -> Any:
     """Comparable, to tell whether anything has been drawn."""
-    of_torch = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _cuda_devices())]
+    of_devices = [module.get_rng_state(device) for module, device in _generators(model)]
+    of_torch = [state.tolist() for state in (torch.get_rng_state(), *of_devices)]
     of_numpy: Any = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), of_numpy[1].tolist(), of_numpy[2], [s.tolist() for s in of_torch]
+    return random.getstate(), of_numpy[1].tolist(), of_numpy[2], of_torch
 
 
 @contextmanager
 def left_as_found(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    of_python, of_numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with torch.random.fork_rng(_cuda_devices()), torch.no_grad():
+    """Its modes and every random state. Meanwhile, there are no gradients and there is no TF32."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        for kind, device in _generators(model):
+            undo.callback(kind.set_rng_state, kind.get_rng_state(device), device)
+        with torch.no_grad(), full_precision():
             yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)  # noqa: NPY002
-        for module, training in modes.items():
-            module.training = training
 
 
 @contextmanager

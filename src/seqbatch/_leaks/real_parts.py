@@ -1,14 +1,15 @@
 """Find one sample's real part in what a model computed for a batch."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from seqbatch._leaks.control import gaps_between, is_beyond_rounding
 from seqbatch._padded.packing import unpack
 from seqbatch._padded.padded import Padded, broadcast_mask
 from seqbatch._samples.structure import CONTAINERS, MAX_DEPTH, FieldPath, children, kind_of
@@ -30,19 +31,29 @@ class Part:
 
 def real_parts(value: Any, alone: Any, row: BatchRow) -> dict[FieldPath, Part]:
     """By their place in the structure. `alone` is the same value for that sample by itself."""
-    return {path: part for path, part in _parts(value, alone, row, ()) if part.crops}
+    return {path: part for path, part in all_parts(value, alone, row).items() if part.crops}
+
+
+def all_parts(value: Any, alone: Any, row: BatchRow) -> dict[FieldPath, Part]:
+    """Also those in which the sample cannot be found, which have no crops."""
+    return dict(_parts(value, alone, row, ()))
 
 
 def _parts(
     value: Any, alone: Any, row: BatchRow, path: FieldPath
 ) -> Iterator[tuple[FieldPath, Part]]:
     if isinstance(value, Tensor | Padded | PackedSequence):
-        if type(alone) is type(value) and not getattr(value.data, "is_nested", False):
-            source = value if isinstance(value, Tensor) else value.data
-            yield path, Part(source, _crops(_plain(value), _plain(alone).shape, row))
+        source = value if isinstance(value, Tensor) else value.data
+        can_crop = type(alone) is type(value) and not source.is_nested
+        yield (
+            path,
+            Part(source, _crops(_plain(value), _plain(alone).shape, row) if can_crop else []),
+        )
     elif isinstance(value, list) and isinstance(alone, list) and len(alone) == 1 < len(value):
         if len(value) == row.of:  # an entry for each sample
             yield from _parts(value[row.number], alone[0], BatchRow(), (*path, 0))
+        else:
+            yield from _parts(value[0], None, row, (*path, 0))
     elif len(path) < MAX_DEPTH:
         others = _fields(alone)
         for name, field in _fields(value).items():
@@ -74,14 +85,12 @@ def _crops(values: Tensor, shape: torch.Size, row: BatchRow) -> list[Tensor]:
     return [one[tuple(side)] for one in rows for side in sides]
 
 
-def difference(one: Part, other: Part) -> float:
-    """The largest, where the two fit best."""
-    if len(one.crops) == len(other.crops):
-        return min(map(_largest_gap, one.crops, other.crops))
-    return min(_largest_gap(mine, theirs) for mine in one.crops for theirs in other.crops)
-
-
-def _largest_gap(one: Tensor, other: Tensor) -> float:
-    wide = torch.promote_types(one.dtype, torch.float32)
-    gaps = (one.to(wide) - other.to(wide)).abs().nan_to_num(math.inf, math.inf)
-    return gaps.masked_fill((one == other) | (one.isnan() & other.isnan()), 0).max().item()
+def compare(found: Part, wanted: Part, noisy: list[Part]) -> tuple[float, bool]:
+    """The largest difference where the two fit best, and whether any is beyond rounding."""
+    places = list(product(range(len(found.crops)), range(len(wanted.crops))))
+    if len(found.crops) == len(wanted.crops):
+        places = [(mine, theirs) for mine, theirs in places if mine == theirs]
+    fits = ((gaps_between(found.crops[mine], wanted.crops[at]), at) for mine, at in places)
+    gaps, at = min(fits, key=lambda fit: fit[0].max().item())
+    moved = [part.crops[at] for part in noisy if len(part.crops) == len(wanted.crops)]
+    return gaps.max().item(), is_beyond_rounding(gaps, wanted.crops[at], moved)

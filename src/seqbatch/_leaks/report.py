@@ -16,18 +16,33 @@ class PaddingReport(Pickled):
     _fix: str
     _in_training: bool
     _why_untrained: str
+    _uncompared: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
+        """Whether no leak was found."""
         return self.module is None
+
+    @property
+    def complete(self) -> bool:
+        """Whether every part of the check could run. If not, `ok` is only about the others."""
+        return not self._omissions()
+
+    def _omissions(self) -> list[str]:
+        lines = [f"Part of the result was not checked: {why}." for why in self._uncompared]
+        if self._why_untrained:
+            lines.append(
+                f"Training mode, and so batch norm, was not checked: {self._why_untrained}."
+            )
+        return [printable(line) for line in lines]
 
     def __repr__(self) -> str:
         if self.module is None:
-            found = f"No leak: outputs differ by at most {self.difference:.2g}, which is rounding."
-            why = printable(self._why_untrained)
-            return found + f"\nTraining mode, and so batch norm, was not checked: {why}." * bool(
-                why
+            verdict = "No leak" if self.complete else "No leak in what could be checked"
+            found = (
+                f"{verdict}: outputs differ by at most {self.difference:.2g}, which is rounding."
             )
+            return "\n".join([found, *self._omissions()])
         where = f"module {printable(repr(self.module))}" if self.module else "the model's own code"
         when = "In training mode, the width of a batch" if self._in_training else "Batching"
         return (
