@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Compiling every installed file takes minutes, so Python compiles and keeps those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow mypy pytest bench
+.PHONY: demo test test-slow mypy pytest bench gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/seqbatch bench $(SOURCE) --seconds 15 --output build/demo.png
@@ -29,6 +29,21 @@ test-slow: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# Its own environment sees the packages of $(PYTHON), so pip keeps that torch and adds the rest.
+GPU := $(VENV)/gpu
+
+gpu:
+	@$(PYTHON) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null || \
+		{ echo "make gpu needs a CUDA GPU, and a torch that can use it in $(PYTHON). Set PYTHON= for another." >&2; exit 1; }
+	@test -d "$$SEQBATCH_DATA" || \
+		{ echo "Set SEQBATCH_DATA to the folder of data that docs/benchmarks.md describes." >&2; exit 1; }
+	$(PYTHON) -m venv $(GPU)
+	$(PYTHON) -c "import sys; print(*filter(None, sys.path), sep='\n')" \
+		> "$$($(GPU)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+	$(GPU)/bin/pip install --quiet --no-compile -e ".[test]"
+	$(GPU)/bin/python -m pytest -m gpu
+	PYTHONPATH=examples $(GPU)/bin/python -m benchmarks.jobs --device cuda
 
 # An old pip takes twice as long to find the packages.
 $(BIN)/python:

@@ -4,12 +4,13 @@ import runpy
 import ctc
 import digits
 import digits_attention
+import encoder
 import pytest
 import tagger
 import torch
 from support import ROOT
 
-from seqbatch import PadCollator, check_padding, masked_loss
+from seqbatch import PadCollator, check_padding, masked_loss, run_layers
 
 
 @pytest.fixture
@@ -56,6 +57,14 @@ def test_real_tasks_reach_their_accuracy(data, task, folder, least):
     training, test = task.load(data / folder)
     *_, model = task.train(training)
     assert task.accuracy(model, test) >= least
+
+
+def test_the_encoder_learns_and_does_not_leak(data):
+    training, test = encoder.load(data / "ud")
+    *_, model = encoder.train(training, epochs=2)
+    assert encoder.accuracy(model, test) >= 0.7
+    sentences = [words for words, _ in test[:4]]
+    assert check_padding(model, sentences, forward=lambda words: run_layers(model, words)).ok
 
 
 def test_the_attention_classifier_learns_and_does_not_leak(data):
