@@ -1,5 +1,11 @@
-"""Whole training jobs as people write them, beside the same on seqbatch, on default threads."""
+"""Whole training jobs as people write them, beside the same on seqbatch, on default threads.
 
+python -m benchmarks.jobs [--device cuda] [WORD ...]
+
+With words, only the jobs that have one in their name are run, and the docs stay as they are.
+"""
+
+import argparse
 import tempfile
 import time
 from collections import Counter
@@ -13,6 +19,7 @@ from torch import nn
 from benchmarks import speech_jobs, text_jobs
 from benchmarks.harness import publish, race
 from seqbatch import Padded
+from seqbatch._leaks.precision import full_precision
 from seqbatch._nn.rnn.native import launch
 
 PARTS = ("loading", "our RNN kernel", "the rest of the model", "loss", "optimizer")
@@ -27,15 +34,21 @@ def all_jobs(folder):
     yield speech_jobs.convolutional_recogniser(folder)
     yield text_jobs.attention_decoder()
     yield text_jobs.language_model()
+    yield text_jobs.transformer_encoder()
 
 
+@full_precision()
 def assert_equal_losses(job):
-    """On one batch of mixed lengths, from the same weights."""
+    """On one batch of mixed lengths, from the same weights, and without dropout."""
     indices = next(iter(job.usual.sampler))
+    job.usual.model.eval()
     expected = job.usual.loss_of(indices)
+    job.usual.model.train()
     for script in job.changed.values():
         script.model.load_state_dict(job.usual.model.state_dict())
+        script.model.eval()
         torch.testing.assert_close(script.loss_of(indices), expected, rtol=1e-5, atol=0)
+        script.model.train()
 
 
 def gains(job):
@@ -97,15 +110,28 @@ def shares_of_time(script):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
     torch.manual_seed(0)
     table, shares = [], []
     with tempfile.TemporaryDirectory() as folder:
         for job in all_jobs(Path(folder)):
+            if args.words and not any(word in job.name for word in args.words):
+                continue
+            for script in (job.usual, *job.changed.values()):
+                script.move_to(args.device)
             assert_equal_losses(job)
             table.extend(gains(job))
-            shares.append([job.name, *shares_of_time([*job.changed.values()][-1])])
-    publish("jobs", ["job", "changes", "usual epoch", "changed", "gain"], table)
-    publish("jobs-time", ["job", *PARTS], shares)
+            if args.device == "cpu":
+                shares.append([job.name, *shares_of_time([*job.changed.values()][-1])])
+    name = "some jobs" if args.words else "jobs"
+    if args.device == "cuda":
+        name += f" on {torch.cuda.get_device_name()}, with torch {torch.__version__}"
+    publish(name, ["job", "changes", "usual epoch", "changed", "gain"], table)
+    if shares:
+        publish(f"{name}-time", ["job", *PARTS], shares)
 
 
 if __name__ == "__main__":

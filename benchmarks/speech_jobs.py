@@ -79,7 +79,7 @@ class OurDenoiser(Denoiser):
 
 def squared_error_by_hand(prediction, clean):
     data, lengths = clean
-    mask = mask_by_hand(lengths, data.shape[1])
+    mask = mask_by_hand(lengths, data)
     return ((prediction - data).square() * mask[..., None]).sum() / (mask.sum() * data.shape[2])
 
 
@@ -179,7 +179,7 @@ class PackingClassifier(digits.Classifier):
     def forward(self, features):
         data, lengths = features
         output = run_packed(self.rnn, data, lengths, self.with_unpack)[0]
-        return self.head(output.sum(dim=1) / lengths[:, None])
+        return self.head(output.sum(dim=1) / lengths.to(output.device, non_blocking=True)[:, None])
 
 
 class ClassifierWithoutNumba(digits.Classifier):

@@ -19,9 +19,10 @@ from benchmarks.script import (
     run_packed,
     usual_loading,
 )
-from seqbatch import masked_loss, run_rnn, speed_up_rnns
+from seqbatch import PadCollator, masked_loss, run_layers, run_rnn, speed_up_rnns
 
 WORDS = 20_000
+VOCABULARY = 6_000  # holds the words of the sentences that the encoder tags
 TAGS = 18  # UD's 17, and 0 for the start
 IGNORED = -100
 
@@ -59,7 +60,7 @@ class AttentionDecoder(nn.Module):
     def forward(self, inputs):
         (words, lengths, *_), (earlier_tags, *_) = inputs
         memory = run_packed(self.encoder, self.embed_word(words), lengths, self.with_unpack)[0]
-        is_padding = ~mask_by_hand(lengths, memory.shape[1])[:, None]
+        is_padding = ~mask_by_hand(lengths, memory)[:, None]
         context = memory.new_zeros(len(memory), 1, 256)
         state = None
         outputs = []
@@ -107,7 +108,7 @@ class OurLanguageModel(LanguageModel):
 
 def pad_next_words_by_hand(samples):
     words, next_words = zip(*samples, strict=True)
-    return pad_by_hand(words)[0], pad_by_hand(next_words, IGNORED)[0]
+    return pad_by_hand(words).data, pad_by_hand(next_words, IGNORED).data
 
 
 def language_model():
@@ -118,4 +119,55 @@ def language_model():
         "language model",
         Script(LanguageModel(), cross_entropy_by_hand, *usual),
         {"our loader, `run_rnn`, `masked_loss`": ours},
+    )
+
+
+class EncoderTagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, 128)
+        self.positions = nn.Parameter(torch.randn(512, 128))
+        layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.head = nn.Linear(128, TAGS)
+
+    def forward(self, words, is_padding=None):
+        vectors = self.embed(words) + self.positions[: words.size(1)]
+        return self.head(self.encoder(vectors, src_key_padding_mask=is_padding))
+
+
+class WithMask(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tagger = EncoderTagger()
+
+    def forward(self, words):
+        return self.tagger(words.data, ~mask_by_hand(words.lengths, words.data))
+
+
+class WithRunLayers(WithMask):
+    def forward(self, words):
+        return run_layers(self.tagger, words).data
+
+
+def pad_words_and_tags_by_hand(samples):
+    words, tags = zip(*samples, strict=True)
+    return pad_by_hand(words), pad_by_hand(tags, IGNORED).data
+
+
+def transformer_encoder():
+    dataset = [(words[1:], tags[1:]) for words, tags in numbered_sentences(1024)]
+    usual = usual_loading(dataset, 32, pad_words_and_tags_by_hand)
+    shuffled = usual_loading(dataset, 32, PadCollator())
+    return Job(
+        "Transformer encoder",
+        Script(WithMask(), cross_entropy_by_hand, *usual),
+        {
+            "`run_layers`, `masked_loss`; still shuffled": Script(
+                WithRunLayers(), our_cross_entropy, *shuffled
+            ),
+            "our loader, `run_layers`, `masked_loss`": Script(
+                WithRunLayers(), our_cross_entropy, *our_loading(dataset, 32)
+            ),
+        },
     )
