@@ -12,10 +12,11 @@ from seqbatch._arguments import require_int
 from seqbatch._arrays import Array
 from seqbatch._plan.buckets.batcher import BucketBatcher
 from seqbatch._plan.caps import eligible_samples
+from seqbatch._plan.drawn import DrawnSchedule
 from seqbatch._plan.options import PlanOptions
 from seqbatch._plan.planner import Planner, make_planner
 from seqbatch._plan.result import BatchPlan
-from seqbatch._plan.schedule import Schedule
+from seqbatch._plan.schedule import plan_of
 
 _AVERAGED_SAMPLES = 500_000  # the figures swing from epoch to epoch, so several are averaged
 _MOST_ROWS = 12
@@ -60,9 +61,9 @@ class BucketSizes:
 
     def _candidate(self, size: int) -> Candidate:
         options = replace(self._options, bucket_size=size)
-        schedule = Schedule(_planner(self._lengths, options), 1)
+        schedule = DrawnSchedule(_planner(self._lengths, options), 1)
         epochs = min(max(_AVERAGED_SAMPLES // len(self._lengths), 2), 12)
-        plans = [schedule.plan(epoch, 0) for epoch in range(epochs)]
+        plans = [plan_of(schedule, epoch, 0) for epoch in range(epochs)]
         repeat_rate = fmean(plans[0].repeat_rate(other) for other in plans[1:])
         return Candidate(size, plans, fmean(plan.padding for plan in plans), repeat_rate)
 

@@ -11,7 +11,7 @@ from numpy.random import Generator
 from seqbatch._arrays import Array
 from seqbatch._plan.batches import Batches, place_among_equals, running_sums
 from seqbatch._plan.planner import Planner
-from seqbatch._plan.resize import bucket_of_batches, can_fill, fewest_batches
+from seqbatch._plan.resize import fewest_batches
 
 _AT_ONCE = 1 << 17  # draws, or offers, which bounds the memory
 _OFFERS = 4  # for each member in a round, and twice as many after each fruitless one
@@ -40,7 +40,7 @@ def separate(
         layers = place_among_equals(trades.sets[stuck])  # no set is twice in one
         added = fewest_batches(planner, batches.indices[stuck], layers)
         grown = batches.only(stays).joined(added)
-        batches = grown if len(added) <= most_added and can_fill(planner, grown) else batches
+        batches = grown if len(added) <= most_added and planner.minimum.can_fill(grown) else batches
     return batches, largest
 
 
@@ -53,7 +53,7 @@ class _Trades:
         self._batch_of = np.repeat(np.arange(len(batches), dtype=np.int32), self._sizes)
         self.sets = self.batches.indices if planner.sets is None else planner.sets[batches.indices]
         self._members = np.bincount(self.sets).astype(np.int32)
-        self._bucket = bucket_of_batches(planner, batches)
+        self._bucket = planner.minimum.bucket_of_batches(batches)
         still_to_split = planner.whole_steps(len(batches)) - len(batches)
         self._peers = np.bincount(self._bucket)[self._bucket] + still_to_split
         # Sorted, each batch's keys stay in its own places, so a batch can be sorted again alone.

@@ -62,27 +62,6 @@ def apply_oversize(cause: str, options: PlanOptions) -> None:
         warn(f"{cause}. Such samples are skipped in every epoch.")
 
 
-def with_room_for_others(
-    caps: Array | int, options: PlanOptions, wanted: Array | None
-) -> Array | None:
-    """Of the `wanted` samples, those that `max_tokens` lets into a batch of `min_batch_size`."""
-    least = options.min_batch_size
-    if isinstance(caps, int) or least == 1:
-        return wanted
-    fits = caps >= least
-    cramped = np.flatnonzero(~fits if wanted is None else wanted & ~fits)
-    if not len(cramped):
-        return wanted
-    cause = (
-        f"max_tokens leaves no room for a batch of min_batch_size={least} around "
-        f"{counted(len(cramped), 'sample')}: {first_few(cramped)}."
-    )
-    if not options.drop_last:
-        raise ValueError(f"{cause} Raise max_tokens, or pass drop_last=True to leave those out.")
-    warn(f"{cause} Such samples are left out of every epoch.")
-    return fits if wanted is None else wanted & fits
-
-
 def largest_batch(samples: int, options: PlanOptions) -> int:
     """Past the size of an epoch, a cap makes no difference."""
     most = max(samples, options.epoch_size or 0, options.min_batch_size)

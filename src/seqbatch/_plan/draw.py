@@ -9,7 +9,6 @@ from seqbatch._arrays import Array
 from seqbatch._plan.apart import separate
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.planner import Planner
-from seqbatch._plan.resize import drop_to
 from seqbatch._plan.select import GOLDEN_TURN
 
 _NOTHING = Batches(np.zeros(0, np.int32), np.zeros(1, np.int64))
@@ -28,7 +27,8 @@ class Attempt:
 
 def draw(planner: Planner, attempt: Attempt, left: Array | None = None) -> Batches:
     """Of the whole epoch, or of the draws that are `left` of it."""
-    rng, selection = planner.rng(attempt.epoch, attempt.number), planner.selection
+    rng = planner.random.attempt(attempt.epoch, attempt.number)
+    selection = planner.selection
     selected = selection.counts(attempt.epoch) if left is None else left
     draws = selection.total(selected)
     dropped = planner.to_drop(draws)
@@ -37,10 +37,9 @@ def draw(planner: Planner, attempt: Attempt, left: Array | None = None) -> Batch
     if dropped:
         selected = selection.without(selected, dropped, rng)
     turns = (attempt.epoch + attempt.number) * GOLDEN_TURN % 2**32
-    shift = (planner.rng().random() + turns / 2**32) % 1
+    shift = (planner.random.first_shift().random() + turns / 2**32) % 1
     batches = planner.batcher.draw(rng, shift, selected, attempt.tightness)
-    if planner.options.drop_last and planner.options.min_batch_size > 1:
-        batches = drop_to(planner, batches, len(batches))
+    batches = planner.minimum.without_unfillable(batches)
     # Keeping sets apart may need more batches, which must be known before they are counted.
     still_to_split = planner.whole_steps(len(batches)) - len(batches)
     most_added = math.inf if planner.options.max_tokens else still_to_split

@@ -1,4 +1,4 @@
-"""Draw again, with finer buckets, until there are no more batches than `len` allows."""
+"""Get an epoch into no more batches than `len` allows."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,6 @@ from seqbatch._plan.batches import Batches, place_among_equals
 from seqbatch._plan.count import BatchCount, bounding_batches
 from seqbatch._plan.draw import Attempt, draw
 from seqbatch._plan.planner import Planner
-from seqbatch._plan.resize import can_fill, drop_to, most_batches
 
 _TIGHTNESS = (1, 1, 1, 1.25, 1.6, 2.5)  # of each attempt
 
@@ -19,20 +18,37 @@ def fit_epoch(
     planner: Planner, target: BatchCount, epoch: int, first: Batches | None = None
 ) -> Batches:
     """`first` is the first attempt, if it has been drawn already."""
+    batches, fits = _by_tighter_draws(planner, target.count, epoch, first)
+    if fits:
+        return batches
+    if target.drops and batches:
+        return planner.minimum.drop_to(batches, target.count)
+    if target.fallback is not None:
+        return draw(planner, target.fallback)
+    return _by_bounding_batches(planner, target.count, epoch)
+
+
+def _by_tighter_draws(
+    planner: Planner, count: int, epoch: int, first: Batches | None
+) -> tuple[Batches, bool]:
+    """Draw again with finer buckets. Gives the first that fits, or else the fewest batches."""
     attempts = [Attempt(epoch, *pair) for pair in enumerate(_TIGHTNESS)]
     fewest = None
     for attempt in [*attempts, Attempt.fully_sorted(epoch)]:
         batches = first if first and attempt is attempts[0] else draw(planner, attempt)
-        if len(batches) <= target.count and can_fill(planner, batches):
-            return batches
+        if len(batches) <= count and planner.minimum.can_fill(batches):
+            return batches, True
         fewest = min(fewest or batches, batches, key=len)
-    if target.drops and fewest:
-        return drop_to(planner, fewest, target.count)
-    if target.fallback is not None:
-        return draw(planner, target.fallback)
+    return fewest or batches, False
+
+
+def _by_bounding_batches(planner: Planner, count: int, epoch: int) -> Batches:
+    """Those have a place for every draw of every epoch."""
     batches = _fit_into_bounds(planner, planner.selection.indices(planner.selection.counts(epoch)))
-    batches = drop_to(planner, batches, target.count) if planner.options.drop_last else batches
-    return separate(planner, batches, planner.rng(epoch, 0, 1), target.count - len(batches))[0]
+    if planner.options.drop_last:
+        batches = planner.minimum.drop_to(batches, count)
+    rng = planner.random.apart_in_bounds(epoch)
+    return separate(planner, batches, rng, count - len(batches))[0]
 
 
 def _fit_into_bounds(planner: Planner, indices: Array) -> Batches:
@@ -40,7 +56,10 @@ def _fit_into_bounds(planner: Planner, indices: Array) -> Batches:
     bounding = bounding_batches(planner)
     ranks = []
     for draws in (bounding.indices, indices):
-        order, buckets = np.argsort(planner.cost.keys[draws])[::-1], planner.bucket_of(draws)
+        order, buckets = (
+            np.argsort(planner.cost.keys[draws])[::-1],
+            planner.minimum.bucket_of(draws),
+        )
         rank = np.empty(len(draws), np.int64)
         rank[order] = place_among_equals(buckets[order])
         ranks.append(buckets.astype(np.int64) << 32 | rank)
@@ -52,21 +71,25 @@ def _fit_into_bounds(planner: Planner, indices: Array) -> Batches:
 
 
 def fit_rest(planner: Planner, target: BatchCount, epoch: int, left: Array) -> Batches:
-    """The draws that are `left`, with some that are done where `min_batch_size` needs them."""
-    rng, selection, more = planner.rng(epoch, 0, 2), planner.selection, 1
+    """The draws that are `left`, with some that are done where the minimum needs them."""
+    rng = planner.random.repeats_in_rest(epoch)
+    selection = planner.selection
+    minimum = planner.minimum
+    more = 1
     while True:
         drawn = []
         for batches in _attempts_at_rest(planner, target, epoch, left):
-            room = min(most_batches(planner, batches.indices), target.count)
-            if planner.whole_steps(len(batches)) <= room and can_fill(planner, batches):
+            in_buckets = np.bincount(minimum.bucket_of(batches.indices))
+            room = min(minimum.most_batches(in_buckets), target.count)
+            if planner.whole_steps(len(batches)) <= room and minimum.can_fill(batches):
                 return batches
             drawn.append(batches)
-            may_repeat = planner.options.min_batch_size == 1 and len(drawn) > 1
+            may_repeat = not minimum.applies and len(drawn) > 1
             if may_repeat and len(fewest := min(drawn, key=len)) <= target.count:
                 return fewest
         if planner.options.drop_last:
             count = room // planner.world_size * planner.world_size
-            return drop_to(planner, min(drawn, key=len), count)
+            return minimum.drop_to(min(drawn, key=len), count)
         done = selection.indices(selection.left(epoch, left))
         left = selection.tally(left, rng.permutation(done)[:more])
         more += -(-more // 4)

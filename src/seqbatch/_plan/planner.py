@@ -10,10 +10,12 @@ from seqbatch._arrays import Array
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.bins import BinBatcher
 from seqbatch._plan.buckets.batcher import BucketBatcher
-from seqbatch._plan.caps import eligible_samples, with_room_for_others
+from seqbatch._plan.caps import eligible_samples
 from seqbatch._plan.cost import Cost, users_costs
 from seqbatch._plan.labels import check_count, number_labels
+from seqbatch._plan.minimum import Minimum
 from seqbatch._plan.options import PlanOptions
+from seqbatch._plan.randomness import RandomStreams
 from seqbatch._plan.select import Counts, Selection
 from seqbatch._plan.weighted import Dues, WeightedSelection, as_weights, work_out_dues
 
@@ -33,7 +35,7 @@ class Planner:
     cost: Cost
     selection: Selection
     batcher: Batcher
-    buckets: Array | None = None  # each sample's, under `boundaries`
+    minimum: Minimum
     sets: Array | None = None  # each sample's, under `keep_apart`; none spans two buckets
     world_size: int = 1
 
@@ -57,16 +59,14 @@ class Planner:
 
     @property
     def drops_to_full_steps(self) -> bool:
-        """Otherwise `drop_last` leaves out only what `min_batch_size` has no place for."""
+        """Otherwise `drop_last` leaves out only what the minimum has no place for."""
         options = self.options
         sizes_vary = options.max_tokens or options.boundaries
-        return options.drop_last and not (options.min_batch_size > 1 and sizes_vary)
+        return options.drop_last and not (self.minimum.applies and sizes_vary)
 
-    def bucket_of(self, indices: Array) -> Array:
-        return np.zeros(len(indices), np.int8) if self.buckets is None else self.buckets[indices]
-
-    def rng(self, *key: int) -> Generator:
-        return np.random.default_rng(np.random.SeedSequence(self.options.seed, spawn_key=key))
+    @property
+    def random(self) -> RandomStreams:
+        return RandomStreams(self.options.seed)
 
     def whole_steps(self, batches: int) -> int:
         """Rounded up, so that every rank gets the same number."""
@@ -96,10 +96,10 @@ def make_planner(
             f"{lengths.shape}. Pass their sum: numpy.sum(lengths, axis=1)."
         )
     costs = Cost(lengths if cost is None else users_costs(cost, lengths, options), options, packed)
-    buckets = _buckets(lengths, options)
-    sets = None if keep_apart is None else _sets(keep_apart, len(lengths), buckets)
-    eligible, dues = _select(costs, weights, buckets, "length" if cost is None else "cost")
-    return _assemble(lengths, costs, buckets, sets, eligible, dues)
+    minimum = _minimum(lengths, options)
+    sets = None if keep_apart is None else _sets(keep_apart, len(lengths), minimum.buckets)
+    eligible, dues = _select(costs, weights, minimum, "length" if cost is None else "cost")
+    return _assemble(lengths, costs, minimum, sets, eligible, dues)
 
 
 def encode_planner(planner: Planner) -> dict[str, Any]:
@@ -121,14 +121,14 @@ def decode_planner(values: dict[str, Any]) -> Planner:
     table = lengths if values["costs"] is None else values["costs"]
     cost = Cost(table, options, values["fills_bins"])
     dues = values["dues"] and Dues(**values["dues"])
-    buckets = _buckets(lengths, options)
-    return _assemble(lengths, cost, buckets, values["sets"], values["eligible"], dues)
+    minimum = _minimum(lengths, options)
+    return _assemble(lengths, cost, minimum, values["sets"], values["eligible"], dues)
 
 
 def _assemble(
     lengths: Array,
     cost: Cost,
-    buckets: Array | None,
+    minimum: Minimum,
     sets: Array | None,
     eligible: Array | None,
     dues: Dues | None,
@@ -136,36 +136,37 @@ def _assemble(
     if dues is None:
         selection = Selection(len(lengths), eligible)
     else:
-        selection = WeightedSelection(dues, eligible, cost.keys, buckets)
+        selection = WeightedSelection(dues, eligible, cost.keys, minimum.buckets)
     batcher = (
         BinBatcher(cost, selection) if cost.is_sum else BucketBatcher(lengths, cost, selection)
     )
-    return Planner(lengths, cost.options, cost, selection, batcher, buckets, sets)
+    return Planner(lengths, cost.options, cost, selection, batcher, minimum, sets)
 
 
-def _buckets(lengths: Array, options: PlanOptions) -> Array | None:
-    if not options.boundaries:
-        return None
-    return np.searchsorted(options.boundaries, lengths[:, 0]).astype(np.int32)
+def _minimum(lengths: Array, options: PlanOptions) -> Minimum:
+    buckets = None
+    if options.boundaries:
+        buckets = np.searchsorted(options.boundaries, lengths[:, 0]).astype(np.int32)
+    return Minimum(options.min_batch_size, options.drop_last, buckets)
 
 
 def _select(
-    cost: Cost, weights: Any, buckets: Array | None, noun: str
+    cost: Cost, weights: Any, minimum: Minimum, noun: str
 ) -> tuple[Array | None, Dues | None]:
     """A mask of the samples that may be drawn, or None for all, and under weights their dues."""
     options, samples = cost.options, len(cost.table)
     if weights is not None or options.epoch_size is not None:
         weights = np.ones(samples) if weights is None else as_weights(weights, samples)
     eligible = eligible_samples(cost.table, options, None if weights is None else weights > 0, noun)
-    if options.min_batch_size > 1:
-        eligible = with_room_for_others(cost.caps, options, eligible)
+    if minimum.applies:
+        eligible = minimum.with_room_for_others(cost.caps, eligible)
     if weights is None:
         return eligible, None
     weights *= eligible
     if not weights.any():
         raise ValueError("Every sample that has a weight is left out. Raise max_tokens.")
-    rng = np.random.default_rng(np.random.SeedSequence(options.seed, spawn_key=(0, 0, 0)))
-    dues = work_out_dues(weights, options.epoch_size or samples, cost.keys, buckets, rng)
+    rng = RandomStreams(options.seed).dues()
+    dues = work_out_dues(weights, options.epoch_size or samples, cost.keys, minimum.buckets, rng)
     return None if weights.all() else weights > 0, dues
 
 

@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 from seqbatch._arguments import optional_int, require_int
 from seqbatch._arrays import Array
+from seqbatch._plan.drawn import DrawnSchedule
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planner import make_planner
 from seqbatch._plan.result import BatchPlan
-from seqbatch._plan.schedule import Schedule
+from seqbatch._plan.schedule import plan_of
 
 MaxTokens = float | Sequence[float | None] | None
 CostFunction = Callable[[Array], Any] | None
@@ -66,8 +67,8 @@ def plan_batches(
     planner = make_planner(
         as_lengths(lengths), options, weights=weights, keep_apart=keep_apart, cost=cost
     )
-    schedule = Schedule(planner, world_size or 1)
-    return schedule.plan(require_int("epoch", epoch, least=0), rank or 0)
+    schedule = DrawnSchedule(planner, world_size or 1)
+    return plan_of(schedule, require_int("epoch", epoch, least=0), rank or 0)
 
 
 def check_rank(rank: Any, world_size: Any) -> tuple[int | None, int | None]:

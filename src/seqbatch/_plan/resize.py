@@ -1,4 +1,4 @@
-"""Change the number of batches, or their sizes, within the caps."""
+"""Change the number of batches, within the caps."""
 
 from itertools import pairwise
 
@@ -6,37 +6,15 @@ import numpy as np
 from numpy.random import Generator
 
 from seqbatch._arrays import Array
-from seqbatch._plan.batches import Batches, greedy_edges, place_among_equals
+from seqbatch._plan.batches import Batches, greedy_edges
 from seqbatch._plan.bins import fill
 from seqbatch._plan.cost import Cost
 from seqbatch._plan.planner import Planner
 
 
-def bucket_of_batches(planner: Planner, batches: Batches) -> Array:
-    return planner.bucket_of(batches.indices[batches.edges[:-1]])
-
-
-def most_batches(planner: Planner, indices: Array) -> int:
-    """That these draws can fill to `min_batch_size`."""
-    return int((np.bincount(planner.bucket_of(indices)) // planner.options.min_batch_size).sum())
-
-
-def _room_for_batches(planner: Planner, batches: Batches) -> Array:
-    """For each batch, how many more of `min_batch_size` its bucket could fill."""
-    buckets = bucket_of_batches(planner, batches)
-    most = np.bincount(buckets, batches.sizes) // planner.options.min_batch_size
-    return np.asarray((most - np.bincount(buckets))[buckets])
-
-
-def can_fill(planner: Planner, batches: Batches) -> bool:
-    return planner.options.min_batch_size == 1 or bool(
-        (_room_for_batches(planner, batches) >= 0).all()
-    )
-
-
 def fewest_batches(planner: Planner, indices: Array, groups: Array | None = None) -> Batches:
     """Of these draws, costliest first, and never across two buckets or `groups`."""
-    cost, buckets = planner.cost, planner.bucket_of(indices)
+    cost, buckets = planner.cost, planner.minimum.bucket_of(indices)
     parts = [buckets] if groups is None else [groups, buckets]
     parts = [part for part in parts if part.any()]
     order = np.lexsort([cost.keys[indices], *parts])[::-1]
@@ -55,28 +33,6 @@ def fewest_batches(planner: Planner, indices: Array, groups: Array | None = None
     return Batches(indices, np.concatenate(edges))
 
 
-def drop_to(planner: Planner, batches: Batches, count: int) -> Batches:
-    """Leave out the smallest, until the rest can have `min_batch_size` and are at most `count`."""
-    order = np.argsort(batches.sizes, kind="stable")
-    smaller = place_among_equals(bucket_of_batches(planner, batches)[order])
-    kept = order[smaller >= -_room_for_batches(planner, batches)[order]]
-    return batches.take(np.sort(kept[max(len(kept) - count, 0) :]))
-
-
-def top_up(planner: Planner, batches: Batches) -> Batches:
-    """Move edges until each batch has `min_batch_size`. The caps allow any samples that many."""
-    least = planner.options.min_batch_size
-    if batches.sizes.min(initial=least) >= least:
-        return batches
-    falling = -bucket_of_batches(planner, batches)
-    batches, falling = batches.take(np.argsort(falling, kind="stable")), np.sort(falling)
-    # Less `least` for each batch before it, no edge may be under an earlier one.
-    owed = least * np.arange(len(batches) + 1)
-    slack = batches.edges - owed
-    slack[:-1] = np.minimum(slack[:-1], slack[np.searchsorted(falling, falling, "right")])
-    return Batches(batches.indices, np.maximum.accumulate(slack) + owed)
-
-
 def split_to(planner: Planner, batches: Batches, count: int, rng: Generator) -> Batches:
     """Split the costliest batches until there are `count`, or else repeat samples."""
     draws = len(batches.indices)
@@ -87,10 +43,8 @@ def split_to(planner: Planner, batches: Batches, count: int, rng: Generator) -> 
         divisible = np.flatnonzero(batches.sizes > 1)
         costs = planner.cost.of_batches(batches)[divisible]
         costliest = divisible[np.argsort(-costs, kind="stable")]
-        if planner.options.min_batch_size > 1:
-            costlier = place_among_equals(bucket_of_batches(planner, batches)[costliest])
-            costliest = costliest[costlier < _room_for_batches(planner, batches)[costliest]]
-            assert len(costliest)
+        costliest = planner.minimum.may_split(batches, costliest)
+        assert len(costliest)
         batches = _split(batches, costliest[: count - len(batches)], planner.cost)
     return batches
 

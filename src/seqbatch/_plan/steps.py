@@ -1,5 +1,6 @@
 """Epochs of plainly shuffled optimizer steps, each sorted and cut into micro-batches."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,17 +10,18 @@ from seqbatch._messages import counted, warn
 from seqbatch._plan.batches import Batches, even_edges
 from seqbatch._plan.deal import Epoch
 from seqbatch._plan.planner import Planner
-from seqbatch._plan.schedule import Schedule
+from seqbatch._plan.schedule import LatestEpoch, warn_of_repeats
 from seqbatch._plan.step_cuts import cut_steps, group_costs
 
 _AT_ONCE = 1 << 17  # samples
 
 
-class StepSchedule(Schedule):
+class StepSchedule:
     """The planner's `batch_size` is the step's size."""
 
     def __init__(self, planner: Planner, world_size: int, micro_batches: int) -> None:
-        super().__init__(planner, world_size)
+        self.planner = replace(planner, world_size=world_size)
+        self._latest = LatestEpoch(planner.options.shuffle)
         self._micro_batches, self._size = micro_batches, planner.options.batch_size or 1
         samples, least = len(planner.lengths), world_size * micro_batches
         if self._size < least or (samples < least and not planner.options.drop_last):
@@ -39,17 +41,14 @@ class StepSchedule(Schedule):
         return (whole + (rest >= least)) * self._micro_batches
 
     def epoch(self, number: int, done: Array | None = None) -> Epoch:
-        number = number if self.planner.options.shuffle else 0
-        if done is not None:
-            return self._plan(number, done)
-        if number not in self._latest:
-            self._latest = {number: self._plan(number, None)}
-        return self._latest[number]
+        return self._latest.get(number, done, self._plan)
 
     def _plan(self, number: int, done: Array | None) -> Epoch:
         planner, world_size = self.planner, self.planner.world_size
         order = np.arange(len(planner.lengths), dtype=np.int32)
-        order = planner.rng(number).permutation(order) if planner.options.shuffle else order
+        order = (
+            planner.random.order(number).permutation(order) if planner.options.shuffle else order
+        )
         steps = Batches(order[: self._kept], even_edges(np.array([0, self._kept]), self._size))
         steps = self._join_small(steps if done is None else steps.only(~done[steps.indices]))
         indices, edges, tables = steps.indices, [np.zeros(1, np.int64)], []
@@ -70,7 +69,7 @@ class StepSchedule(Schedule):
         world_size, total = self.planner.world_size, len(steps.indices)
         are_full = steps.sizes >= world_size * self._micro_batches
         if 0 < total < world_size:  # all that a resume on more ranks has left
-            self._warn_of_repeats(world_size, total, "in the rest of this epoch")
+            warn_of_repeats(self.planner, world_size, total, "in the rest of this epoch")
             return Batches(np.resize(steps.indices, world_size), np.array([0, world_size]))
         starts = steps.edges[:-1][are_full][1:]
         return Batches(steps.indices, np.unique([0, *starts, total]))

@@ -10,11 +10,12 @@ from seqbatch._arguments import require_int
 from seqbatch._arrays import Array
 from seqbatch._messages import warn
 from seqbatch._pickling.base import Pickled, Values
+from seqbatch._plan.drawn import DrawnSchedule
 from seqbatch._plan.lengths import public_lengths
 from seqbatch._plan.planner import Planner, decode_planner, encode_planner
 from seqbatch._plan.planning import check_rank
 from seqbatch._plan.result import BatchPlan
-from seqbatch._plan.schedule import Schedule
+from seqbatch._plan.schedule import Schedule, as_given, plan_of
 from seqbatch._sampling import checks
 from seqbatch._sampling import state as stored
 from seqbatch._sampling.cursor import Cursor, Pass
@@ -105,7 +106,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         """This rank's whole epoch: by default the one last started or set. Advances nothing."""
         placement, schedule = self._place()
         number = self._cursor.epoch if epoch is None else require_int("epoch", epoch, least=0)
-        plan = schedule.plan(number, placement.rank)
+        plan = plan_of(schedule, number, placement.rank)
         if epoch is None and self._planner.options.shuffle:
             plan._warnings = self._planned.setdefault(number, [])
         return plan
@@ -143,7 +144,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         run, is_unsharded = current.run, placement.deals_for_all and not current.loader.is_prepared
         table = run.epoch.table[run.start :]
         queue = table.ravel() if is_unsharded else table[:, placement.rank]
-        batches, queue = run.schedule.as_given(run.epoch, queue)
+        batches, queue = as_given(run.schedule.planner, run.epoch, queue)
         world_size = 1 if is_unsharded else placement.world_size
         return gather_results(results, batches.take(queue).indices, len(self.lengths), world_size)
 
@@ -158,7 +159,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return loader
 
     def _schedule(self, world_size: int) -> Schedule:
-        return Schedule(self._planner, world_size)
+        return DrawnSchedule(self._planner, world_size)
 
     def _place(self) -> tuple[Placement, Schedule]:
         # Looked up on every use: `len` is often asked before the process group exists.

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from seqbatch._messages import warn
+from seqbatch._plan.schedule import as_given
 from seqbatch._sampling import state as stored
 from seqbatch._sampling.checks import MisplacedBatch
 from seqbatch._sampling.cursor import Pass
@@ -31,7 +32,7 @@ class BatchIterator:
         run = self._pass.run
         table = run.epoch.table[run.start :]
         queue = table.ravel() if placement.deals_for_all else table[:, placement.rank]
-        batches, queue = run.schedule.as_given(run.epoch, queue)
+        batches, queue = as_given(run.schedule.planner, run.epoch, queue)
         self._batches = batches.as_lists(queue)
         if self._pass.loader.rebatches:
             self._batches = map(MisplacedBatch, self._batches)
