@@ -66,6 +66,15 @@ def plain():
     return epochs
 
 
+def fixed_shapes():
+    sampler = BucketSampler(LENGTHS, max_tokens=MAX_TOKENS, shapes=3, heaviest_first=True)
+    collate = PadCollator(shapes=sampler.shapes)
+    loader = Accelerator().prepare(DataLoader(DATASET, batch_sampler=sampler, collate_fn=collate))
+    epochs = [list(loader) for _ in range(3)]
+    assert len({batch.data.shape for epoch in epochs for batch in epoch}) <= 3
+    return [seen(epoch) for epoch in epochs]
+
+
 def resume():
     return resumed(Accelerator())
 
@@ -141,7 +150,7 @@ if __name__ == "__main__":
     scenarios = [
         *(without_accelerator, plain, resume, resume_with_stateful_workers, loaders_state),
         *(loaders_state_and_epoch, skip_first_batches, tensor_parallel, dispatch, wrong_argument),
-        *(exact_recipe, arguments_after_prepare),
+        *(exact_recipe, fixed_shapes, arguments_after_prepare),
     ]
     outcomes = {scenario.__name__: outcome(scenario) for scenario in scenarios}
     (Path(sys.argv[1]) / f"{rank}.json").write_text(json.dumps(outcomes))

@@ -58,6 +58,28 @@ def test_a_stateful_loader_saved_at_an_epochs_last_step_gets_a_warning(tmp_path)
         fit(Stateful(), tmp_path, resume=24)
 
 
+class FixedShapes(Recording):
+    def __init__(self):
+        super().__init__()
+        self.sampler = BucketSampler.from_dataset(self.dataset, 8, shapes=3, heaviest_first=True)
+        self.shapes = set()
+
+    def train_dataloader(self):
+        collate = PadCollator(shapes=self.sampler.shapes)
+        return DataLoader(self.dataset, batch_sampler=self.sampler, collate_fn=collate)
+
+    def training_step(self, batch):
+        self.shapes.add(batch["steps"].data.shape[:2])
+        return super().training_step(batch)
+
+
+def test_lightning_keeps_fixed_shapes_and_resumes_with_them(tmp_path):
+    module = FixedShapes()
+    whole = fit(module, tmp_path, every=5)
+    assert module.shapes == set(module.sampler.shapes)
+    assert fit(FixedShapes(), tmp_path, resume=15) == whole[15:]
+
+
 class Uncorrected(Recording):
     def on_load_checkpoint(self, checkpoint):
         self.sampler.resume(checkpoint["sampler"])

@@ -42,6 +42,10 @@ def test_accelerate_gives_each_sample_once_or_says_why_not(tmp_path, loss_on_one
         assert len(mine) == len(theirs)
         assert sorted(flat(mine + theirs)) == list(range(101))
         assert all(len(batch) * LENGTHS[batch].max() <= MAX_TOKENS for batch in mine + theirs)
+    assert len(epochs("fixed_shapes")) == 3
+    for mine, theirs in epochs("fixed_shapes"):
+        assert len(mine) == len(theirs)
+        assert sorted(flat(mine + theirs)) == list(range(101))
     exact = {
         **dict.fromkeys(("without_accelerator", "arguments_after_prepare"), plain[:1]),
         **dict.fromkeys(("resume", "resume_with_stateful_workers"), plain[2:]),

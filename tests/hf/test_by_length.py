@@ -135,6 +135,13 @@ def test_what_cannot_be_batched_says_what_to_do(tmp_path, name, dataset, message
         hf.batch_by_length(trainer, 8)
 
 
+def test_shapes_are_refused_as_the_collator_would_ignore_them(tmp_path):
+    dataset = [{"input_ids": [1, 2]}] * 4
+    trainer = transformers.Trainer(causal_model(), arguments(tmp_path), train_dataset=dataset)
+    with pytest.raises(TypeError, match="does not take shapes"):
+        hf.batch_by_length(trainer, 8, shapes=2)
+
+
 @pytest.mark.parametrize("collator", [None, transformers.DataCollatorForSeq2Seq(tokenizer())])
 def test_predictions_are_as_before_with_the_trainers_own_collator(tmp_path, collator):
     extra = {"seq_lengths": [3]} if collator else {}

@@ -9,7 +9,7 @@ from recurrent import batch_of
 from support import NO_EXPORT, NO_JIT
 from torch import nn
 
-from seqbatch import Pad, Padded, masked_loss, masked_mean, run_layers
+from seqbatch import BucketSampler, Pad, PadCollator, Padded, masked_loss, masked_mean, run_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NEW_COMPILER = pytest.mark.skipif(torch.__version__ < "2.13", reason="Padded breaks older graphs")
@@ -141,3 +141,25 @@ def test_a_captured_run_holds_for_other_lengths(capture):
     captured = capture(model, tuple(next(batches())))
     for batch in batches():
         torch.testing.assert_close(captured(*batch), model(*batch))
+
+
+@NEW_COMPILER
+def test_fixed_shapes_bound_the_compilations_of_a_whole_step():
+    dataset = [(torch.randn(4, 5 + n), n % 3) for n in range(43)]
+    sampler = BucketSampler([5 + n for n in range(43)], max_tokens=250, shapes=3)
+    collate = PadCollator(axis=-1, shapes=sampler.shapes)
+    layers = nn.Sequential(blocks.convolution(), nn.ReLU())
+
+    def loss(batch, labels):
+        steps = run_layers(layers, batch).transpose(1, 2)
+        reconstruction = masked_loss(nn.functional.mse_loss, steps, batch.transpose(1, 2))
+        return reconstruction + nn.functional.cross_entropy(masked_mean(steps), labels)
+
+    fast, graphs = compiled(loss)
+    fast(*collate([dataset[index] for index in next(iter(sampler))]))
+    for_one_shape = len(graphs)
+    for _ in range(3):
+        for indices in sampler:
+            batch = collate([dataset[index] for index in indices])
+            torch.testing.assert_close(fast(*batch), loss(*batch))
+    assert len(graphs) == 3 * for_one_shape

@@ -4,6 +4,7 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -11,7 +12,8 @@ from seqbatch._arguments import require_bool
 from seqbatch._collate.columns import common_kind, field_values
 from seqbatch._collate.output import make_output
 from seqbatch._collate.rows import CHECK_HINT
-from seqbatch._collate.rules import CALLED_BY_COLLATOR, DEFAULTS, Pad, Stack
+from seqbatch._collate.rules import CALLED_BY_COLLATOR, DEFAULTS, FieldContext, Pad, Stack
+from seqbatch._collate.width import SharedWidth, read_shapes
 from seqbatch._messages import first_few
 from seqbatch._padded.axes import Axis, Side
 from seqbatch._padded.padded import Padded
@@ -29,6 +31,7 @@ from seqbatch._samples.structure import (
 
 Collate = Callable[[list[Any]], Any]  # anyone's collate_fn
 Rule = Callable[[Any], Any]
+_Apply = Callable[[Rule, list[Any], FieldPath], Any]  # from a field's rule and values to its batch
 _Rules = dict[str, Any]  # by what is left of each one's dotted path; "" is this very field
 
 
@@ -60,13 +63,24 @@ class PadCollator(Pickled):
         output: what a padded field becomes: a `Padded`; a plain "tensor" without lengths, as from
             `pad_sequence`; or a "packed" `PackedSequence`.
         batch_first: False, with `output="tensor"`, puts the length axis first: (T, B, ...).
+        shapes: a sampler's `shapes`. All padded fields get one width: the narrowest that is listed
+            with this batch's count, and holds them. A rule with `multiple_of` keeps its own.
 
     >>> tokens, labels = PadCollator()([([5, 0, 6, 0], 1), ([0], 2)])
     >>> tokens.data.tolist(), tokens.lengths.tolist(), labels
     ([[5, 0, 6, 0], [0, 0, 0, 0]], [4, 1], tensor([1, 2]))
     """
 
-    _ENCODED = ("_fields", "_rules", "_optional", "_pad", "_defaults", "_skip_none", "_output")
+    _ENCODED = (
+        "_fields",
+        "_rules",
+        "_optional",
+        "_pad",
+        "_defaults",
+        "_skip_none",
+        "_output",
+        "_shapes",
+    )
 
     def __init__(
         self,
@@ -80,6 +94,7 @@ class PadCollator(Pickled):
         optional: Iterable[Any] = (),
         output: Literal["padded", "tensor", "packed"] = "padded",
         batch_first: bool = True,
+        shapes: Iterable[tuple[int, int]] | None = None,
     ) -> None:
         self._fields = dict(fields) if isinstance(fields, Mapping) else fields
         self._rules, self._optional = _read_rules(fields), field_names("optional", optional)
@@ -89,6 +104,7 @@ class PadCollator(Pickled):
         self._defaults: dict[Kind, Rule] = {Kind.SEQUENCE: Pad(), Kind.NUMBER: Stack()}
         self._skip_none = require_bool("skip_none", skip_none)
         self._output = make_output(output, batch_first)
+        self._shapes = read_shapes(shapes, multiple_of)
 
     def _encode(self) -> Values:
         return {
@@ -101,6 +117,7 @@ class PadCollator(Pickled):
             "optional": self._optional,
             "output": self._output.kind,
             "batch_first": self._output.batch_first,
+            "shapes": self._shapes,
         }
 
     def _decode(self, values: Values) -> None:
@@ -120,6 +137,8 @@ class PadCollator(Pickled):
         shown += [f"optional={self._optional!r}"] * bool(self._optional)
         shown += [f"output={self._output.kind!r}"] * (self._output.kind != "padded")
         shown += ["batch_first=False"] * (not self._output.batch_first)
+        if self._shapes:
+            shown.append(f"shapes={self._shapes}")
         return f"PadCollator({', '.join(shown)})"
 
     def __call__(self, samples: Iterable[Any]) -> Any:
@@ -139,9 +158,29 @@ class PadCollator(Pickled):
         if not kept:
             reason = f"all {len(given)} in this batch are None" if given else "the batch is empty"
             raise ValueError(f"There are no samples to collate: {reason}. {CHECK_HINT}")
-        return self._collate(kept, (), self._rules)
+        if self._shapes is None:
+            return self._collate(kept, (), self._rules, partial(self._apply, None))
+        return self._collate_to_one_width(kept, SharedWidth(self._shapes, len(given)))
 
-    def _collate(self, values: list[Any], path: FieldPath, rules: _Rules) -> Any:
+    def _collate_to_one_width(self, samples: list[Any], width: SharedWidth) -> Any:
+        """A field is padded a second time only if a later one needs a greater width."""
+        results: dict[FieldPath, Any] = {}
+        widths: dict[FieldPath, int] = {}
+
+        def apply(rule: Rule, values: list[Any], path: FieldPath) -> Any:
+            if path not in results or widths.get(path, width.value) < width.value:
+                uses = width.uses
+                results[path] = self._apply(width, rule, values, path)
+                if width.uses > uses:
+                    widths[path] = width.value
+            return results[path]
+
+        batch = self._collate(samples, (), self._rules, apply)
+        if len(set(widths.values())) > 1:
+            batch = self._collate(samples, (), self._rules, apply)
+        return batch
+
+    def _collate(self, values: list[Any], path: FieldPath, rules: _Rules, apply: _Apply) -> Any:
         if len(path) > structure.MAX_DEPTH:
             raise structure.too_deep(label(path[:3]))
         rule = rules.get("")
@@ -150,12 +189,12 @@ class PadCollator(Pickled):
         if rule is None:
             kind = common_kind(values, path)
             if kind in CONTAINERS:
-                return self._collate_fields(values, kind, path, rules)
+                return self._collate_fields(values, kind, path, rules, apply)
             rule = self._defaults.get(kind, list)
         unused = [name for name in rules if name]
         if unused:
             raise _no_such_field(unused[0], values[0], path)
-        return self._apply(rule, values, path)
+        return apply(rule, values, path)
 
     def _fill_in(
         self, rule: Rule | None, values: list[Any], path: FieldPath
@@ -172,11 +211,14 @@ class PadCollator(Pickled):
             rule = self._defaults.get(common_kind(filled, path), list)
         return rule, filled if isinstance(rule, Pad) else values
 
-    def _apply(self, rule: Rule, values: list[Any], path: FieldPath) -> Any:
+    def _apply(
+        self, width: SharedWidth | None, rule: Rule, values: list[Any], path: FieldPath
+    ) -> Any:
         name, result = label(path), None
         is_mask = bool(path) and str(path[-1]).lower().endswith("mask")
+        context = FieldContext(name, self._pad, is_mask, width)
         if type(rule) not in (Pad, Stack):
-            token = CALLED_BY_COLLATOR.set((rule, name, self._pad, is_mask))
+            token = CALLED_BY_COLLATOR.set((rule, context))
             try:
                 result = rule(values)  # the user's own errors pass unchanged
             finally:
@@ -185,18 +227,20 @@ class PadCollator(Pickled):
             if type(rule) is Stack:
                 result = rule._collate(values, name)
             elif type(rule) is Pad:
-                result = rule._collate(values, name, self._pad, is_mask)
+                result = rule._collate(values, context)
             return self._output.convert(result) if isinstance(result, Padded) else result
         except ValueError as error:
             error.args = (f"{name}: {error}" if path else str(error),)
             raise
 
-    def _collate_fields(self, values: list[Any], kind: Kind, path: FieldPath, rules: _Rules) -> Any:
+    def _collate_fields(
+        self, values: list[Any], kind: Kind, path: FieldPath, rules: _Rules, apply: _Apply
+    ) -> Any:
         inner = _inner_rules(values, kind, path, rules) if rules else {}
         optional = [name for name, own in inner.items() if isinstance(own.get(""), _Optional)]
         columns = field_values(values, kind, path, optional)
         fields = {
-            name: self._collate(column, (*path, name), inner.get(name, {}))
+            name: self._collate(column, (*path, name), inner.get(name, {}), apply)
             for name, column in columns.items()
         }
         return structure.rebuild(values[0], kind, fields)

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from seqbatch._collate.rows import (
     shapes_of,
 )
 from seqbatch._collate.shapes import check_fixed_axes, refuse_padded_channels
+from seqbatch._collate.width import SharedWidth
 from seqbatch._padded.axes import Axis, Side, as_axes, resolve_axes
 from seqbatch._padded.padded import Padded
 from seqbatch._pickling.base import Pickled, Values, public_in
@@ -183,33 +184,26 @@ class Pad(_Rule):
             raise ValueError("keep has no effect without truncate. Pass both, or neither.")
 
     def __call__(self, values: Sequence[Any]) -> Padded:
-        rule, *call = CALLED_BY_COLLATOR.get()
-        return self._collate(values, *(call if rule is self else ("the field", DEFAULTS, False)))
+        rule, context = CALLED_BY_COLLATOR.get()
+        return self._collate(values, context if rule is self else _ALONE)
 
-    def _collate(self, values: Sequence[Any], name: str, defaults: "Pad", is_mask: bool) -> Padded:
-        axis = defaults.axis if self.axis is INHERIT else self.axis
+    def _collate(self, values: Sequence[Any], context: "FieldContext") -> Padded:
+        axis = context.defaults.axis if self.axis is INHERIT else self.axis
         may_be_ragged = isinstance(axis, tuple | list) and self.channels is None
         depth = nested_depth(values, as_axes(axis)) if may_be_ragged else 0
-        return self._pad(values, axis, depth, name, defaults, is_mask)
+        return self._pad(values, axis, depth, context)
 
-    def _pad(
-        self,
-        values: Sequence[Any],
-        axis: Any,
-        depth: int,
-        name: str,
-        defaults: "Pad",
-        is_mask: bool,
-    ) -> Padded:
+    def _pad(self, values: Sequence[Any], axis: Any, depth: int, context: "FieldContext") -> Padded:
         """The first `depth` axes are those of lists whose parts may differ in length."""
         if self.truncate and depth:
             values = [value[self._kept] if has_parts(value) else value for value in values]
         if depth > 1:
             if odd := [at for at, value in enumerate(values) if not has_parts(value)]:
                 raise ValueError(f"sample {odd[0]} of this batch must be a list. {CHECK_HINT}")
-            parts = pad_parts(values, lambda p: self._pad(p, 0, depth - 1, name, defaults, is_mask))
+            inner = context._replace(width=None)
+            parts = pad_parts(values, lambda some: self._pad(some, 0, depth - 1, inner))
             counts = np.fromiter(map(len, values), np.int64, len(values))[:, None]
-            spec = self._spec(counts, (0,), parts.data.dtype, defaults, is_mask)
+            spec = self._spec(counts, (0,), parts.data.dtype, context)
             return group_parts(parts, replace(spec, shape=spec.shape + parts.data.shape[1:]))
         plain = self.channels is None and self.dtype in (None, torch.int64)
         plain = plain and (self.truncate is None or depth > 0)
@@ -217,10 +211,10 @@ class Pad(_Rule):
             joined = join_integer_lists(values)
             if joined is not None:
                 shapes = np.fromiter(map(len, values), np.int64, len(values))[:, None]
-                return fill_joined(joined, self._spec(shapes, (0,), torch.int64, defaults, is_mask))
-        rows, dtype, channel_axis = self._read(values, name)
+                return fill_joined(joined, self._spec(shapes, (0,), torch.int64, context))
+        rows, dtype, channel_axis = self._read(values, context.name)
         shapes, axes = self._shapes(rows, axis, channel_axis)
-        return fill_rows(rows.items, self._spec(shapes, axes, dtype, defaults, is_mask))
+        return fill_rows(rows.items, self._spec(shapes, axes, dtype, context))
 
     def _shapes(
         self, rows: FieldArrays, axis: Any, channel_axis: int | None
@@ -253,15 +247,20 @@ class Pad(_Rule):
         return slice(self.truncate) if self.keep == "start" else slice(-(self.truncate or 0), None)
 
     def _spec(
-        self, shapes: Array, axes: tuple[int, ...], dtype: Any, defaults: "Pad", is_mask: bool
+        self, shapes: Array, axes: tuple[int, ...], dtype: Any, context: "FieldContext"
     ) -> BatchSpec:
+        defaults = context.defaults
         pad_value = self.pad_value
         if pad_value is INHERIT:
-            pad_value = 0 if is_mask or dtype == torch.bool else defaults.pad_value
+            pad_value = 0 if context.is_mask or dtype == torch.bool else defaults.pad_value
         dtype = dtype or (torch.int64 if isinstance(pad_value, int) else torch.get_default_dtype())
         side = defaults.side if self.side is INHERIT else self.side
         multiple = (defaults.multiple_of if self.multiple_of is INHERIT else self.multiple_of) or 1
         widths = shapes.max(axis=0).tolist()
+        if context.width is not None and self.multiple_of is INHERIT:
+            widths[axes[0]] = context.width.fit(widths[axes[0]])
+        elif context.width is not None and self.multiple_of:
+            widths[axes[0]] = max(widths[axes[0]], 1)  # empty rows alone must make no new shape
         shape = tuple(w + -w % multiple if at in axes else w for at, w in enumerate(widths))
         pad_value = check_pad_value(pad_value, dtype)
         return BatchSpec(shapes[:, axes], axes, shape, side == "left", dtype, pad_value)
@@ -269,6 +268,20 @@ class Pad(_Rule):
 
 DEFAULTS = Pad(pad_value=0, axis=None, side="right", multiple_of=None)
 
-# The rule that a collator is calling, then the field's name, the defaults and whether it is a mask.
-# A subclass may have a `__call__` of its own, so these cannot be its arguments.
-CALLED_BY_COLLATOR: ContextVar[tuple[Any, ...]] = ContextVar("rule", default=(None,))
+
+class FieldContext(NamedTuple):
+    """What a collator tells the rule of one field."""
+
+    name: str
+    defaults: Pad
+    is_mask: bool
+    width: SharedWidth | None  # under `shapes`
+
+
+_ALONE = FieldContext("the field", DEFAULTS, False, None)
+
+# The rule that a collator is calling, and its context. A subclass may have a `__call__` of its own,
+# so that cannot be its argument.
+CALLED_BY_COLLATOR: ContextVar[tuple[Any, FieldContext]] = ContextVar(
+    "rule", default=(None, _ALONE)
+)

@@ -47,6 +47,11 @@ def batch_by_length(
             f"{type(host.train_dataset).__name__}, without an index. Load it without streaming, or "
             "batch it with seqbatch.BucketStream in a loop of your own."
         ) from None
+    if sampler_options.get("shapes") is not None:
+        raise TypeError(
+            "batch_by_length does not take shapes, as the trainer's collator would ignore them. "
+            "Leave it out, or use BucketSampler and TokenCollator in a loop of your own."
+        )
     packed = require_bool("packed", packed) or isinstance(host.data_collator, FlatCollator)
     training, evaluation = _collators(host, packed)
     seed = host.args.seed if host.args.data_seed is None else host.args.data_seed

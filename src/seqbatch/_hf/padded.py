@@ -10,6 +10,7 @@ from torch import Tensor
 from seqbatch._arguments import optional_int
 from seqbatch._collate.collator import PadCollator, Rule
 from seqbatch._collate.rules import Pad, Stack
+from seqbatch._collate.width import read_shapes
 from seqbatch._hf import fields as named
 from seqbatch._hf.fields import AUDIO, IGNORED, mask_name
 from seqbatch._messages import warn
@@ -31,7 +32,8 @@ class TokenCollator(Pickled):
     Any `*input_ids` gets the pad id and its own `*attention_mask`, which comes from lengths, so the
     pad id may be the end token. Any `*labels` gets −100; one number for each sample is stacked.
     Use `side="left"` for generation. `fields` has rules that override these, as in `PadCollator`.
-    An encoder-decoder `model` supplies `decoder_input_ids`.
+    An encoder-decoder `model` supplies `decoder_input_ids`. With a sampler's `shapes`, the fields
+    that `multiple_of` would round get one width, as in `PadCollator`.
 
     >>> samples = [{"input_ids": [5, 0], "labels": [1, 2]}, {"input_ids": [7], "labels": [3]}]
     >>> batch = TokenCollator(0)(samples)
@@ -52,11 +54,13 @@ class TokenCollator(Pickled):
         multiple_of: int | None = None,
         fields: Mapping[str, Rule] | None = None,
         model: Any = None,
+        shapes: Iterable[tuple[int, int]] | None = None,
     ) -> None:
         if pad_token_id is None:
             pad_token_id = getattr(getattr(model, "config", None), "pad_token_id", None)
         self._pad_token_id = optional_int("pad_token_id", pad_token_id, least=0)
         self._options: dict[str, Any] = {"side": side, "multiple_of": multiple_of}
+        self._options["shapes"] = read_shapes(shapes, multiple_of)
         PadCollator(fields, **self._options)  # refuses bad options now, not in a worker
         self._fields, self._model = dict(fields or {}), model
         self._collators: dict[Any, PadCollator] = {}  # kept, so that each warning comes once
@@ -75,7 +79,7 @@ class TokenCollator(Pickled):
 
     def _decode(self, values: Values) -> None:
         options = {name: values[name] for name in ("side", "multiple_of", "fields")}
-        TokenCollator.__init__(self, values["pad_token_id"], **options)
+        TokenCollator.__init__(self, values["pad_token_id"], shapes=values.get("shapes"), **options)
         self._model = values["model"]
         self._is_per_token = values["is_per_token"]
         self._has_time_first = values["has_time_first"]
@@ -88,14 +92,18 @@ class TokenCollator(Pickled):
             batch |= _decoder_inputs(self._model, batch.get("labels"))
         return batch
 
-    def _collate(self, rows: Samples) -> dict[str, Any]:
+    def _collate(self, rows: Samples, choices: int = 1) -> dict[str, Any]:
+        """Each sample has a row for each of its `choices`."""
         if not rows[0]:
             return {}
         chosen = ((name, self._rule(name, rows)) for name in rows[0] if name not in self._fields)
         rules = {name: rule for name, rule in chosen if rule is not None}
-        if (key := (*rules.items(), *rows[0])) not in self._collators:
+        if (key := (*rules.items(), *rows[0], choices)) not in self._collators:
             given = {name: rule for name, rule in self._fields.items() if name in rows[0]}
-            self._collators[key] = PadCollator({**rules, **given}, **self._options)
+            options = dict(self._options)
+            if options["shapes"]:
+                options["shapes"] = [(count * choices, width) for count, width in options["shapes"]]
+            self._collators[key] = PadCollator({**rules, **given}, **options)
         batch: dict[str, Any] = self._collators[key](rows)
         masks = [(mask, value) for name, value in batch.items() if (mask := mask_name(name))]
         if "input_ids" not in batch:
@@ -127,7 +135,9 @@ class TokenCollator(Pickled):
             )
         columns = [[choice for row in rows for choice in row.pop(name)] for name in names]
         each = [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
-        return {n: v.unflatten(0, (len(rows), -1)) for n, v in self._collate(each).items()}
+        return {
+            n: v.unflatten(0, (len(rows), -1)) for n, v in self._collate(each, shape[0]).items()
+        }
 
     def _rule(self, name: Any, rows: Samples) -> Rule | None:
         if mask_name(name):
@@ -167,7 +177,7 @@ class TokenCollator(Pickled):
             self._is_per_token.setdefault(name, fits)
         if name in self._is_per_token or not name.endswith("labels"):
             return self._is_per_token.get(name, True)
-        if sizes[0] % (self._options["multiple_of"] or 1) == 0:
+        if not self._options["shapes"] and sizes[0] % (self._options["multiple_of"] or 1) == 0:
             return False  # either way gives the same
         are_classes = all(np.isin(np.asarray(row[name]), (0, 1)).all() for row in rows)
         warn(

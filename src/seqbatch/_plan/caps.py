@@ -6,7 +6,7 @@ import numpy as np
 
 from seqbatch._arrays import Array
 from seqbatch._messages import counted, first_few, warn
-from seqbatch._plan.lengths import MAX_LENGTH
+from seqbatch._plan.lengths import MAX_LENGTH, MAX_SAMPLES
 from seqbatch._plan.options import PlanOptions
 
 _BLOCK = 1 << 16  # bounds the float64 temporaries
@@ -68,9 +68,9 @@ def largest_batch(samples: int, options: PlanOptions) -> int:
     return min(options.batch_size or most, most)
 
 
-def sample_caps(lengths: Array, options: PlanOptions) -> Array:
-    """For each sample, the size of the largest batch that it may be in. At least 1."""
-    most = largest_batch(len(lengths), options)
+def sample_caps(lengths: Array, options: PlanOptions, most: int) -> Array:
+    """For each sample, the size of the largest batch that it may be in, from 1 to `most`."""
+    most = min(most, MAX_SAMPLES)
     caps = np.full(len(lengths), most, np.int32)
     for column, budget in column_budgets(options, lengths.shape[1]):
         for start in range(0, len(lengths), _BLOCK):

@@ -32,9 +32,10 @@ class Cost:
     @cached_property
     def caps(self) -> Array | int:
         """The size of the largest padded batch that each sample, or every one, may be in."""
+        most = largest_batch(len(self.table), self.options)
         if self.options.max_tokens is None:
-            return largest_batch(len(self.table), self.options)
-        return sample_caps(self.table, self.options)
+            return most
+        return sample_caps(self.table, self.options, most)
 
     @cached_property
     def keys(self) -> Array:

@@ -18,6 +18,7 @@ class Epoch:
 
     batches: Batches
     table: Array
+    widths: Array | None = None  # of each batch, where they are planned
 
     def __len__(self) -> int:
         return len(self.table)

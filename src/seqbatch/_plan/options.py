@@ -15,6 +15,8 @@ from seqbatch._arguments import (
 )
 from seqbatch._plan.lengths import MAX_SAMPLES
 
+MAX_SHAPES = 256
+
 
 @dataclass(frozen=True)
 class PlanOptions:
@@ -30,6 +32,8 @@ class PlanOptions:
     sort_within_batch: bool = False
     epoch_size: int | None = None
     min_batch_size: int = 1
+    shapes: int | None = None
+    heaviest_first: bool = False
 
 
 def make_plan_options(
@@ -46,6 +50,8 @@ def make_plan_options(
     sort_within_batch: Any = False,
     epoch_size: Any = None,
     min_batch_size: Any = 1,
+    shapes: Any = None,
+    heaviest_first: Any = False,
 ) -> PlanOptions:
     options = PlanOptions(
         batch_size=optional_int("batch_size", batch_size),
@@ -60,6 +66,8 @@ def make_plan_options(
         sort_within_batch=require_bool("sort_within_batch", sort_within_batch),
         epoch_size=optional_int("epoch_size", epoch_size),
         min_batch_size=require_int("min_batch_size", min_batch_size),
+        shapes=optional_int("shapes", shapes, least=None),
+        heaviest_first=require_bool("heaviest_first", heaviest_first),
     )
     if options.batch_size is None and options.max_tokens is None:
         raise ValueError(
@@ -74,8 +82,32 @@ def make_plan_options(
         raise ValueError(
             f"epoch_size is {epoch_size:,}, and the limit is {MAX_SAMPLES:,}. Run more epochs."
         )
-    _check_sizes(options)
+    if options.shapes is None:
+        _check_sizes(options)
+    else:
+        _check_shapes(options.shapes, options.drop_last)
+        least = None if options.min_batch_size == 1 else options.min_batch_size
+        refuse_beside_shapes(**ways, epoch_size=epoch_size, min_batch_size=least)
     return options
+
+
+def _check_shapes(shapes: int, drop_last: bool) -> None:
+    if shapes < (1 if drop_last else 2):
+        raise ValueError(
+            f"shapes must be at least 2, as an epoch's short step has a shape of its own, but is "
+            f"{shapes}. With drop_last=True, which leaves that step out, it may be 1."
+        )
+    if shapes > MAX_SHAPES:
+        raise ValueError(f"shapes is {shapes:,}, and the limit is {MAX_SHAPES}. Use fewer.")
+
+
+def refuse_beside_shapes(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(
+                f"shapes cannot be used with {name}, as it decides the buckets by itself, and "
+                f"fills each batch with one draw of each sample. Leave out {name}, or shapes."
+            )
 
 
 def _check_sizes(options: PlanOptions) -> None:

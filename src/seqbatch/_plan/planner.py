@@ -1,6 +1,7 @@
 """All that an epoch's batches depend on. The steps of planning are functions of it."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,9 +15,10 @@ from seqbatch._plan.caps import eligible_samples
 from seqbatch._plan.cost import Cost, users_costs
 from seqbatch._plan.labels import check_count, number_labels
 from seqbatch._plan.minimum import Minimum
-from seqbatch._plan.options import PlanOptions
+from seqbatch._plan.options import PlanOptions, refuse_beside_shapes
 from seqbatch._plan.randomness import RandomStreams
 from seqbatch._plan.select import Counts, Selection
+from seqbatch._plan.shapes import Shapes, choose_shapes
 from seqbatch._plan.weighted import Dues, WeightedSelection, as_weights, work_out_dues
 
 
@@ -34,10 +36,16 @@ class Planner:
     options: PlanOptions
     cost: Cost
     selection: Selection
-    batcher: Batcher
     minimum: Minimum
     sets: Array | None = None  # each sample's, under `keep_apart`; none spans two buckets
+    shapes: Shapes | None = None  # the fixed ones, under `options.shapes`
     world_size: int = 1
+
+    @cached_property
+    def batcher(self) -> Batcher:
+        if self.cost.is_sum:
+            return BinBatcher(self.cost, self.selection)
+        return BucketBatcher(self.lengths, self.cost, self.selection)
 
     @property
     def has_sets(self) -> bool:
@@ -95,6 +103,8 @@ def make_planner(
             f"BinPackSampler takes one length for each sample, but lengths has shape "
             f"{lengths.shape}. Pass their sum: numpy.sum(lengths, axis=1)."
         )
+    if options.shapes is not None:
+        refuse_beside_shapes(weights=weights, keep_apart=keep_apart)
     costs = Cost(lengths if cost is None else users_costs(cost, lengths, options), options, packed)
     minimum = _minimum(lengths, options)
     sets = None if keep_apart is None else _sets(keep_apart, len(lengths), minimum.buckets)
@@ -137,10 +147,8 @@ def _assemble(
         selection = Selection(len(lengths), eligible)
     else:
         selection = WeightedSelection(dues, eligible, cost.keys, minimum.buckets)
-    batcher = (
-        BinBatcher(cost, selection) if cost.is_sum else BucketBatcher(lengths, cost, selection)
-    )
-    return Planner(lengths, cost.options, cost, selection, batcher, minimum, sets)
+    shapes = None if cost.options.shapes is None else choose_shapes(lengths, cost, eligible)
+    return Planner(lengths, cost.options, cost, selection, minimum, sets, shapes)
 
 
 def _minimum(lengths: Array, options: PlanOptions) -> Minimum:

@@ -6,11 +6,13 @@ from typing import Any, Literal
 from seqbatch._arguments import optional_int, require_int
 from seqbatch._arrays import Array
 from seqbatch._plan.drawn import DrawnSchedule
+from seqbatch._plan.fixed import FixedSchedule
+from seqbatch._plan.heaviest import HeaviestFirst
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import make_plan_options
-from seqbatch._plan.planner import make_planner
+from seqbatch._plan.planner import Planner, make_planner
 from seqbatch._plan.result import BatchPlan
-from seqbatch._plan.schedule import plan_of
+from seqbatch._plan.schedule import Schedule, plan_of
 
 MaxTokens = float | Sequence[float | None] | None
 CostFunction = Callable[[Array], Any] | None
@@ -36,6 +38,8 @@ def plan_batches(
     keep_apart: Any = None,
     cost: CostFunction = None,
     min_batch_size: int = 1,
+    shapes: int | None = None,
+    heaviest_first: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
 ) -> BatchPlan:
@@ -60,6 +64,8 @@ def plan_batches(
         sort_within_batch=sort_within_batch,
         epoch_size=epoch_size,
         min_batch_size=min_batch_size,
+        shapes=shapes,
+        heaviest_first=heaviest_first,
     )
     rank, world_size = check_rank(rank, world_size)
     if (rank is None) != (world_size is None):
@@ -67,8 +73,14 @@ def plan_batches(
     planner = make_planner(
         as_lengths(lengths), options, weights=weights, keep_apart=keep_apart, cost=cost
     )
-    schedule = DrawnSchedule(planner, world_size or 1)
+    schedule = make_schedule(planner, world_size or 1)
     return plan_of(schedule, require_int("epoch", epoch, least=0), rank or 0)
+
+
+def make_schedule(planner: Planner, world_size: int) -> Schedule:
+    kind = DrawnSchedule if planner.shapes is None else FixedSchedule
+    schedule: Schedule = kind(planner, world_size)
+    return HeaviestFirst(schedule) if planner.options.heaviest_first else schedule
 
 
 def check_rank(rank: Any, world_size: Any) -> tuple[int | None, int | None]:

@@ -24,10 +24,12 @@ class BatchPlan(Pickled):
     ['a', 'b', 'c', 'd']
     """
 
-    _ENCODED = ("_batches", "_lengths", "_warnings", "indices", "padding")
+    _ENCODED = ("_batches", "_lengths", "_widths", "_warnings", "indices", "padding")
 
-    def __init__(self, batches: Batches, lengths: Array) -> None:
-        self._batches, self._lengths = batches, lengths
+    def __init__(self, batches: Batches, lengths: Array, widths: Array | None = None) -> None:
+        self._batches = batches
+        self._lengths = lengths
+        self._widths = widths
         self._warnings: list[str] = []  # a sampler adds one if it goes on to another epoch
 
     def _encode(self) -> Values:
@@ -35,12 +37,14 @@ class BatchPlan(Pickled):
             "indices": self._batches.indices,
             "edges": self._batches.edges,
             "lengths": self._lengths,
+            "widths": self._widths,
             "warnings": self._warnings,
         }
 
     def _decode(self, values: Values) -> None:
         self._batches = Batches(values["indices"], values["edges"])
         self._lengths = values["lengths"]
+        self._widths = values.get("widths")
         self._warnings = values["warnings"]
 
     def __len__(self) -> int:
@@ -64,10 +68,14 @@ class BatchPlan(Pickled):
 
     @cached_property
     def padding(self) -> float:
-        """1 − Σ lengths / Σ (count × longest), over all columns."""
+        """1 − Σ lengths / Σ (count × longest), over all columns, or by the planned widths."""
         lengths = self._lengths.take(self._batches.indices, axis=0)  # the slow part, so done once
         in_order = Batches(np.arange(len(lengths), dtype=np.int32), self._batches.edges)
-        padded, real = in_order.padded_sizes(lengths).sum(), lengths.sum(dtype=float)
+        if self._widths is None:
+            padded = in_order.padded_sizes(lengths).sum()
+        else:
+            padded = in_order.sizes @ self._widths.astype(np.float64)
+        real = lengths.sum(dtype=float)
         return max(0.0, float(1 - real / padded)) if padded else 0.0
 
     def repeat_rate(self, other: "BatchPlan") -> float:

@@ -54,8 +54,10 @@ def as_given(planner: Planner, epoch: Epoch, queue: Array) -> tuple[Batches, Arr
 
 def plan_of(schedule: Schedule, number: int, rank: int) -> BatchPlan:
     epoch = schedule.epoch(number)
-    batches, queue = as_given(schedule.planner, epoch, epoch.table[:, rank])
-    return BatchPlan(batches.take(queue), schedule.planner.lengths)
+    own = epoch.table[:, rank]
+    batches, queue = as_given(schedule.planner, epoch, own)
+    widths = None if epoch.widths is None else epoch.widths[own]
+    return BatchPlan(batches.take(queue), schedule.planner.lengths, widths)
 
 
 def warn_of_repeats(planner: Planner, given: int, draws: int, when: str) -> None:

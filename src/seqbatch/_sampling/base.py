@@ -10,10 +10,9 @@ from seqbatch._arguments import require_int
 from seqbatch._arrays import Array
 from seqbatch._messages import warn
 from seqbatch._pickling.base import Pickled, Values
-from seqbatch._plan.drawn import DrawnSchedule
 from seqbatch._plan.lengths import public_lengths
 from seqbatch._plan.planner import Planner, decode_planner, encode_planner
-from seqbatch._plan.planning import check_rank
+from seqbatch._plan.planning import check_rank, make_schedule
 from seqbatch._plan.result import BatchPlan
 from seqbatch._plan.schedule import Schedule, as_given, plan_of
 from seqbatch._sampling import checks
@@ -159,7 +158,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return loader
 
     def _schedule(self, world_size: int) -> Schedule:
-        return DrawnSchedule(self._planner, world_size)
+        return make_schedule(self._planner, world_size)
 
     def _place(self) -> tuple[Placement, Schedule]:
         # Looked up on every use: `len` is often asked before the process group exists.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seqbatch._messages import warn
+from seqbatch._plan.heaviest import HeaviestFirst, in_the_other_order
 from seqbatch._plan.schedule import Schedule
 from seqbatch._sampling.loader import Loader
 from seqbatch._sampling.run import Run
@@ -36,6 +37,7 @@ class Pass:
             "start": self.run.start,
             "before": self.run.before,
             "world_size": self.run.schedule.planner.world_size,
+            "heaviest_first": isinstance(self.run.schedule, HeaviestFirst),
             "per_step": self.per_step,
             "taken": self.taken,
             "is_exhausted": self.is_exhausted,
@@ -45,6 +47,8 @@ class Pass:
     @classmethod
     def decode(cls, values: dict[str, Any], schedule: Schedule) -> "Pass":
         number, before = values["epoch"], values["before"]
+        if values.get("heaviest_first", False) != isinstance(schedule, HeaviestFirst):
+            schedule = in_the_other_order(schedule)
         run = Run(schedule, number, schedule.epoch(number, before), values["start"], before)
         loader = Loader(**values["loader"])
         return cls(run, values["per_step"], loader, values["taken"], values["is_exhausted"])

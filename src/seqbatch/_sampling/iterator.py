@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from seqbatch._messages import warn
+from seqbatch._plan.heaviest import in_the_other_order
 from seqbatch._plan.schedule import as_given
 from seqbatch._sampling import state as stored
 from seqbatch._sampling.checks import MisplacedBatch
@@ -68,8 +69,11 @@ class BatchIterator:
         schedule = sampler._place()[1]
         if schedule.planner.world_size != state["world_size"]:
             schedule = sampler._schedule(max(state["world_size"], 1))
-        saved = Run(schedule, state["epoch"], schedule.epoch(state["epoch"], before), 0, before)
-        same = saved.epoch.digest == state["plan"]
+        for ordered in (schedule, in_the_other_order(schedule)):
+            saved = Run(ordered, state["epoch"], ordered.epoch(state["epoch"], before), 0, before)
+            same = saved.epoch.digest == state["plan"]
+            if same:
+                break
         if not same:
             warn(
                 f"The loader's state is for other batches than these options give, so epoch "

@@ -7,6 +7,7 @@ import numpy as np
 
 from seqbatch._arrays import Array
 from seqbatch._plan.deal import Epoch
+from seqbatch._plan.heaviest import in_the_other_order
 from seqbatch._plan.schedule import Schedule
 from seqbatch._sampling.state import EpochPosition, write_done
 
@@ -42,7 +43,7 @@ def run_from(schedule: Schedule, position: EpochPosition) -> Run:
     """Continue the saved plan if it can be made again; else plan the samples not yet seen.
 
     Whether it can is decided by the samples alone, so no change of world size, options or planner
-    goes unnoticed.
+    goes unnoticed. An epoch ends in the order that it began in, with or without `heaviest_first`.
     """
     planner, number, done = schedule.planner, position.epoch, position.done
     if position.finished:
@@ -50,9 +51,10 @@ def run_from(schedule: Schedule, position: EpochPosition) -> Run:
         counts = selection.counts(number if planner.options.shuffle else 0)
         done = selection.tally(None, selection.indices(counts))
     else:
-        epoch = schedule.epoch(number, position.before)
-        run = Run(schedule, number, epoch, min(position.steps, len(epoch)), position.before)
-        again = run.done_at(position.steps)
-        if done is None or (again is not None and np.array_equal(again, done)):
-            return run
+        for ordered in (schedule, in_the_other_order(schedule)):
+            epoch = ordered.epoch(number, position.before)
+            run = Run(ordered, number, epoch, min(position.steps, len(epoch)), position.before)
+            again = run.done_at(position.steps)
+            if done is None or (again is not None and np.array_equal(again, done)):
+                return run
     return Run(schedule, number, schedule.epoch(number, done), 0, done)

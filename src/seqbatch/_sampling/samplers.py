@@ -38,6 +38,9 @@ class BucketSampler(EpochSampler):
         keep_apart: an id for each sample. Samples with one id never share a batch, nor do copies.
         cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
         min_batch_size: the fewest samples in a batch. `drop_last` leaves out those that cannot.
+        shapes: the most different shapes that a rank's batches have, for `torch.compile` and the
+            like. Give `sampler.shapes` to the collator.
+        heaviest_first: begin each epoch with the steps that need most memory.
         rank, world_size: by default those of `torch.distributed`. `world_size=1` never shards.
 
     >>> sampler = BucketSampler([2, 2, 2, 2, 8, 8], max_tokens=8, shuffle=False)
@@ -64,6 +67,8 @@ class BucketSampler(EpochSampler):
         keep_apart: Any = None,
         cost: CostFunction = None,
         min_batch_size: int = 1,
+        shapes: int | None = None,
+        heaviest_first: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
@@ -81,9 +86,17 @@ class BucketSampler(EpochSampler):
             sort_within_batch=sort_within_batch,
             epoch_size=epoch_size,
             min_batch_size=min_batch_size,
+            shapes=shapes,
+            heaviest_first=heaviest_first,
         )
         planner = make_planner(lengths, options, weights=weights, keep_apart=keep_apart, cost=cost)
         super().__init__(planner, rank, world_size)
+
+    @property
+    def shapes(self) -> list[tuple[int, int]] | None:
+        """Under `shapes`, each (count, width), narrowest first, on any ranks. Otherwise None."""
+        shapes = self._planner.shapes
+        return None if shapes is None else list(shapes)
 
     @classmethod
     def from_dataset(
@@ -134,12 +147,18 @@ class BinPackSampler(EpochSampler):
         epoch_size: int | None = None,
         keep_apart: Any = None,
         cost: CostFunction = None,
+        heaviest_first: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
         budget = require_positive("max_tokens", max_tokens)
         options = make_plan_options(
-            max_tokens=budget, shuffle=shuffle, seed=seed, oversize=oversize, epoch_size=epoch_size
+            max_tokens=budget,
+            shuffle=shuffle,
+            seed=seed,
+            oversize=oversize,
+            epoch_size=epoch_size,
+            heaviest_first=heaviest_first,
         )
         planner = make_planner(
             as_lengths(lengths),

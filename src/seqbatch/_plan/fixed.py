@@ -1,0 +1,137 @@
+"""The schedule of fixed shapes: each full step has one of them on every rank."""
+
+from bisect import bisect_right
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from seqbatch._arrays import Array
+from seqbatch._messages import warn
+from seqbatch._plan.batches import Batches
+from seqbatch._plan.deal import Epoch
+from seqbatch._plan.planner import Planner
+from seqbatch._plan.schedule import LatestEpoch, warn_of_repeats
+
+
+class FixedSchedule:
+    """Samples are put in order of the narrowest shape that holds them, and that order is cut.
+
+    So those that do not fill a step move up to the next width. What is left at the widest is the
+    short step.
+    """
+
+    def __init__(self, planner: Planner, world_size: int) -> None:
+        self.planner = replace(planner, world_size=world_size)
+        shapes = planner.shapes or []
+        self._counts, self._widths = np.array(shapes, np.int64).reshape(-1, 2).T
+        self._step_sizes: list[int] = (self._counts * world_size).tolist()
+        self._latest = LatestEpoch(planner.options.shuffle)
+        lengths = planner.lengths[:, 0]
+        self._sorted = np.argsort(lengths, kind="stable").astype(np.int32)
+        if (eligible := planner.selection.eligible) is not None:
+            self._sorted = self._sorted[eligible[self._sorted]]
+        # In that order, where the samples that each shape holds end.
+        ends = [bisect_right(self._sorted, width, key=lengths.item) for _, width in shapes]
+        self._ends = np.array(ends, np.int64)
+        steps, short = self._steps(self._ends, "in each epoch")
+        self._length = sum(steps) + bool(short)
+        if planner.options.drop_last and not self._length:
+            warn(
+                "drop_last=True leaves no batch, as there are too few samples to fill one on each "
+                "rank. Lower the caps, or leave drop_last out."
+            )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def epoch(self, number: int, done: Array | None = None) -> Epoch:
+        return self._latest.get(number, done, self._plan)
+
+    def _steps(self, ends: Array, when: str | None) -> tuple[list[int], int]:
+        """The full steps of each shape, and the samples in the short step."""
+        if self.planner.options.drop_last:
+            return _steps_for_any_samples(ends.tolist(), self._step_sizes), 0
+        steps = []
+        placed = 0
+        for end, size in zip(ends.tolist(), self._step_sizes, strict=True):
+            steps.append((end - placed) // size)
+            placed += steps[-1] * size
+        draws = int(ends.max(initial=0))
+        short = draws - placed
+        if when and short:
+            warn_of_repeats(self.planner, placed + self.planner.world_size, draws, when)
+        return steps, short
+
+    def _plan(self, number: int, done: Array | None) -> Epoch:
+        options = self.planner.options
+        rng = self.planner.random.order(number)
+        order, ends = self._sorted.copy(), self._ends
+        if done is not None:
+            order, ends = _keep(order, ends, ~done[order])
+        steps, short = self._steps(ends, None if done is None else "in the rest of this epoch")
+        slots = np.cumsum(np.multiply(steps, self._step_sizes), dtype=np.int64)
+        placed = int(slots.max(initial=0))
+        if options.drop_last:
+            is_kept = np.ones(len(order), bool)
+            is_kept[rng.choice(len(order), len(order) - placed, replace=False)] = False
+            order, ends = _keep(order, ends, is_kept)
+        if options.shuffle:
+            for of_one_width in np.split(order, ends)[:-1]:
+                rng.shuffle(of_one_width)
+            for shape in range(1, len(slots)):
+                moved_up = ends[shape - 1] - slots[shape - 1]
+                _scatter(rng, order[slots[shape - 1] : slots[shape]], moved_up)
+        repeats = self.planner.world_size - short if short else 0
+        if repeats > 0:
+            order = np.concatenate([order, np.resize(rng.permutation(order), repeats)])
+        return self._cut(order, steps, len(order) - placed, rng)
+
+    def _cut(self, order: Array, steps: list[int], short: int, rng: Generator) -> Epoch:
+        world_size = self.planner.world_size
+        shape_of = np.repeat(np.arange(len(steps)), np.multiply(steps, world_size).astype(np.int64))
+        sizes = self._counts[shape_of]
+        widths = self._widths[shape_of]
+        if short:
+            sizes = np.concatenate([sizes, (short + np.arange(world_size)[::-1]) // world_size])
+            widths = np.concatenate([widths, np.full(world_size, self._widths[-1])])
+        table = np.arange(len(sizes)).reshape(-1, world_size)
+        if self.planner.options.shuffle:
+            table[: sum(steps)] = table[rng.permutation(sum(steps))]
+        else:
+            table = table[::-1]  # the longest first
+        return Epoch(Batches(order, np.concatenate([[0], sizes.cumsum()])), table, widths)
+
+
+def _steps_for_any_samples(ends: list[int], step_sizes: list[int]) -> list[int]:
+    """Full steps that hold all but a short step's samples, whichever those are.
+
+    From the widest down, each shape gets enough for the samples that no narrower one holds.
+    """
+    total = max(ends, default=0)
+    steps = [0] * len(ends)
+    slots = 0
+    for shape in reversed(range(len(ends))):
+        unplaced = total - (ends[shape - 1] if shape else 0) - slots
+        size = step_sizes[shape]
+        steps[shape] = min(-(-max(unplaced, 0) // size), (total - slots) // size)
+        slots += steps[shape] * size
+    for shape, size in enumerate(step_sizes):  # too few for a narrow step may fill a wider one
+        more = (total - slots) // size
+        steps[shape] += more
+        slots += more * size
+    return steps
+
+
+def _keep(order: Array, ends: Array, is_kept: Array) -> tuple[Array, Array]:
+    return order[is_kept], ends - np.searchsorted(np.flatnonzero(~is_kept), ends)
+
+
+def _scatter(rng: Generator, samples: Array, count: int) -> None:
+    """Swap the first `count` to random places, so that they fill no batch by themselves."""
+    count = min(count, len(samples))
+    places = rng.choice(len(samples), count, replace=False)
+    first = samples[:count].copy()
+    vacated = np.setdiff1d(np.arange(count), places)
+    samples[vacated] = samples[places[places >= count]]
+    samples[places] = first

@@ -1,0 +1,97 @@
+"""Choose a few shapes, (count, width), that hold every sample with the least padding."""
+
+import numpy as np
+
+from seqbatch._arrays import Array
+from seqbatch._plan.caps import sample_caps
+from seqbatch._plan.cost import Cost
+from seqbatch._plan.lengths import MAX_SAMPLES
+
+Shapes = list[tuple[int, int]]
+
+_CANDIDATES = 100  # widths of each of three kinds, and four more for each shape
+
+
+def choose_shapes(lengths: Array, cost: Cost, eligible: Array | None) -> Shapes:
+    """Narrowest first. Without `drop_last`, one of `options.shapes` is kept for the short step."""
+    options = cost.options
+    assert options.shapes is not None
+    _check_lengths(lengths)
+    column = lengths[:, 0] if eligible is None else lengths[eligible, 0]
+    if not len(column):
+        return []
+    distinct, counts = _tally(column)
+    widths = best_widths(distinct, counts, options.shapes - (0 if options.drop_last else 1))
+    if options.max_tokens is None:
+        return [(options.batch_size or 1, width) for width in widths]
+    if cost.table is lengths:
+        costs = np.array(widths)[:, None]
+    else:  # each width is some sample's length
+        costs = cost.table[[int((lengths[:, 0] == width).argmax()) for width in widths]]
+    if costs[-1, 0] > np.float64(options.max_tokens[0]):
+        raise ValueError(
+            'shapes cannot be used with oversize="alone", as other samples would be padded past '
+            'max_tokens too. Use oversize="skip", or raise max_tokens.'
+        )
+    caps = sample_caps(costs, options, options.batch_size or MAX_SAMPLES)
+    return list(zip(caps.tolist(), widths, strict=True))
+
+
+def _check_lengths(lengths: Array) -> None:
+    if lengths.shape[1] > 1:
+        raise ValueError(
+            f"shapes needs one length for each sample, but lengths has shape {lengths.shape}. All "
+            "fields are padded to one width, so pass the longer: numpy.max(lengths, axis=1)."
+        )
+    if lengths.dtype.kind == "f" and (are_fractional := lengths[:, 0] % 1 != 0).any():
+        index = int(are_fractional.argmax())
+        raise ValueError(
+            f"shapes needs whole lengths, but sample {index} has length {lengths[index, 0]}. Pass "
+            "each sample's number of steps, such as its frames in place of its seconds."
+        )
+
+
+def _tally(column: Array) -> tuple[Array, Array]:
+    """The distinct lengths, and how many samples have each."""
+    if column.dtype != np.uint16:
+        distinct, counts = np.unique(column, return_counts=True)
+        return distinct.astype(np.int64), counts
+    counts = np.bincount(column)
+    return np.flatnonzero(counts), counts[counts > 0]
+
+
+def best_widths(distinct: Array, counts: Array, most: int) -> list[int]:
+    """Up to `most` of the rising `distinct` lengths, by dynamic programming on the padded size.
+
+    >>> best_widths(np.array([1, 2, 3, 9]), np.array([5, 5, 1, 1]), 2)
+    [2, 9]
+    """
+    totals = counts.cumsum()
+    kept = _candidates(distinct, totals, _CANDIDATES + 4 * most)
+    widths = distinct[kept].astype(np.float64)
+    totals = totals[kept]
+    # The padded size of the samples that are longer than one width, and fit the next.
+    between = (totals[:, None] - totals) * widths[:, None]
+    between[np.triu_indices(len(kept))] = np.inf
+    least = totals * widths  # of the samples up to each width, if that is the widest so far
+    narrower = []
+    for _ in range(min(most, len(kept)) - 1):
+        sizes = between + least
+        narrower.append(sizes.argmin(axis=1))
+        least = sizes[np.arange(len(kept)), narrower[-1]]
+    chosen = [len(kept) - 1]
+    for choices in reversed(narrower):
+        chosen.append(int(choices[chosen[-1]]))
+    return [int(distinct[kept[place]]) for place in reversed(chosen)]
+
+
+def _candidates(distinct: Array, totals: Array, count: int) -> Array:
+    """Places among the lengths: all but 0, or if those are many, some spread in three ways."""
+    first = int(distinct[0] == 0 and len(distinct) > 1)
+    if len(distinct) <= 3 * count:
+        return np.arange(first, len(distinct))
+    ends = float(distinct[first]), float(distinct[-1])
+    spread = np.concatenate([np.linspace(*ends, count), np.geomspace(*ends, count)])
+    by_length = np.searchsorted(distinct, spread, "right") - 1
+    by_rank = np.searchsorted(totals, np.linspace(0, totals[-1], count))
+    return np.unique(np.concatenate([by_length, by_rank]).clip(first))
