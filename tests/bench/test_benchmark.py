@@ -1,5 +1,6 @@
+import sys
 from functools import cache
-from itertools import count, pairwise
+from itertools import accumulate, count, cycle, pairwise
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,7 +26,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def run(clock):
-    def run(cost, noise=lambda: 1, *, lengths=LENGTHS, loading=0, **options):
+    def run(cost, noise=lambda: 1, *, lengths=LENGTHS, loading=0, sample_cost=None, **options):
         def collate(batch):
             clock.now += loading * len(batch)
             return batch
@@ -34,7 +35,9 @@ def run(clock):
             clock.now += cost(batch) * noise()
 
         options = {"batch_size": None if "max_tokens" in options else 16, "seconds": 5, **options}
-        return benchmark(list(lengths), step, lengths=lengths, collate_fn=collate, **options)
+        return benchmark(
+            list(lengths), step, lengths=lengths, collate_fn=collate, cost=sample_cost, **options
+        )
 
     return run
 
@@ -126,14 +129,98 @@ def test_a_cliff_is_reported_from_the_rows_own_timings(run, noise):
     assert noted(result, "own timings")
 
 
-def test_a_recompilation_for_each_shape_is_noted(run):
+def compiling(delay, most=np.inf):
+    """Each of the first `most` shapes takes that many seconds more at its first step."""
+    seen = set()
+
+    def cost(batch):
+        is_new = (len(batch), max(batch)) not in seen and len(seen) < most
+        seen.add((len(batch), max(batch)))
+        return padded(batch) + delay * is_new
+
+    return cost
+
+
+@pytest.mark.parametrize("delay", [0.1, 1])
+def test_where_a_new_shape_is_slow_the_figures_are_those_of_warm_steps(run, clock, delay):
+    result = run(compiling(delay), bucket_sizes=[32, 125], seconds=30)
+    assert clock.now < 40
+    for row in result.rows:
+        assert row.samples_per_second == pytest.approx(
+            true_speed(padded, row.bucket_size), rel=0.01
+        )
+        assert noted(result, f"{row.shapes * delay:.1f} s for {row.bucket_size:,}")
+    assert noted(result, "shapes=")
+    assert not noted(result, "stalls")
+
+
+def test_a_compiler_that_gives_up_after_eight_shapes_is_noted(run):
+    assert noted(run(compiling(1, most=8), seconds=30), "shapes=")
+
+
+def test_a_compiler_that_is_done_after_two_shapes_changes_nothing(run):
+    result = run(compiling(1, most=2))
+    assert result.notes == []
+    assert [row.speedup for row in result.rows] == pytest.approx(
+        true_speedups(padded, result), rel=0.01
+    )
+
+
+def test_noise_is_not_taken_for_slow_shapes(run):
+    for noise in [*map(stalls, range(8)), *(jitter(seed, 0.4) for seed in range(8))]:
+        assert not noted(run(padded, noise, bucket_sizes=[64], seconds=0.5), "shapes=")
+
+
+def test_a_row_counts_the_shapes_of_its_epoch(run):
+    for row in run(padded, max_tokens=2500, bucket_sizes=[64], seconds=0.1).rows:
+        sampler = BucketSampler(LENGTHS, max_tokens=2500, bucket_size=row.bucket_size)
+        assert row.shapes == len({(len(batch), LENGTHS[batch].max()) for batch in sampler})
+
+
+def test_a_speedups_error_is_its_own_and_covers_the_truth(run, clock):
+    errors = []
+    for seed in range(20):
+        clock.now = 0
+        noise = jitter(seed, 0.1)
+        result = run(padded, lambda: noise() * (1 + clock.now / 2), bucket_sizes=[64], seconds=2)  # noqa: B023
+        row, plain = result.rows
+        assert plain.speedup_spread == 0
+        assert row.speedup_spread / row.speedup < row.spread / row.samples_per_second / 3
+        errors.append((row.speedup - true_speedups(padded, result)[0]) / row.speedup_spread)
+    assert np.mean(np.abs(errors) <= 2) >= 0.9
+    assert np.std(errors) > 0.4
+
+
+def test_a_cost_shapes_the_batches_and_the_line_to_paste(run):
+    def cost(n):
+        return n + n**2 / 500
+
     seen = []
+    options = {"max_tokens": 3000, "bucket_sizes": [64], "seconds": 20}
+    result = run(lambda batch: seen.append(batch) or 0.1, sample_cost=cost, **options)
+    assert max(len(batch) * cost(max(batch)) for batch in seen) <= 3000
+    sampler = eval(str(result).splitlines()[-1], {**globals(), "result": result, "cost": cost})
+    assert len(sampler) == result.recommended.batches
+    with pytest.raises(ValueError, match="has cost"):
+        run(padded, sample_cost=lambda n: 100 * n, **options)
 
-    def recompiling(batch):
-        seen.append(max(batch))
-        return padded(batch) + 0.1 * (seen.count(max(batch)) == 1)
 
-    assert noted(run(recompiling), "recompilation")
+@pytest.mark.parametrize(
+    ("waits", "is_told"),
+    [([2e-4], False), ([3e-5] * 999 + [5e-3], False), ([3e-5] * 30 + [5e-3], True)],
+    ids=["slow to wake", "a rare stall", "a core is taken"],
+)
+def test_threads_that_wait_for_cores_are_noted(run, monkeypatch, waits, is_told):
+    monkeypatch.setattr("seqbatch._bench.threads.perf_counter", accumulate(cycle(waits)).__next__)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert noted(run(padded, seconds=0.5), "lower OMP_NUM_THREADS") == is_told
+
+
+def test_the_progress_bar_counts_the_seconds_and_guesses_none(run, capsys):
+    run(padded, seconds=15)
+    shown = capsys.readouterr().err
+    assert "0 of 15 s" in shown
+    assert "<" not in shown
 
 
 def test_a_run_that_cannot_tell_the_rows_apart_gives_the_default(run):
@@ -221,14 +308,41 @@ def test_pairs_have_terms_for_each_column(run):
 
 
 def test_the_gpu_in_use_is_the_one_that_is_synchronised_and_read(run, monkeypatch):
-    cuda = mock.Mock(OutOfMemoryError=MemoryError)
+    cuda = mock.Mock()
     cuda.device_count.return_value = 3
     cuda.memory_reserved = cuda.max_memory_allocated = lambda gpu: 512 * (gpu == 1)
-    stand_in = SimpleNamespace(cuda=cuda, backends=torch.backends, Generator=torch.Generator)
-    monkeypatch.setattr("seqbatch._bench.timing.torch", stand_in)
+    monkeypatch.setattr("seqbatch._bench.accelerators.torch", SimpleNamespace(cuda=cuda))
     result = run(padded, bucket_sizes=[64], seconds=0.1)
     assert {call.args for call in cuda.synchronize.call_args_list} == {(1,)}
     assert [row.peak_memory for row in result.rows] == [512, 512]
+
+
+@pytest.mark.parametrize("kind", ["xpu", "mps", "xla"])
+def test_any_accelerator_is_waited_for(run, clock, monkeypatch, kind):
+    queued = []
+
+    def wait(*_, **__):
+        clock.now += sum(queued)
+        queued.clear()
+
+    if kind == "xla":
+        monkeypatch.setitem(sys.modules, "torch_xla", SimpleNamespace(sync=wait))
+    else:
+        api = mock.Mock(synchronize=wait, device_count=lambda: 1, max_memory_allocated=lambda _: 9)
+        api.memory_reserved.side_effect = RuntimeError if kind == "mps" else None
+        stand_in = SimpleNamespace(accelerator=api, cuda=SimpleNamespace(is_initialized=bool))
+        monkeypatch.setattr("seqbatch._bench.accelerators.torch", stand_in)
+    row, _ = run(lambda batch: queued.append(padded(batch)) or 0, bucket_sizes=[64], seconds=1).rows
+    assert row.samples_per_second == pytest.approx(true_speed(padded, 64), rel=0.01)
+    assert row.peak_memory == (9 if kind == "xpu" else None)
+
+
+def test_cudnns_failed_allocation_is_a_lack_of_memory(run):
+    def failing(_):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
+
+    with pytest.raises(MemoryError, match="Every bucket size"):
+        run(failing)
 
 
 @pytest.mark.slow

@@ -38,14 +38,19 @@ def test_the_recommendation_is_the_most_random_eligible_row_within_3_percent():
     assert str(RESULT).endswith("BucketSampler(lengths, batch_size=8, bucket_size=64)")
 
 
-def test_saved_results_only_gain_fields(tmp_path):
-    for suffix, load in [("json", json.load), ("csv", lambda file: list(csv.DictReader(file))[1])]:
-        RESULT.save(tmp_path / f"result.{suffix}")
-        with (
-            open(tmp_path / f"result.{suffix}") as saved,
-            open(FROZEN / f"result-1.{suffix}") as frozen,
-        ):
-            assert load(saved).items() >= load(frozen).items()
+@pytest.mark.parametrize("suffix", ["json", "csv"])
+def test_saved_results_only_gain_fields(tmp_path, suffix):
+    def records(path):
+        with open(path) as file:
+            if suffix == "csv":
+                return list(csv.DictReader(file))
+            result = json.load(file)
+        return [*result.pop("rows"), result]
+
+    RESULT.save(tmp_path / f"result.{suffix}")
+    saved = records(tmp_path / f"result.{suffix}")
+    for new, old in zip(saved, records(FROZEN / f"result-1.{suffix}"), strict=True):
+        assert {name: new[name] for name in old} == old
 
 
 def test_notes_are_shown_and_saved_and_lengths_are_not(tmp_path):
@@ -84,3 +89,17 @@ def test_no_name_becomes_a_formula(tmp_path, name):
     replace(RESULT, source=name).save(tmp_path / "result.csv")
     with open(tmp_path / "result.csv") as file:
         assert {row["source"] for row in csv.DictReader(file)} == {f"'{name}"}
+
+
+@pytest.mark.parametrize("unit", ["tokens", "audio samples"])
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_the_table_fits_100_columns_and_shows_the_speedups_error(unit, scale):
+    measured = (12.0 * scale, 7.77, 1.5, 1e5 * scale, 0.25, 2**25 * scale)
+    rows = [
+        Row(size * scale, 312 * scale, 0.5, 1 / size, *measured, speedup_spread=0.04)
+        for size in (1, 1000)
+    ]
+    shown = str(replace(RESULT, samples=1000 * scale, rows=rows, unit=unit))
+    assert max(map(len, shown.splitlines())) <= 100
+    assert "1.50x 0.04" in " ".join(shown.split())
+    assert "7.77" not in shown

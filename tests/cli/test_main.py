@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import re
@@ -35,6 +34,7 @@ def files(tmp_path, monkeypatch):
         "class Killed(list):\n"
         "    def __getitem__(self, index): __import__('os').kill(__import__('os').getpid(), 9)\n"
         "killed = Killed(tokens)\n"
+        "def failing(batch): return 1 / 0\n"
     )
     (tmp_path / "empty").mkdir()
 
@@ -103,17 +103,27 @@ def test_the_demo_shows_the_table_the_plot_and_the_gain(capsys, monkeypatch):
     assert "Timing" in shown.err
 
 
-@pytest.mark.parametrize(
-    ("waits", "is_told"),
-    [([2e-4], False), ([3e-5] * 999 + [5e-3], False), ([3e-5] * 30 + [5e-3], True)],
-    ids=["slow to wake", "a rare stall", "a core is taken"],
-)
-def test_the_gain_comes_with_a_warning_if_threads_wait(capsys, monkeypatch, waits, is_told):
-    times = itertools.accumulate(itertools.cycle(waits))
-    monkeypatch.setattr("seqbatch._cli.closing_line.perf_counter", times.__next__)
+@pytest.mark.parametrize("do_wait", [False, True])
+def test_the_gain_comes_with_a_warning_if_threads_wait(capsys, monkeypatch, do_wait):
+    monkeypatch.setattr("seqbatch._cli.closing_line.threads_wait", lambda: do_wait)
     shown = run(capsys, "bench", "seconds.csv", "--seconds", "0.01", "--bucket-sizes", "32")
     assert "x as fast" in shown.out
-    assert ("Stop other programs, or lower OMP_NUM_THREADS" in shown.err) == is_told
+    assert ("Stop other programs, or lower OMP_NUM_THREADS" in shown.err) == do_wait
+
+
+def test_the_stand_in_is_named_before_the_table(capsys):
+    shown = run(capsys, "bench", "own_data:tokens", *QUICK[:-1], "--route", "packed").out
+    assert shown.index("stand-in") < shown.index("--step") < shown.index("samples/s")
+
+
+def test_the_users_step_gets_whole_samples(capsys, tmp_path):
+    (tmp_path / "training.py").write_text(
+        "def step(batch):\n    print(batch['name'][0], batch['ids'].data.ndim)\n"
+    )
+    shown = run(capsys, "bench", "own_data:tokens", *QUICK[:-1], "--step", "training.py:step")
+    assert "a 2\n" in shown.err
+    assert "stand-in" not in shown.out + shown.err
+    assert "BucketSampler.from_dataset" in shown.out.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -224,6 +234,10 @@ def test_check_exits_1_on_problems(capsys, tmp_path):
         ("bench empty", "no audio files"),
         ("bench audio --device abacus", "--device cpu"),
         ("bench audio --seconds 0", "--seconds"),
+        ("bench audio --step own_data.py", "file.py:name"),
+        ("bench audio --step own_data:tokens", "it is a list. It must name a function"),
+        ("bench audio --step own_data:failing --model gru", "--model is for the stand-in"),
+        ("bench audio --step own_data:failing", "own_data.py, line 7: ZeroDivisionError"),
         ("bench audio --output out.xls", ".csv"),
         pytest.param(
             "bench own_data:broken --workers 1",

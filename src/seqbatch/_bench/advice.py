@@ -4,6 +4,7 @@ import math
 
 from seqbatch._bench.estimate import Estimate
 from seqbatch._bench.result import BAND, Row, by_rule, eligible, speed
+from seqbatch._bench.threads import threads_wait
 from seqbatch._messages import counted, first_few
 
 _UNSURE = 0.1  # two errors of a speed-up, from which on the user is told
@@ -48,6 +49,28 @@ def notes(
     return said + ([] if instead and instead is not rows[-1] else _on_gain(rows))
 
 
+def on_new_shapes(rows: list[Row], delay: float | None) -> list[str]:
+    """`delay` is the seconds that a shape's first step takes more, if that is much."""
+    if delay is None:
+        return []
+    costs = (f"{delay * (row.shapes or 0):,.1f} s for {row.bucket_size:,}" for row in rows)
+    return [
+        f"A shape's first step takes {delay:,.3g} s more than its second, as with a recompilation "
+        "or cuDNN's search. The figures are those of warm steps. By bucket size, the first epoch "
+        f"takes up to this much longer: {', '.join(costs)}. To bound the number of shapes, give "
+        "shapes= to the sampler and the collator."
+    ]
+
+
+def on_threads() -> list[str]:
+    if not threads_wait():
+        return []
+    return [
+        "torch's threads are waiting for cores, so a speed-up may be off by far more than its "
+        "error. Stop other programs, or lower OMP_NUM_THREADS."
+    ]
+
+
 def _on_noise(found: Estimate, steps: int, seconds: float) -> list[str]:
     last = len(found.seconds) - 1
     error = 2 * max(found.error_between(row, last) for row in range(last + 1))
@@ -56,7 +79,7 @@ def _on_noise(found: Estimate, steps: int, seconds: float) -> list[str]:
         return [
             f"The timings were noisy: {found.stalled:.0%} of the time went to stalls, steps far "
             f"slower than others of their size, which the figures leave out. {outcome} The cause "
-            "may be another program, or a recompilation for each new shape."
+            "may be another program, or work that comes on only every few steps."
         ]
     if found.noise > _NOISY:
         return [

@@ -8,7 +8,7 @@ import numpy as np
 
 from seqbatch._arguments import require_int, require_positive
 from seqbatch._arrays import Array
-from seqbatch._bench.advice import fallback, notes
+from seqbatch._bench.advice import fallback, notes, on_new_shapes, on_threads
 from seqbatch._bench.bucket_sizes import BucketSizes, Candidate, check_oversize
 from seqbatch._bench.estimate import Estimate, estimate
 from seqbatch._bench.result import Result, Row
@@ -17,7 +17,7 @@ from seqbatch._bench.timing import RowTimer, Runner, measure, timings_of
 from seqbatch._collate.collator import PadCollator
 from seqbatch._plan.lengths import as_lengths, public_lengths
 from seqbatch._plan.options import make_plan_options
-from seqbatch._plan.planning import MaxTokens, Oversize
+from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 from seqbatch._samples.reading import count_samples
 from seqbatch._scan.scan import scan_lengths
 
@@ -30,6 +30,7 @@ def benchmark(
     batch_size: int | None = None,
     max_tokens: MaxTokens = None,
     oversize: Oversize = "error",
+    cost: CostFunction = None,
     bucket_sizes: Iterable[int] | None = None,
     collate_fn: Callable[[Any], Any] | None = None,
     num_workers: int = 0,
@@ -41,7 +42,8 @@ def benchmark(
 
     Args:
         lengths: by default `scan_lengths(dataset)`.
-        batch_size, max_tokens, oversize: as in `BucketSampler`.
+        batch_size, max_tokens, oversize, cost: as in `BucketSampler`.
+        num_workers: the DataLoader's.
         bucket_sizes: by default from a full sort upward, with the sampler's default among them.
         collate_fn: by default `PadCollator()`.
         seconds: the total for all rows, counted from the end of the first step.
@@ -53,27 +55,25 @@ def benchmark(
     [8, 200]
     """
     options = make_plan_options(batch_size, max_tokens=max_tokens, oversize=oversize)
-    seconds, total = require_positive("seconds", seconds), count_samples(dataset)
+    seconds = require_positive("seconds", seconds)
     workers = require_int("num_workers", num_workers, least=0)
-    if not callable(step):
-        raise TypeError(f"step must be a function of one batch, but is a {type(step).__name__}.")
-    lengths = as_lengths(scan_lengths(dataset, num_workers=workers) if lengths is None else lengths)
-    if len(lengths) != total:
-        raise ValueError(
-            f"lengths has {len(lengths):,} entries, but dataset has {total:,} samples. Pass one "
-            "for each, or leave lengths out."
-        )
-    check_oversize(lengths, options)
-    bucket_plans = BucketSizes(lengths, options, bucket_sizes)
+    lengths = checked_lengths(dataset, step, lengths, workers)
+    check_oversize(lengths, options, cost)
+    bucket_plans = BucketSizes(lengths, options, bucket_sizes, cost)
     runner = Runner(dataset, step, collate_fn or PadCollator(), workers)
     rows, timers = zip(*(_untimed(found, lengths, runner) for found in bucket_plans), strict=True)
     measure(list(timers), seconds)
     table, found = _timed(list(rows), list(timers))
     timed = [row for row in table if not row.out_of_memory]
     instead = fallback(timed, found, bucket_plans.default)
+    said = on_new_shapes(timed, runner.new_shapes.typical_delay)
+    if not runner.accelerators.indices:
+        said += on_threads()
+    said += notes(timed, found, instead, sum(len(timer.timed) for timer in timers), seconds)
     return Result(
         rows=table,
-        notes=notes(timed, found, instead, sum(len(timer.timed) for timer in timers), seconds),
+        notes=said,
+        has_cost=cost is not None,
         unit="length" if lengths.dtype.kind == "f" else "tokens",
         lengths=public_lengths(lengths),
         _fallback=instead.bucket_size if instead else None,
@@ -81,11 +81,30 @@ def benchmark(
     )
 
 
+def checked_lengths(dataset: Any, step: Any, lengths: Any, workers: int) -> Array:
+    """The given ones, or else the dataset's, once these three are seen to fit together."""
+    total = count_samples(dataset)
+    if not callable(step):
+        raise TypeError(f"step must be a function of one batch, but is a {type(step).__name__}.")
+    table = as_lengths(scan_lengths(dataset, num_workers=workers) if lengths is None else lengths)
+    if len(table) != total:
+        raise ValueError(
+            f"lengths has {len(table):,} entries, but dataset has {total:,} samples. Pass one "
+            "for each, or leave lengths out."
+        )
+    return table
+
+
 def _untimed(candidate: Candidate, lengths: Array, runner: Runner) -> tuple[Row, RowTimer]:
+    timer = RowTimer(candidate.plans, lengths, runner)
     row = Row(
-        candidate.bucket_size, len(candidate.plans[0]), candidate.padding, candidate.repeat_rate
+        candidate.bucket_size,
+        len(candidate.plans[0]),
+        candidate.padding,
+        candidate.repeat_rate,
+        shapes=timer.shapes_in_epoch,
     )
-    return row, RowTimer(candidate.plans, lengths, runner)
+    return row, timer
 
 
 def estimate_of(timers: list[RowTimer]) -> Estimate:
@@ -109,16 +128,19 @@ def _timed(rows: list[Row], timers: list[RowTimer]) -> tuple[list[Row], Estimate
     found = estimate_of([timers[place] for place in fitting])
     speeds = [timers[place].mean_count / s for place, s in zip(fitting, found.seconds, strict=True)]
     table = [replace(row, out_of_memory=True) for row in rows]
-    for place, speed, variance in zip(fitting, speeds, found.covariance.diagonal(), strict=True):
+    for number, (place, speed) in enumerate(zip(fitting, speeds, strict=True)):
         timer = timers[place]
         waiting, in_all = np.sum(timer.turns, axis=0)
         table[place] = replace(
             rows[place],
             samples_per_second=float(speed),
-            spread=float(speed * (variance**0.5 + found.common_error)),
-            speedup=None if timers[-1].out_of_memory else float(speed / speeds[-1]),
+            spread=float(speed * (found.covariance[number, number] ** 0.5 + found.common_error)),
             tokens_per_second=float(speed * timer.mean_length),
             data_wait=float(waiting / (in_all or 1)),
             peak_memory=timer.peak_memory,
         )
+        if not timers[-1].out_of_memory:
+            speedup = float(speed / speeds[-1])
+            error = found.error_between(number, len(fitting) - 1)
+            table[place] = replace(table[place], speedup=speedup, speedup_spread=speedup * error)
     return table, found

@@ -12,9 +12,11 @@ from seqbatch._arguments import require_int
 from seqbatch._arrays import Array
 from seqbatch._plan.buckets.batcher import BucketBatcher
 from seqbatch._plan.caps import eligible_samples
+from seqbatch._plan.cost import users_costs
 from seqbatch._plan.drawn import DrawnSchedule
 from seqbatch._plan.options import PlanOptions
 from seqbatch._plan.planner import Planner, make_planner
+from seqbatch._plan.planning import CostFunction
 from seqbatch._plan.result import BatchPlan
 from seqbatch._plan.schedule import plan_of
 
@@ -34,11 +36,17 @@ class BucketSizes:
     """The candidates by rising bucket size, made one at a time. The last is plain shuffling."""
 
     def __init__(
-        self, lengths: Array, options: PlanOptions, bucket_sizes: Iterable[Any] | None
+        self,
+        lengths: Array,
+        options: PlanOptions,
+        bucket_sizes: Iterable[Any] | None,
+        cost: CostFunction = None,
     ) -> None:
-        batcher = _planner(lengths, options).batcher
+        batcher = _planner(lengths, options, cost).batcher
         assert isinstance(batcher, BucketBatcher)
-        self._lengths, self._options = lengths, options
+        self._lengths = lengths
+        self._options = options
+        self._cost = cost
         self.default, total = int(batcher.bucket_size), len(lengths)
         if bucket_sizes is None:
             full_sort = (
@@ -61,24 +69,27 @@ class BucketSizes:
 
     def _candidate(self, size: int) -> Candidate:
         options = replace(self._options, bucket_size=size)
-        schedule = DrawnSchedule(_planner(self._lengths, options), 1)
+        schedule = DrawnSchedule(_planner(self._lengths, options, self._cost), 1)
         epochs = min(max(_AVERAGED_SAMPLES // len(self._lengths), 2), 12)
         plans = [plan_of(schedule, epoch, 0) for epoch in range(epochs)]
         repeat_rate = fmean(plans[0].repeat_rate(other) for other in plans[1:])
         return Candidate(size, plans, fmean(plan.padding for plan in plans), repeat_rate)
 
 
-def check_oversize(lengths: Array, options: PlanOptions) -> None:
+def check_oversize(lengths: Array, options: PlanOptions, cost: CostFunction = None) -> None:
     """Refuse such samples, or warn of them. `BucketSizes` does not warn again for each size."""
-    eligible = eligible_samples(lengths, options)
+    if cost is None:
+        eligible = eligible_samples(lengths, options)
+    else:
+        eligible = eligible_samples(users_costs(cost, lengths, options), options, noun="cost")
     if eligible is not None and not eligible.any():
         raise ValueError("Every sample is over max_tokens, so none is left. Raise max_tokens.")
 
 
-def _planner(lengths: Array, options: PlanOptions) -> Planner:
+def _planner(lengths: Array, options: PlanOptions, cost: CostFunction) -> Planner:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        return make_planner(lengths, options)
+        return make_planner(lengths, options, cost=cost)
 
 
 def _bucket_sizes(full_sort: int, default: int, total: int) -> set[int]:

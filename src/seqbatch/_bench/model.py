@@ -28,6 +28,11 @@ def widths(terms: Array) -> Array:
     return np.asarray(terms[:, 2::_TERMS_IN_COLUMN].sum(axis=1))
 
 
+def shapes(terms: Array) -> Array:
+    """Each batch's count, and its longest length in each column."""
+    return np.column_stack([terms[:, 1], terms[:, 2::_TERMS_IN_COLUMN]])
+
+
 def guess_coefficients(terms: Array) -> Array:
     """A guess before any timing: equal parts for a fixed cost, the padded size and loading."""
     coefficients = np.zeros(terms.shape[1])

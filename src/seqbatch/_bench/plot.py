@@ -51,9 +51,15 @@ def _draw_speed(axes: Any, rows: Sequence[Any]) -> None:
         axes.plot(*points, "o-", label="bound on the speed-up")
         axes.set_ylabel("times plain shuffling")
         return
-    timed = [(r.bucket_size, r.samples_per_second, r.spread) for r in rows if not r.out_of_memory]
+    timed = [row for row in rows if not row.out_of_memory]
+    speeds = [row.samples_per_second for row in timed]
+    errors = None
+    label = "throughput"
+    if timed[0].speedup_spread is not None:
+        errors = [row.speedup_spread * speeds[-1] for row in timed]
+        label += " ± the speed-up's standard error"
     axes.errorbar(
-        *zip(*timed, strict=True), fmt="o-", capsize=3, label="throughput ± standard error"
+        [row.bucket_size for row in timed], speeds, errors, fmt="o-", capsize=3, label=label
     )
     failed = [row.bucket_size for row in rows if row.out_of_memory]
     if failed:

@@ -5,7 +5,7 @@ from dataclasses import InitVar, dataclass, field
 from typing import ClassVar
 
 from seqbatch._arrays import Array
-from seqbatch._bench.table import PLAN_COLUMNS, Columns, ResultTable
+from seqbatch._bench.table import PAGE_WIDTH, PLAN_COLUMNS, Columns, ResultTable
 from seqbatch._pickling.base import Pickled, public_in
 
 MOST_REPEATS = 0.25
@@ -26,8 +26,10 @@ class Row(Pickled):
     speedup: float | None = None  # over plain shuffling
     tokens_per_second: float | None = None  # real ones, in the unit of the lengths
     data_wait: float | None = None  # the share of the time spent waiting for a batch
-    peak_memory: int | None = None  # bytes, on CUDA
+    peak_memory: int | None = None  # bytes, on an accelerator
     out_of_memory: bool = False
+    speedup_spread: float | None = None  # the standard error of speedup
+    shapes: int | None = None  # the different ones in an epoch, by the lengths
 
 
 def speed(row: Row) -> float:
@@ -57,15 +59,19 @@ class Result(ResultTable, Pickled):
     rows: list[Row]
     notes: list[str] = field(default_factory=list)
     unit: str = "tokens"  # of the lengths
-    # These three are no fields, so that `dataclasses.asdict` stays small, and fit for JSON.
+    has_cost: bool = False  # `max_tokens` counts the user's `cost`
+    # These are no fields, so that `dataclasses.asdict` stays small, and fit for JSON.
     lengths: InitVar[Array | None] = None
     _fallback: InitVar[int | None] = None  # the bucket size, where the run was too vague
     _call: InitVar[str | None] = None  # the start of the line to paste
+    _caption: InitVar[str | None] = None  # to show above the table
     _MARK: ClassVar[str] = "recommended"
     _why = "the row nearest the default"  # what the fallback is
 
-    def __post_init__(self, lengths: Array | None, fallback: int | None, call: str | None) -> None:
-        vars(self).update(lengths=lengths, _fallback=fallback, _call=call)
+    def __post_init__(
+        self, lengths: Array | None, fallback: int | None, call: str | None, caption: str | None
+    ) -> None:
+        vars(self).update(lengths=lengths, _fallback=fallback, _call=call, _caption=caption)
 
     @property
     def recommended(self) -> Row:
@@ -83,14 +89,23 @@ class Result(ResultTable, Pickled):
         columns: Columns = {
             **PLAN_COLUMNS,
             "samples/s": lambda row: _amount(row.samples_per_second),
-            "+/-": lambda row: _amount(row.spread),
             "speed-up": lambda row: "-" if row.speedup is None else f"{row.speedup:.2f}x",
+            "+/-": lambda row: f"{row.speedup_spread:.2f}" if row.speedup_spread else "-",
             f"{self.unit}/s": lambda row: _amount(row.tokens_per_second),
             "data wait": lambda row: "-" if row.data_wait is None else f"{row.data_wait:.0%}",
         }
         if any(row.peak_memory for row in self.rows):
             columns["peak MiB"] = lambda row: _amount(row.peak_memory and row.peak_memory / 2**20)
         return columns
+
+    def _caps(self) -> str:
+        return f"{super()._caps()}, cost=cost" if self.has_cost else super()._caps()
+
+    def _above(self) -> list[str]:
+        caption = vars(self).get("_caption")
+        return (
+            [self._heading(), textwrap.fill(caption, PAGE_WIDTH)] if caption else super()._above()
+        )
 
     def _footer(self) -> list[str]:
         given, row = vars(self), self.recommended
@@ -103,7 +118,7 @@ class Result(ResultTable, Pickled):
         elif row.repeat_rate > MOST_REPEATS:
             why = "the row that repeats least"
         return [
-            *("\n" + textwrap.fill(f"Note: {note}", 100) for note in self.notes),
+            *("\n" + textwrap.fill(f"Note: {note}", PAGE_WIDTH) for note in self.notes),
             f"\nRecommended, as {why}:",
             f"    {call}, {self._caps()}, bucket_size={row.bucket_size})",
         ]

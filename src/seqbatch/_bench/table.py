@@ -15,6 +15,7 @@ from seqbatch._bench.plot import IMAGE_SUFFIXES, draw, require_matplotlib
 from seqbatch._messages import printable
 
 FORMAT_VERSION = 1
+PAGE_WIDTH = 100
 
 Columns = dict[str, Callable[[Any], str]]
 PLAN_COLUMNS: Columns = {
@@ -50,6 +51,9 @@ class ResultTable:
         source = f"{printable(self.source)}: " if self.source else ""
         return f"{source}{self.samples:,} samples, {self._caps()}"
 
+    def _above(self) -> list[str]:
+        return [self._heading()]
+
     def _caps(self) -> str:
         caps = {"batch_size": self.batch_size, "max_tokens": self.max_tokens}
         caps["oversize"] = None if self.oversize == "error" else f'"{self.oversize}"'
@@ -57,19 +61,25 @@ class ResultTable:
 
     def _cells(self) -> list[list[str]]:
         columns = self._columns()
-        table = [[*columns, ""]]
-        for row in self.rows:
-            notes = ["plain shuffling"] * (row.bucket_size == self.samples)
-            notes += ["out of memory"] * getattr(row, "out_of_memory", False)
-            notes += [f"<- {self._MARK}"] * (row is self._marked())
-            table.append([*(show(row) for show in columns.values()), " ".join(notes)])
-        return table
+        rows = [[*(show(row) for show in columns.values()), self._remark(row)] for row in self.rows]
+        return [[*columns, ""], *rows]
+
+    def _remark(self, row: Any) -> str:
+        if row is self._marked():
+            return f"<- {self._MARK}"
+        if getattr(row, "out_of_memory", False):
+            return "out of memory"
+        return "plain shuffling" if row.bucket_size == self.samples else ""
 
     def __repr__(self) -> str:
-        table = self._cells()
-        widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.rjust, row, [*widths[:-1], 0])).rstrip() for row in table]
-        return "\n".join([self._heading(), "", *lines, *self._footer()])
+        header, *rows = self._cells()
+        parts = [label.rpartition(" ") for label in header]
+        in_two_lines = [[first for first, _, _ in parts], [last for _, _, last in parts]]
+        for headers, gap in [([header], "  "), (in_two_lines, "  "), (in_two_lines, " ")]:
+            lines = _aligned([*headers, *rows], gap)
+            if max(map(len, lines)) <= PAGE_WIDTH:
+                break
+        return "\n".join([*self._above(), "", *lines, *self._footer()])
 
     def _repr_html_(self) -> str:
         header, *body = self._cells()
@@ -110,6 +120,12 @@ class ResultTable:
                 file.write(json.dumps(self._as_json(), indent=2).encode() + b"\n")
             else:
                 draw(self.rows, self._marked(), self._MARK, self._heading(), file, suffix)
+
+
+def _aligned(table: list[list[str]], gap: str) -> list[str]:
+    """To the right, but for the last column."""
+    widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
+    return [gap.join(map(str.rjust, row, [*widths[:-1], 0])).rstrip() for row in table]
 
 
 def check_output(path: Path) -> str:

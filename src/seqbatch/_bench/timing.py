@@ -1,16 +1,16 @@
 """Time a few batches of each row, in turns, through a DataLoader."""
 
-import gc
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
 from seqbatch._arrays import Array
-from seqbatch._bench.model import cost_terms, guess_coefficients, widths
+from seqbatch._bench.accelerators import Accelerators, accelerators_in_use, is_out_of_memory
+from seqbatch._bench.model import cost_terms, guess_coefficients, shapes, widths
+from seqbatch._bench.new_shapes import NewShapes
 from seqbatch._bench.noise import Timings
 from seqbatch._messages import progress
 from seqbatch._plan.batches import Batches
@@ -33,7 +33,8 @@ class Runner:
         self._step = step
         self._batches: list[list[int]] = []
         self.lead_in = 2 * workers  # batches that fill the prefetch queue before waits count
-        self.gpus: list[int] = []
+        self.accelerators = Accelerators()
+        self.new_shapes = NewShapes()
         self._loader = DataLoader(
             dataset,
             batch_sampler=self._batches,
@@ -53,27 +54,13 @@ class Runner:
             batch = next(loader)
             loaded = time.perf_counter()
             self._step(batch)
-            self._synchronize()
+            self.accelerators.synchronize()
             times.append((loaded - began, time.perf_counter() - began))
         for _ in loader:
             pass
-        self.gpus = _gpus_in_use()
-        self._synchronize()  # the first step is the one that shows which they are
+        self.accelerators = accelerators_in_use()
+        self.accelerators.synchronize()  # the first step is the one that shows which they are
         return np.array(times)
-
-    def _synchronize(self) -> None:
-        for gpu in self.gpus:
-            torch.cuda.synchronize(gpu)
-        if torch.backends.mps.is_available():
-            torch.mps.synchronize()
-
-
-def _gpus_in_use() -> list[int]:
-    """Asking the allocator, unlike synchronising, makes no context on the others."""
-    if not torch.cuda.is_initialized():
-        return []
-    used = [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
-    return used or [torch.cuda.current_device()]
 
 
 class RowTimer:
@@ -86,6 +73,8 @@ class RowTimer:
         terms = cost_terms(self._batches, lengths)
         self._order = np.argsort(widths(terms), kind="stable")
         self.terms, self.runner = terms[self._order], runner
+        self._shapes = shapes(self.terms)
+        self.shapes_in_epoch = len(np.unique(shapes(terms[: len(plans[0])]), axis=0))
         self.mean_count = float(self._batches.sizes.mean())
         self.mean_length = float(lengths[pooled[0].indices].sum(axis=1, dtype=float).mean())
         # Batches are chosen in proportion to their likely cost, so that a heavy tail gets its due.
@@ -105,7 +94,9 @@ class RowTimer:
 
     def start(self) -> None:
         """An untimed step, for whatever happens only once."""
-        self.run(np.array([len(self.terms) // 2]))
+        middle = len(self.terms) // 2
+        self.runner.new_shapes.see(self._shapes[middle])
+        self.run(np.array([middle]))
         self.timed.clear()
 
     def take_turn(self, seconds: float, phase: float) -> None:
@@ -117,41 +108,55 @@ class RowTimer:
         if times is not None:
             weights = self._likely.mean() / self._likely[chosen]
             self.turns.append(weights @ times[lead_in:] / count)
-            self._step_seconds = max(self.turns[-1][1], 1e-9)
+            self._step_seconds = max(
+                self.turns[-1][1] + self.runner.new_shapes.delay_per_batch, 1e-9
+            )
 
     def run(self, places: Array) -> Array | None:
+        """Seconds spent (waiting, in all) on each of those batches, or None without memory."""
         if self.out_of_memory:
             return None
-        for gpu in self.runner.gpus:
-            torch.cuda.reset_peak_memory_stats(gpu)
+        accelerators = self.runner.accelerators  # any that this run finds have not been reset
+        accelerators.reset_peaks()
         try:
-            times = self.runner.run(list(self._batches.as_lists(self._order[places])))
+            times = self._run_warm(places)
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             self.out_of_memory = True
-        if self.out_of_memory:  # here the exception no longer holds the failed step's tensors
-            gc.collect()
-            torch.cuda.empty_cache()
+        if self.out_of_memory:
+            accelerators_in_use().release_memory()
             return None
-        for gpu in self.runner.gpus:
-            self.peak_memory = max(self.peak_memory or 0, torch.cuda.max_memory_allocated(gpu))
-        # With workers, a wait depends on the batches before, so it is no part of this one's cost.
-        seconds = times[:, 1] - times[:, 0] * bool(self.runner.lead_in)
-        now = time.perf_counter()
-        self.timed += [(now, *pair) for pair in zip(places.tolist(), seconds, strict=True)]
+        if accelerators.indices:
+            self.peak_memory = max(self.peak_memory or 0, *accelerators.peaks())
+        self._record(places, times)
         return times
 
+    def _run_warm(self, places: Array) -> Array:
+        """Of a batch that is run twice, the first loading and the second step count."""
+        new_shapes = self.runner.new_shapes
+        is_repeated = new_shapes.to_repeat(self._shapes[places])
+        runs = np.where(is_repeated, 2, 1)
+        times = self.runner.run(list(self._batches.as_lists(self._order[places.repeat(runs)])))
+        last = runs.cumsum() - 1
+        first = last - is_repeated
+        stepping = times[:, 1] - times[:, 0]
+        new_shapes.record(stepping[first[is_repeated]], stepping[last[is_repeated]])
+        if not new_shapes.any_was_slow:
+            self._record(places[is_repeated], times[first[is_repeated]])
+        waiting = times[first, 0]
+        return np.column_stack([waiting, waiting + stepping[last]])
 
-def _is_out_of_memory(error: Exception) -> bool:
-    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed")
-    known = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
-    return known or any(sign in str(error).lower() for sign in signs)
+    def _record(self, places: Array, times: Array) -> None:
+        # With workers, a wait depends on the batches before, so it is no part of this one's cost.
+        seconds = times[:, 1] - times[:, 0] if self.runner.lead_in else times[:, 1]
+        now = time.perf_counter()
+        self.timed += [(now, *pair) for pair in zip(places.tolist(), seconds, strict=True)]
 
 
 def measure(timers: list[RowTimer], seconds: float) -> None:
     """Warm up, then give each row a short turn in each round, so that noise hits all alike."""
-    shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+    shape = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f} of {total:g} s"
     with progress("Timing", seconds, delay=0, bar_format=shape) as bar:
         started: list[Runner] = []
         for timer in timers:
@@ -184,7 +189,9 @@ def _try_extremes(timers: list[RowTimer]) -> None:
     passed: list[Array] = []
     for timer, place in sorted(trials, key=lambda trial: -trial[0].terms[trial[1]].sum()):
         terms = timer.terms[place]
-        needed = timer.runner.gpus or not any((terms <= other).all() for other in passed)
+        needed = timer.runner.accelerators.indices or not any(
+            (terms <= other).all() for other in passed
+        )
         if needed and timer.run(np.array([place])) is not None:
             passed.append(terms)
 

@@ -18,23 +18,35 @@ from seqbatch._cli.closing_line import closing_line
 from seqbatch._cli.models import DESCRIPTIONS, Training
 from seqbatch._cli.output import show, table_options
 from seqbatch._cli.sources import MFCC_FRAMES, Source, open_source
+from seqbatch._cli.step import load_step
 from seqbatch._cli.synthetic import RECORDINGS, RandomFeatures, synthesise_speech
 from seqbatch._collate.collator import PadCollator
 from seqbatch._manifests.paths import ROOT_ADVICE
 from seqbatch._manifests.record import NoPlainAudioError
 from seqbatch._manifests.table.names import unit_word
 from seqbatch._manifests.table.table import Column
-from seqbatch._messages import progress, warn
+from seqbatch._messages import printable, progress, warn
 from seqbatch._samples.structure import Kind, kind_of
 from seqbatch._scan.measure import Measurer
 
 
 def run(args: Namespace) -> int:
-    options, device = table_options(args), _device(args.device)
+    options = table_options(args)
     require_positive("--seconds", args.seconds)
-    is_recurrent = args.model != "transformer"
-    if args.route and not is_recurrent:
+    model = args.model or "lstm"
+    if args.route and model == "transformer":
         raise ValueError("--route is for --model lstm and gru. Leave it out for a transformer.")
+    if args.step is None:
+        device = _device(args.device)
+        step: Any = Training(model, device, args.route)
+        trained = f"a stand-in, {DESCRIPTIONS[model]} on {device}"
+        caption = f"This is {trained}. To time your own model, pass --step file.py:name."
+        compares = model != "transformer" and device.type == "cpu" and not (args.json or args.route)
+    else:
+        step = load_step(args)
+        trained = printable(args.step)
+        caption = None
+        compares = False
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stdout(sys.stderr):
             if args.source is None:
@@ -43,10 +55,10 @@ def run(args: Namespace) -> int:
             source = open_source(folder if args.source is None else args.source, args)
             dataset, column = _data(source, args)
             collator = PadCollator(axis=(args.axis if source.dataset is not None else 0) or 0)
-            print(f"Training {DESCRIPTIONS[args.model]} on {device} for {args.seconds:g} seconds.")
+            print(f"Timing {trained}, for {args.seconds:g} seconds.")
             result = benchmark(
                 dataset,
-                Training(args.model, device, args.route),
+                step,
                 lengths=column.lengths,
                 batch_size=options.batch_size,
                 max_tokens=args.max_tokens,
@@ -56,12 +68,18 @@ def run(args: Namespace) -> int:
                 num_workers=args.workers,
                 seconds=args.seconds,
             )
-        name, unit = args.source or "synthetic speech", _unit(column) or result.unit
-        show(replace(result, source=name, unit=unit, _call=_call(source, column, args)), args)
-        if is_recurrent and device.type == "cpu" and not (args.json or args.route):
+        shown = replace(
+            result,
+            source=args.source or "synthetic speech",
+            unit=_unit(column) or result.unit,
+            _call=_call(source, column, args),
+            _caption=caption,
+        )
+        show(shown, args)
+        if compares:
             loading = {"dataset": dataset, "collate_fn": collator, "workers": args.workers}
             with contextlib.redirect_stdout(sys.stderr):
-                line = closing_line(result, options, args.model, args.seconds / 5, **loading)
+                line = closing_line(result, options, model, args.seconds / 5, **loading)
             print(f"\n{line}")
     return 0
 
@@ -93,7 +111,7 @@ def _device(name: str | None) -> torch.device:
 
 
 def _data(source: Source, args: Namespace) -> tuple[Any, Column]:
-    """A dataset of bare sequences, and its lengths in the source's own unit."""
+    """A dataset, of bare sequences for the stand-in, and its lengths in the source's own unit."""
     audio_list, obstacle = None, None
     try:
         audio_list = source.audio()  # first, so that a manifest is parsed once
@@ -101,6 +119,8 @@ def _data(source: Source, args: Namespace) -> tuple[Any, Column]:
         obstacle = error
     column = source.stated_lengths(args)
     if source.dataset is not None and column is not None:
+        if args.step is not None:
+            return source.dataset, column
         key = args.column and tuple(args.column.split(","))
         return _Sequences(source.dataset, Measurer(key, 0)), column
     if column is None and obstacle is not None:

@@ -1,24 +1,20 @@
 """The closing line of `seqbatch bench`: the usual recipe, timed against ours."""
 
 import sys
-from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 
 from seqbatch._bench.benchmark import estimate_of
 from seqbatch._bench.bucket_sizes import BucketSizes
 from seqbatch._bench.result import Result
+from seqbatch._bench.threads import threads_wait
 from seqbatch._bench.timing import RowTimer, Runner, measure
 from seqbatch._cli.models import Training
 from seqbatch._messages import warn
 from seqbatch._native.host import why_no_numba
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import PlanOptions
-
-_THREADED = 2**17  # floats, enough for torch to share an operation among threads
-_WAIT = 1e-3  # seconds; on free cores, that operation takes a fifth of this at most
 
 
 def closing_line(
@@ -44,7 +40,7 @@ def closing_line(
     measure(timers, seconds)
     if any(timer.out_of_memory for timer in timers):
         return "The usual recipe (shuffled and packed) could not be timed, for lack of memory."
-    if _threads_wait():
+    if threads_wait():
         warn(
             "torch's threads are waiting for cores, which can inflate the gain below many times "
             "over. Stop other programs, or lower OMP_NUM_THREADS."
@@ -55,13 +51,3 @@ def closing_line(
         f"Shuffled and packed: {usual:,.0f} samples/s. "
         f"Recommended, {kernel}: {ours:,.0f} samples/s, {ours / usual:.1f}x as fast."
     )
-
-
-def _threads_wait() -> bool:
-    """A taken core slows every step alike, so the steps' own timings may not show it."""
-    values, times = torch.zeros(_THREADED), [perf_counter()]
-    while times[-1] - times[0] < 0.2:
-        values.add_(1)
-        times.append(perf_counter())
-    seconds = np.diff(times)
-    return bool(seconds[seconds > _WAIT].sum() > seconds.sum() / 3)

@@ -87,7 +87,13 @@ def _parser() -> argparse.ArgumentParser:
             _add_table_options(command)
         if name == "bench":
             add("--seconds", type=float, default=25, metavar="S", help="in all (default: 25)")
-            add("--model", choices=("lstm", "gru", "transformer"), default="lstm", type=str.lower)
+            add("--step", metavar="FILE.py:NAME", help="your function that trains on one batch")
+            add(
+                "--model",
+                choices=("lstm", "gru", "transformer"),
+                type=str.lower,
+                help="the stand-in that is trained without --step (default: lstm)",
+            )
             add(
                 "--route",
                 choices=("auto", "native", "dense", "packed"),

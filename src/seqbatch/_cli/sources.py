@@ -1,10 +1,5 @@
 """What SOURCE names: audio, bare lengths, or a dataset in the user's code."""
 
-import contextlib
-import importlib
-import os
-import re
-import sys
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +10,7 @@ from seqbatch._arrays import Array
 from seqbatch._audio.clips import common_rate, sample_counts, scan_clips
 from seqbatch._audio.files import list_files, manifest_at, refuse_unused
 from seqbatch._audio.options import FeatureOptions, framing
+from seqbatch._cli.users_code import explaining, import_name, is_name
 from seqbatch._manifests.npy import is_npy, read_npy
 from seqbatch._manifests.open import open_manifest
 from seqbatch._manifests.record import AudioList, Manifest
@@ -72,7 +68,7 @@ def open_source(text: str, args: Namespace) -> Source:
 def _other_source(text: str, is_file: bool) -> Source:
     path = Path(text)
     if not text or not path.exists():
-        if re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", text):
+        if is_name(text):
             return Source(path, dataset=_import_dataset(text))
         raise FileNotFoundError(
             f"{printable(text) or 'SOURCE'} does not exist. Give a folder of audio, a manifest, a "
@@ -82,23 +78,10 @@ def _other_source(text: str, is_file: bool) -> Source:
 
 
 def _import_dataset(text: str) -> Any:
-    module, _, name = text.rpartition(":")
-    folder = os.getcwd()
-    if module.endswith(".py"):
-        folder, module = os.path.split(os.path.abspath(module[:-3]))
-    sys.path.insert(0, folder)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # standard output is for the result
-            found: Any = importlib.import_module(module)
-            for part in name.split("."):
-                found = getattr(found, part)
-            is_factory = isinstance(found, type) or not hasattr(found, "__getitem__")
-            dataset = found() if is_factory and callable(found) else found
-    except (Exception, SystemExit) as error:
-        raise ValueError(
-            f"Cannot load {printable(text)}: {type(error).__name__}: {error}. It must name a "
-            "dataset, or a function without arguments that returns one."
-        ) from None
+    with explaining(text, "a dataset, or a function without arguments that returns one"):
+        found = import_name(text)
+        is_factory = isinstance(found, type) or not hasattr(found, "__getitem__")
+        dataset = found() if is_factory and callable(found) else found
     if dataset is None:
         raise ValueError(f"{printable(text)} gives None instead of a dataset.")
     return dataset

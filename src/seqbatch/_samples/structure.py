@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from seqbatch._messages import first_few
+
 FieldPath = tuple[Any, ...]
 
 MAX_DEPTH = 32
@@ -155,6 +157,12 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
         kind = Kind.TUPLE if isinstance(value, list) else kind_of(value)
         for part in children(value, kind).values() if kind in CONTAINERS else ():
             yield from tensors_in(part, depth + 1)
+
+
+def shapes_in(batch: Any) -> str:
+    """For a message."""
+    shapes = [tuple(tensor.shape) for tensor in tensors_in(batch) if not tensor.is_nested]
+    return f"tensors of shape {first_few(shapes, 12)}" if shapes else "no tensor"
 
 
 def too_deep(what: str) -> ValueError:

@@ -1,0 +1,76 @@
+"""Wait for the accelerators that a step uses, and read their memory."""
+
+import gc
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory")
+_FAILED_ALLOCATION = ("alloc_failed", "allocation_failed")  # of cuBLAS and cuDNN
+
+
+@dataclass(frozen=True)
+class Accelerators:
+    """The devices of one kind that report holding memory. The CPU is none of them."""
+
+    api: Any = None  # `torch.cuda` or `torch.accelerator`, which have the same functions
+    indices: tuple[int, ...] = ()
+    is_unreported: bool = False  # there is one, but its kind may keep no statistics
+
+    def synchronize(self) -> None:
+        if (xla := sys.modules.get("torch_xla")) is not None:
+            xla.sync(wait=True)  # it computes nothing until it is asked
+        if self.api is None:
+            return
+        for index in self.indices or [None]:
+            try:
+                self.api.synchronize(index)
+            except RuntimeError:  # some kinds cannot, but to read a value back waits too
+                if self.api is torch.cuda:
+                    raise
+                device = self.api.current_accelerator() if index is None else index
+                torch.zeros(1, device=device).cpu()
+
+    def reset_peaks(self) -> None:
+        for index in self.indices:
+            self.api.reset_peak_memory_stats(index)
+
+    def peaks(self) -> list[int]:
+        return [self.api.max_memory_allocated(index) for index in self.indices]
+
+    def allocated(self) -> list[int]:
+        return [self.api.memory_allocated(index) for index in self.indices]
+
+    def free(self) -> list[int]:
+        self.release_memory()
+        read = self.api.mem_get_info if self.api is torch.cuda else self.api.get_memory_info
+        return [read(index)[0] for index in self.indices]
+
+    def release_memory(self) -> None:
+        """After a failed step, call it outside `except`, as the exception holds its tensors."""
+        gc.collect()
+        if self.indices:
+            self.api.empty_cache()
+
+
+def accelerators_in_use() -> Accelerators:
+    """Asking the allocator, unlike synchronising, makes no context on the other devices."""
+    api: Any = torch.cuda
+    if not api.is_initialized():
+        api = torch.accelerator
+        if not api.is_available() or api.current_accelerator().type == "cuda":
+            return Accelerators(is_unreported="torch_xla" in sys.modules)
+    try:
+        used = [index for index in range(api.device_count()) if api.memory_reserved(index)]
+    except (AttributeError, RuntimeError):
+        used = []
+    return Accelerators(api, tuple(used), is_unreported=not used and api is not torch.cuda)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    text = str(error).lower() if isinstance(error, RuntimeError) else ""
+    return any(sign in text for sign in _OUT_OF_MEMORY + _FAILED_ALLOCATION)

@@ -1,0 +1,59 @@
+"""Find out whether a shape's first step is slow, as under `torch.compile` or cuDNN's search."""
+
+from statistics import median
+
+import numpy as np
+
+from seqbatch._arrays import Array
+
+_SLOW = 2.0  # times the second step
+_LEAST_DELAY = 1e-3  # seconds
+_LEAST_TRIED = 3
+_DECIDING = 8  # the first shapes, as torch.compile gives up on the later ones
+
+
+class NewShapes:
+    """A batch of a new shape is run twice, for as long as most such first steps are slow."""
+
+    def __init__(self) -> None:
+        self._seen: set[bytes] = set()
+        self._delays: list[float] = []  # of each first step, or 0 where it was not slow
+        self._batches = 0
+
+    def to_repeat(self, shapes: Array) -> Array:
+        """Of the batches that are about to run, a mask of those to run twice."""
+        is_new = np.zeros(len(shapes), bool)
+        if len(self._delays) < _LEAST_TRIED or _are_mostly_slow(self._delays):
+            for place, shape in enumerate(shapes):
+                is_new[place] = shape.tobytes() not in self._seen
+                self.see(shape)
+        self._batches += len(shapes)
+        return is_new
+
+    def see(self, shape: Array) -> None:
+        self._seen.add(shape.tobytes())
+
+    def record(self, first: Array, second: Array) -> None:
+        """The seconds of each repeated batch's two steps."""
+        is_slow = first > np.maximum(_SLOW * second, second + _LEAST_DELAY)
+        self._delays += np.where(is_slow, first - second, 0).tolist()
+
+    @property
+    def any_was_slow(self) -> bool:
+        return any(self._delays)
+
+    @property
+    def delay_per_batch(self) -> float:
+        """The seconds lost so far, spread over all batches."""
+        return sum(self._delays) / max(self._batches, 1)
+
+    @property
+    def typical_delay(self) -> float | None:
+        """In seconds, if first steps are slow."""
+        if len(self._delays) < _LEAST_TRIED or not _are_mostly_slow(self._delays[:_DECIDING]):
+            return None
+        return median(delay for delay in self._delays if delay)
+
+
+def _are_mostly_slow(delays: list[float]) -> bool:
+    return bool(2 * np.count_nonzero(delays) > len(delays))
