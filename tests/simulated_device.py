@@ -1,14 +1,17 @@
 """A second device, "sim", whose tensors lie in host memory and are computed by the CPU's kernels.
 
 It refuses to mix devices, and logs each launch and each wait for the device, by CUDA's rules as we
-read them. It shows nothing about time, cuDNN, TF32, the allocator or NCCL.
+read them. It counts its tensors' bytes, and can limit them. It shows nothing about time, cuDNN,
+TF32, the caching allocator or NCCL.
 
 `install()` cannot be undone, so pytest calls it only under --simulated-device. With it, an
 exception in a backward pass aborts the process.
 """
 
+import math
 import traceback
 import warnings
+import weakref
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,6 +43,38 @@ _libraries = []  # torch drops the kernels with their library
 class Log:
     waits: list = field(default_factory=list)  # what each was, and who called it
     launches: int = 0
+
+
+@dataclass
+class Memory:
+    limit: float = math.inf
+    used: int = 0
+    peak: int = 0
+
+    def take(self, size, owner):
+        """Until `owner` is gone."""
+        if self.used + size > self.limit:
+            raise torch.OutOfMemoryError(f"Tried to allocate {size} bytes")
+        self.used += size
+        self.peak = max(self.peak, self.used)
+        weakref.finalize(owner, self._release, size)
+
+    def _release(self, size):
+        self.used -= size
+
+    def as_torch_functions(self):
+        """For `torch.accelerator`, which has no statistics of a backend in Python."""
+        return {
+            "memory_allocated": lambda _: self.used,
+            "memory_reserved": lambda _: max(self.peak, 1),
+            "max_memory_allocated": lambda _: self.peak,
+            "reset_peak_memory_stats": lambda _: setattr(self, "peak", self.used),
+            "get_memory_info": lambda _: (self.limit - self.used, self.limit),
+            "empty_cache": lambda: None,
+        }
+
+
+memory = Memory()
 
 
 def is_supported():
@@ -87,6 +122,7 @@ def _device_storage(host_tensor):
     device = torch.device(NAME, 0)
     storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes())
     storage.host = host  # keeps the memory alive
+    memory.take(host.nbytes(), host)
     return storage
 
 

@@ -1,6 +1,8 @@
-"""Measure training throughput for each bucket size, to choose one."""
+"""Measure a training step, to choose a bucket size or a token budget."""
 
 from seqbatch._bench.benchmark import benchmark
 from seqbatch._bench.result import Result, Row
+from seqbatch._budget.budget import Budget as Budget  # where its pickles look for it
+from seqbatch._budget.find import find_budget
 
-__all__ = ["Result", "Row", "benchmark"]
+__all__ = ["Result", "Row", "benchmark", "find_budget"]

@@ -103,6 +103,19 @@ def shared_storage(size: int) -> torch.UntypedStorage | None:
         return None
 
 
+def memory_events(profile: Any) -> list[int]:
+    """The bytes of each allocation on the CPU in order of time, and negative for each release."""
+    try:
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        on_cpu = [event for event in events if event.device_type().name == "CPU"]
+        return [event.nbytes() for event in sorted(on_cpu, key=lambda event: event.start_ns())]
+    except AttributeError as missing:
+        raise RuntimeError(
+            f"seqbatch cannot measure the CPU's memory on torch {torch.__version__} ({missing}). "
+            "Upgrade seqbatch."
+        ) from None
+
+
 def disable_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `torch.compiler.disable`, without the second that importing the compiler takes."""
     disabled: Callable[..., Any] = getattr(torch, "_disable_dynamo", torch.compiler.disable)(

@@ -1,5 +1,8 @@
 """Kernels work on raw memory, so each array is checked here before its address is taken."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -8,6 +11,19 @@ import numpy as np
 from seqbatch._arrays import Array
 
 WIDEST = 16  # floats in the widest vector, and in a cache line. Buffers are padded to it.
+
+
+_allocators: list[Callable[[tuple[int, ...]], Array]] = [partial(np.empty, dtype=np.float32)]
+
+
+@contextmanager
+def allocating_by(allocator: Callable[[tuple[int, ...]], Array]) -> Iterator[None]:
+    """Meanwhile, kernels get their float32 arrays from this function of a shape."""
+    _allocators.append(allocator)
+    try:
+        yield
+    finally:
+        _allocators.remove(allocator)
 
 
 def whole_vectors(floats: int) -> int:
@@ -31,7 +47,7 @@ def allocate(floats: int) -> tuple[Array, int]:
 
     NumPy asks for huge pages, which saves most of the page faults that torch's memory costs.
     """
-    array = np.empty(floats + WIDEST, np.float32)
+    array = _allocators[-1]((floats + WIDEST,))
     address = array.ctypes.data // 4
     first = -address % WIDEST
     return array[first : first + floats], address + first
@@ -39,7 +55,7 @@ def allocate(floats: int) -> tuple[Array, int]:
 
 def new_result(*shape: int) -> Array:
     """Uninitialised float32 that owns its memory, to hand to a user."""
-    return np.empty(shape, np.float32)
+    return _allocators[-1](shape)
 
 
 class Scratch:
