@@ -19,7 +19,8 @@ from seqbatch.bench import benchmark
 RUNS = 10
 HEADER = [
     *("data", "model", "machine", "worst row's error: median, and largest", "runs on target"),
-    *("recommended row's loss, at most", "runs with a note", "truth within two `spread`"),
+    *("recommended row's loss, at most", "runs with a note", "typical `speedup_spread`"),
+    "true speed-up within two of it",
 ]
 
 
@@ -51,10 +52,11 @@ def one_busy_core():
 def judge(results, truth, busy):
     rows = results[0].rows
     said, spread = (
-        np.array([[getattr(row, name) for row in result.rows] for result in results])
-        for name in ("samples_per_second", "spread")
+        np.array([[getattr(row, name) for row in result.rows[:-1]] for result in results])
+        for name in ("speedup", "speedup_spread")
     )
-    worst = abs(said / said[:, -1:] / (truth / truth[-1]) - 1).max(axis=1)
+    true_speedups = truth[:-1] / truth[-1]
+    worst = abs(said / true_speedups - 1).max(axis=1)
     noted = np.array([any("may be off" in note for note in result.notes) for result in results])
     on_target = (worst <= 0.15) | noted if busy else worst <= 0.1
     best = max(speed for speed, row in zip(truth, rows, strict=True) if row.repeat_rate <= 0.25)
@@ -64,7 +66,8 @@ def judge(results, truth, busy):
         f"{on_target.sum()} of {len(results)}",
         f"{max(0, 1 - chosen / best):.1%}",
         f"{noted.sum()} of {len(results)}",
-        f"{np.mean(abs(said - truth) <= 2 * spread):.0%}",
+        f"{np.median(spread / said):.1%}",
+        f"{np.mean(abs(said - true_speedups) <= 2 * spread):.0%}",
     ]
 
 
@@ -78,7 +81,7 @@ def compare(dataset, batch_size, model):
     truth = whole_epochs(dataset, step, batch_size, quiet[0].rows, quiet[0].lengths)
     yield ["quiet", *judge(quiet + runs(RUNS // 2), truth, busy=False)]
     with one_busy_core():
-        yield ["one busy core", *judge(runs(RUNS // 2), truth, busy=True)[:-1], ""]
+        yield ["one busy core", *judge(runs(RUNS // 2), truth, busy=True)]
 
 
 def datasets():

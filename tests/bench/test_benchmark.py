@@ -154,6 +154,21 @@ def test_where_a_new_shape_is_slow_the_figures_are_those_of_warm_steps(run, cloc
     assert not noted(result, "stalls")
 
 
+def test_a_small_cost_for_each_new_shape_is_left_out_without_a_note(run):
+    result = run(compiling(2e-3), bucket_sizes=[32], seconds=3)
+    assert result.rows[0].speedup == pytest.approx(true_speedups(padded, result)[0], rel=0.01)
+    assert not noted(result, "shapes=")
+
+
+def test_the_error_allows_for_a_machine_that_slows_some_work_more(run, clock):
+    def cost(batch):
+        return 2e-3 + (padded(batch) - 2e-3) * (1 + 0.03 * clock.now)
+
+    result = run(cost, bucket_sizes=[32])
+    row = result.rows[0]
+    assert 0.02 < row.speedup_spread / row.speedup < 0.05
+
+
 def test_a_compiler_that_gives_up_after_eight_shapes_is_noted(run):
     assert noted(run(compiling(1, most=8), seconds=30), "shapes=")
 
@@ -177,18 +192,22 @@ def test_a_row_counts_the_shapes_of_its_epoch(run):
         assert row.shapes == len({(len(batch), LENGTHS[batch].max()) for batch in sampler})
 
 
-def test_a_speedups_error_is_its_own_and_covers_the_truth(run, clock):
+def test_a_speedups_error_covers_the_truth_in_nine_runs_of_ten(run):
     errors = []
     for seed in range(20):
-        clock.now = 0
-        noise = jitter(seed, 0.1)
-        result = run(padded, lambda: noise() * (1 + clock.now / 2), bucket_sizes=[64], seconds=2)  # noqa: B023
+        result = run(padded, jitter(seed, 0.15), bucket_sizes=[64], seconds=1)
         row, plain = result.rows
         assert plain.speedup_spread == 0
-        assert row.speedup_spread / row.speedup < row.spread / row.samples_per_second / 3
         errors.append((row.speedup - true_speedups(padded, result)[0]) / row.speedup_spread)
     assert np.mean(np.abs(errors) <= 2) >= 0.9
     assert np.std(errors) > 0.4
+
+
+def test_a_machine_that_slows_down_makes_speeds_unsure_but_not_speedups(run, clock):
+    noise = jitter(0, 0.1)
+    row, _ = run(padded, lambda: noise() * (1 + clock.now), bucket_sizes=[64]).rows
+    assert row.spread / row.samples_per_second > 0.25
+    assert row.speedup_spread / row.speedup < 0.05
 
 
 def test_a_cost_shapes_the_batches_and_the_line_to_paste(run):

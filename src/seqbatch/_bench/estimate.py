@@ -7,12 +7,17 @@ from scipy import ndimage
 
 from seqbatch._arrays import Array
 from seqbatch._bench import noise
-from seqbatch._bench.model import fit, guess_coefficients, widths
+from seqbatch._bench.model import counts, fit, guess_coefficients, widths
 from seqbatch._bench.noise import Timings
 
 _MISFIT = 0.15  # a row that is this far from the model, noise aside, is not described by it
 _PRIOR_NOISE = 0.1  # counts as one timing, as a handful can agree by luck
 _REFITS = 4
+# A machine whose speed drifts does not slow all work alike: page faults and arithmetic have their
+# own slow spells, longer than a run. So the time that padding takes is unsure by this many times
+# the drift, up to a limit. benchmarks/fidelity.py checks the result.
+_UNEVEN_DRIFT = 2.0
+_MOST_UNEVEN = 0.05
 _INSTANT = 1e-9  # seconds
 
 
@@ -46,7 +51,10 @@ def estimate(row_terms: list[Array], timings: Timings) -> Estimate:
     stalled = float(np.sum(seconds - expected * slowdown, where=stalls) / seconds.sum())
     # Whether stalls and lesser delays will go on is unknown. Two errors cover either case.
     common = drift + stalled / 2 + found.noise**2 / 4
-    return replace(found, common_error=common, stalled=stalled)
+    per_sample = found.seconds / [counts(own).mean() for own in row_terms]
+    uneven = min(_UNEVEN_DRIFT * drift, _MOST_UNEVEN) * (1 - per_sample.min() / per_sample)
+    covariance = found.covariance + np.outer(uneven, uneven)
+    return replace(found, covariance=covariance, common_error=common, stalled=stalled)
 
 
 def _at(timings: Timings, by_row: list[Array]) -> Array:

@@ -23,6 +23,10 @@ def cost_terms(batches: Batches, lengths: Array) -> Array:
     return np.stack(terms, axis=1)
 
 
+def counts(terms: Array) -> Array:
+    return terms[:, 1]
+
+
 def widths(terms: Array) -> Array:
     """Each batch's longest length, summed over the columns."""
     return np.asarray(terms[:, 2::_TERMS_IN_COLUMN].sum(axis=1))
@@ -30,7 +34,7 @@ def widths(terms: Array) -> Array:
 
 def shapes(terms: Array) -> Array:
     """Each batch's count, and its longest length in each column."""
-    return np.column_stack([terms[:, 1], terms[:, 2::_TERMS_IN_COLUMN]])
+    return np.column_stack([counts(terms), terms[:, 2::_TERMS_IN_COLUMN]])
 
 
 def guess_coefficients(terms: Array) -> Array:

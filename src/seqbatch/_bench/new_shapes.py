@@ -1,29 +1,32 @@
 """Find out whether a shape's first step is slow, as under `torch.compile` or cuDNN's search."""
 
+from collections.abc import Sequence
 from statistics import median
 
 import numpy as np
 
 from seqbatch._arrays import Array
 
-_SLOW = 2.0  # times the second step
+_SLOWER = 1.03  # times the second step; oneDNN's set-up for a shape costs an LSTM about 1.1
+_MUCH_SLOWER = 2.0  # which the user is told of
 _LEAST_DELAY = 1e-3  # seconds
 _LEAST_TRIED = 3
 _DECIDING = 8  # the first shapes, as torch.compile gives up on the later ones
 
 
 class NewShapes:
-    """A batch of a new shape is run twice, for as long as most such first steps are slow."""
+    """A batch of a new shape is run twice, for as long as most such first steps are slower."""
 
     def __init__(self) -> None:
         self._seen: set[bytes] = set()
-        self._delays: list[float] = []  # of each first step, or 0 where it was not slow
+        self._were_slower: list[bool] = []
+        self._delays: list[float] = []  # of each first step, or 0 where it was not much slower
         self._batches = 0
 
     def to_repeat(self, shapes: Array) -> Array:
         """Of the batches that are about to run, a mask of those to run twice."""
         is_new = np.zeros(len(shapes), bool)
-        if len(self._delays) < _LEAST_TRIED or _are_mostly_slow(self._delays):
+        if len(self._delays) < _LEAST_TRIED or self.are_slower:
             for place, shape in enumerate(shapes):
                 is_new[place] = shape.tobytes() not in self._seen
                 self.see(shape)
@@ -35,12 +38,17 @@ class NewShapes:
 
     def record(self, first: Array, second: Array) -> None:
         """The seconds of each repeated batch's two steps."""
-        is_slow = first > np.maximum(_SLOW * second, second + _LEAST_DELAY)
+        is_slow = first > np.maximum(_MUCH_SLOWER * second, second + _LEAST_DELAY)
+        self._were_slower += (first > _SLOWER * second).tolist()
         self._delays += np.where(is_slow, first - second, 0).tolist()
 
     @property
-    def any_was_slow(self) -> bool:
-        return any(self._delays)
+    def any_was_slower(self) -> bool:
+        return any(self._were_slower)
+
+    @property
+    def are_slower(self) -> bool:
+        return _mostly(self._were_slower)
 
     @property
     def delay_per_batch(self) -> float:
@@ -49,11 +57,11 @@ class NewShapes:
 
     @property
     def typical_delay(self) -> float | None:
-        """In seconds, if first steps are slow."""
-        if len(self._delays) < _LEAST_TRIED or not _are_mostly_slow(self._delays[:_DECIDING]):
+        """In seconds, if first steps are much slower."""
+        if len(self._delays) < _LEAST_TRIED or not _mostly(self._delays[:_DECIDING]):
             return None
         return median(delay for delay in self._delays if delay)
 
 
-def _are_mostly_slow(delays: list[float]) -> bool:
-    return bool(2 * np.count_nonzero(delays) > len(delays))
+def _mostly(values: Sequence[float]) -> bool:
+    return bool(2 * np.count_nonzero(values) > len(values))

@@ -142,7 +142,7 @@ class RowTimer:
         first = last - is_repeated
         stepping = times[:, 1] - times[:, 0]
         new_shapes.record(stepping[first[is_repeated]], stepping[last[is_repeated]])
-        if not new_shapes.any_was_slow:
+        if not new_shapes.any_was_slower:
             self._record(places[is_repeated], times[first[is_repeated]])
         waiting = times[first, 0]
         return np.column_stack([waiting, waiting + stepping[last]])
