@@ -10,6 +10,7 @@ from seqbatch._plan.schedule import Schedule
 from seqbatch._sampling.loader import Loader
 from seqbatch._sampling.run import Run
 from seqbatch._sampling.state import EpochPosition
+from seqbatch._sampling.counting import LoaderCount
 
 
 @dataclass
@@ -54,33 +55,49 @@ class Pass:
         return cls(run, values["per_step"], loader, values["taken"], values["is_exhausted"])
 
 
+@dataclass
+class Resume:
+    """A saved position, until its epoch is over."""
+
+    position: EpochPosition
+    passes: list[Pass] = field(default_factory=list)  # the last two that began there
+
+    def is_used_up(self) -> bool:
+        """Whether a loop has had all of the epoch. A look at one batch does not count."""
+        if not self.passes or not (last := self.passes[-1]).is_exhausted:
+            return False
+        if last.steps_given < last.run.steps:
+            return False
+        # Prefetching can drain a short epoch in one `next(iter(loader))`. Don't count that the
+        # first time.
+        read_ahead = last.loader.is_prepared + bool(last.loader.prefetcher)
+        return last.run.steps > read_ahead or last.run.steps == 0 or len(self.passes) > 1
+
+
 class Cursor:
     def __init__(self) -> None:
         self.epoch = 0  # last started, set or resumed
         self.started = False  # so the next pass belongs to the next epoch
-        self.was_set = self.has_made_a_pass = False
+        self.was_set = False
+        self.has_made_a_pass = False
         self.current: Pass | None = None  # the newest iterator's, once it has started
-        self._resumed: EpochPosition | None = None
-        self._resumed_passes: list[Pass] = []  # the last two that began there
-        self._count: int | None = None  # a loader's own, when it last set the epoch
-        self._ahead = 0  # how far the epoch is ahead of that count
-        self._has_moved = False  # by a resume, since then
+        self._resume: Resume | None = None
+        self._counting = LoaderCount()
 
     def encode(self) -> dict[str, Any]:
         """As plain values, for a pickle. A pass is named by its place in `passes`."""
-        passes = {id(one): one for one in (*self._resumed_passes, self.current) if one}
+        resumed_passes = self._resume.passes if self._resume else []
+        passes = {id(one): one for one in (*resumed_passes, self.current) if one}
         return {
             "epoch": self.epoch,
             "started": self.started,
             "was_set": self.was_set,
             "has_made_a_pass": self.has_made_a_pass,
-            "resumed": self._resumed and vars(self._resumed),
+            "resumed": self._resume and vars(self._resume.position),
             "passes": [one.encode() for one in passes.values()],
             "current": list(passes).index(id(self.current)) if self.current else None,
-            "resumed_passes": list(range(len(self._resumed_passes))),
-            "count": self._count,
-            "ahead": self._ahead,
-            "has_moved": self._has_moved,
+            "resumed_passes": list(range(len(resumed_passes))),
+            **vars(self._counting),
         }
 
     @classmethod
@@ -93,32 +110,35 @@ class Cursor:
         cursor.was_set = values["was_set"]
         cursor.has_made_a_pass = values["has_made_a_pass"]
         cursor.current = None if values["current"] is None else passes[values["current"]]
-        cursor._resumed = values["resumed"] and EpochPosition(**values["resumed"])
-        cursor._resumed_passes = [passes[place] for place in values["resumed_passes"]]
-        cursor._count = values["count"]
-        cursor._ahead = values["ahead"]
-        cursor._has_moved = values["has_moved"]
+        if values["resumed"]:
+            resumed_passes = [passes[place] for place in values["resumed_passes"]]
+            cursor._resume = Resume(EpochPosition(**values["resumed"]), resumed_passes)
+        cursor._counting = LoaderCount(values["count"], values["ahead"], values["has_moved"])
         return cursor
 
     def upcoming(self) -> EpochPosition:
         """Where the next pass would begin."""
-        number, resumed = self.epoch + self.started, self._resumed
-        return resumed if resumed and resumed.epoch == number else EpochPosition(number)
+        number = self.epoch + 1 if self.started else self.epoch
+        if self._resume and self._resume.position.epoch == number:
+            return self._resume.position
+        return EpochPosition(number)
 
     def set_epoch(self, epoch: int) -> None:
         self._discard_primed_pass()
-        if self._resumed is not None and epoch != self._resumed.epoch:
+        if self._resume and epoch != self._resume.position.epoch:
             if not self.started and epoch != self.epoch:
                 warn(
                     f"set_epoch({epoch}) discards the position that was just resumed in epoch "
                     f"{self.epoch}. Start your loop at sampler.epoch."
                 )
-            self._leave_resumed_epoch()
-        elif self._is_used_up():
-            self._leave_resumed_epoch()
+            self._resume = None
+        elif self._resume and self._resume.is_used_up():
+            self._resume = None
         if epoch != self.epoch:
             self.current = None
-        self.epoch, self.started, self.was_set = epoch, False, True
+        self.epoch = epoch
+        self.started = False
+        self.was_set = True
 
     def set_loaders_epoch(self, epoch: int) -> None:
         """The user or a trainer has set it through the loader, whose count is then true."""
@@ -129,56 +149,45 @@ class Cursor:
                 "restart under Lightning, this epoch then gets that one's batches, or none. Save "
                 "sampler.state_after(steps) with the checkpoint, and call sampler.resume."
             )
-        self._count, self._ahead = epoch, 0
+        self._counting = LoaderCount(epoch)
         self.set_epoch(epoch)
-        self._has_moved = False
 
     def follow_count(self, count: int) -> None:
         """A loader begins its pass number `count`. Its count goes on from a resumed epoch."""
-        if self._resumed is not None and not self.started:
-            self._ahead = self.epoch - count
-        elif self._has_moved and self._count is not None:
-            self._ahead = self.epoch - self._count  # the loader restored its own iterator
-        self._count, self._has_moved = count, False
-        self.set_epoch(max(count + self._ahead, 0))
+        is_resuming = self._resume is not None and not self.started
+        self.set_epoch(self._counting.epoch_at(count, self.epoch, is_resuming))
 
     def resume(self, position: EpochPosition) -> None:
         """A finished epoch resumes at the next."""
         self._discard_primed_pass()
-        self._resumed, self._resumed_passes, self.current = position, [], None
-        self.epoch, self.started = position.epoch + position.finished, False
+        self._resume = Resume(position)
+        self.current = None
+        self.epoch = position.epoch + 1 if position.finished else position.epoch
+        self.started = False
 
     def resume_iterator(self, position: EpochPosition) -> None:
         """The iterator ends its own epoch, even with no batch left."""
         self.current = None
         self.resume(position)
-        self.epoch, self._has_moved = position.epoch, True
+        self.epoch = position.epoch
+        self._counting.has_moved = True
 
     def open_pass(self) -> None:
         self.current = None
 
     def begin_pass(self, begun: Pass) -> None:
-        if self._resumed is not None and self._resumed.epoch == begun.run.number:
-            self._resumed_passes = [*self._resumed_passes[-1:], begun]
-        elif self._resumed is not None:
-            self._leave_resumed_epoch()
-        self.current, self.epoch, self.started = begun, begun.run.number, True
+        if self._resume and self._resume.position.epoch == begun.run.number:
+            self._resume.passes = [*self._resume.passes[-1:], begun]
+        else:
+            self._resume = None
+        self.current = begun
+        self.epoch = begun.run.number
+        self.started = True
         self.has_made_a_pass = True
 
     def _discard_primed_pass(self) -> None:
         if self.current and self.current.loader.discard_primed_pass():
-            self._resumed_passes = [one for one in self._resumed_passes if one is not self.current]
-            self.current, self.started = None, False
-
-    def _is_used_up(self) -> bool:
-        """Whether a loop has had all of the resumed epoch. A look at one batch does not count."""
-        if not self._resumed_passes or not (last := self._resumed_passes[-1]).is_exhausted:
-            return False
-        if last.steps_given < last.run.steps:
-            return False
-        # Whoever reads ahead exhausts a very short pass in one look, so that is forgiven once.
-        look = last.loader.is_prepared + bool(last.loader.prefetcher)
-        return last.run.steps > look or last.run.steps == 0 or len(self._resumed_passes) > 1
-
-    def _leave_resumed_epoch(self) -> None:
-        self._resumed, self._resumed_passes = None, []
+            if self._resume:
+                self._resume.passes = [one for one in self._resume.passes if one is not self.current]
+            self.current = None
+            self.started = False

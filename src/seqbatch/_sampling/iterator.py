@@ -1,17 +1,32 @@
 """A sampler's iterator, and its state for torchdata's StatefulDataLoader."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from seqbatch._messages import warn
 from seqbatch._plan.heaviest import in_the_other_order
-from seqbatch._plan.schedule import as_given
+from seqbatch._plan.schedule import Schedule, as_given
 from seqbatch._sampling import state as stored
 from seqbatch._sampling.checks import MisplacedBatch
-from seqbatch._sampling.cursor import Pass
+from seqbatch._sampling.cursor import Cursor, Pass
+from seqbatch._sampling.ranks import Placement
 from seqbatch._sampling.run import Run
 
-if TYPE_CHECKING:
-    from seqbatch._sampling.base import EpochSampler
+
+class Owner(Protocol):
+    """What the iterator needs of its sampler."""
+
+    _cursor: Cursor
+
+    @property
+    def _identity(self) -> stored.Identity: ...
+
+    def _schedule(self, world_size: int) -> Schedule: ...
+
+    def _place(self) -> tuple[Placement, Schedule]: ...
+
+    def _upcoming_run(self) -> Run: ...
+
+    def _begin_pass(self) -> tuple[Pass, Placement]: ...
 
 
 class BatchIterator:
@@ -21,7 +36,7 @@ class BatchIterator:
     `state_after` lists the samples.
     """
 
-    def __init__(self, sampler: "EpochSampler") -> None:
+    def __init__(self, sampler: Owner) -> None:
         self._sampler = sampler
         self._pass: Pass | None = None
 
