@@ -1,11 +1,13 @@
 """BinPackSampler against TRL's best-fit-decreasing packer."""
 
+from functools import partial
+
 import datasets
 import numpy as np
 from trl import pack_dataset
 
 from benchmarks import corpora, figures
-from benchmarks.harness import publish, race
+from benchmarks.harness import publish, race, without_numba
 from seqbatch import BinPackSampler
 
 
@@ -15,6 +17,10 @@ def trl_epoch(lengths, budget, seed):
     dataset = datasets.Dataset.from_dict({"input_ids": [np.full(lengths[i], i) for i in order]})
     packed = pack_dataset(dataset, budget, "bfd", map_kwargs={"batch_size": None})
     return [np.unique(row).tolist() for row in packed.with_format("numpy")["input_ids"]]
+
+
+def first_batch_of(lengths):
+    return next(iter(BinPackSampler(lengths, max_tokens=8192)))
 
 
 def main():
@@ -33,11 +39,12 @@ def main():
             rows.append([f"{name}, {budget:,}", label, f"{fill:.2%}", f"{repeats:.2%}"])
     publish("packing", ["lengths, `max_tokens`", "packer", "fill", "repeat rate"], rows)
     rows = []
-    for count in (500_000, 1_000_000, 2_000_000):
-        lengths = np.random.default_rng(0).choice(imdb, count)
-        [seconds] = race(lambda some=lengths: list(BinPackSampler(some, max_tokens=8192)), rounds=3)
-        rows.append([f"{count:,}", f"{seconds:.1f} s"])
-    publish("packing-time", ["samples", "building and listing an epoch"], rows)
+    for count in (10**6, 10**7):
+        first_batch = partial(first_batch_of, np.random.default_rng(0).choice(imdb, count))
+        assert first_batch() == without_numba(first_batch)()
+        slow, fast = race(without_numba(first_batch), first_batch, rounds=2)
+        rows.append([f"{count:,}", f"{slow:.1f} s", f"{fast:.2f} s", f"{slow / fast:.1f}×"])
+    publish("packing-time", ["samples", "without Numba", "with it", "speed-up"], rows)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from support import flat, spread_lengths
 from seqbatch import BinPackSampler
 from seqbatch._plan import fit
 from seqbatch._plan.batches import Batches
-from seqbatch._plan.bins import fill
+from seqbatch._plan.bins.fill import KERNEL, fill, fill_by
 
 
 def plain_fill(values, budget, queue, reserve):
@@ -78,3 +78,25 @@ def test_an_epoch_whose_every_draw_is_too_long_takes_one_that_is_known_to_fit(mo
     monkeypatch.setattr(fit, "draw", lambda p, one: one_each if one.epoch == 99 else draw(p, one))
     batches = list(sampler.plan(99))
     assert (len(batches), sorted(flat(batches))) == (len(sampler), list(range(200)))
+
+
+@given(
+    st.lists(st.integers(0, 40), max_size=60),
+    st.sampled_from([1, 0.1]),
+    st.integers(1, 90),
+    st.sampled_from([None, 0.0, 2.5]),
+)
+def test_the_kernel_fills_the_very_same_bins(needs_numba, lengths, unit, budget, reserve):
+    values = np.sort(np.array(lengths, np.uint16)) * unit
+    shuffled = np.random.default_rng(budget).permutation(0 if reserve is None else len(values))
+    case = values, budget * unit, shuffled, reserve or 0
+    np.testing.assert_equal(fill_by(KERNEL.worker, *case), fill_by(None, *case))
+
+
+def test_a_sampler_has_the_same_plan_with_the_kernel(monkeypatch, needs_numba):
+    lengths = np.random.default_rng(0).integers(1, 500, 3000)
+    expected = list(BinPackSampler(lengths, max_tokens=1000))
+    monkeypatch.setattr("seqbatch._plan.bins.fill._LEAST_FOR_KERNEL", 1)
+    assert KERNEL.why_not() is None
+    monkeypatch.setattr("seqbatch._plan.bins.fill.fill_bins", None)
+    assert list(BinPackSampler(lengths, max_tokens=1000)) == expected

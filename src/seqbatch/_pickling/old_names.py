@@ -22,6 +22,7 @@ _FORMER_NAMES: dict[str, dict[str, str | None]] = {
     "seqbatch._hf.collators": dict.fromkeys(["FlatCollator", "TokenCollator"], "seqbatch.hf"),
     "seqbatch._nn.packing": dict.fromkeys(["pack", "unpack"], "seqbatch"),
     "seqbatch._nn.rnn": {"run_rnn": "seqbatch"},
+    "seqbatch._plan.bins": {"BinBatcher": _AS_DATA},
     "seqbatch._plan.buckets": {"BucketBatcher": _AS_DATA},
     "seqbatch._plan.cuts": dict.fromkeys(["Cuts", "_Waste"], _AS_DATA),
     "seqbatch._plan.layouts": dict.fromkeys(
@@ -33,6 +34,7 @@ _FORMER_NAMES: dict[str, dict[str, str | None]] = {
     "seqbatch._sampling.state": {"Position": _AS_DATA},
     "seqbatch._sampling.stream": {"BucketStream": "seqbatch"},
     "seqbatch._sampling.workers": {"WorkerBoard": _AS_DATA},
+    "seqbatch._stream.iterator": dict.fromkeys(["Progress", "StreamConfig"], _AS_DATA),
 }
 
 

@@ -54,8 +54,7 @@ class Cost:
         return budget * (1 - 1e-10) if (self.table % 2**-10).any() else budget
 
 
-def users_costs(cost: Any, lengths: Array, options: PlanOptions) -> Array:
-    """(N, 1), from the user's function, which is not kept: a sampler must pickle."""
+def require_cost_function(cost: Any, options: PlanOptions) -> None:
     if not callable(cost):
         raise TypeError(
             "cost must be a function of an array of lengths, like lambda n: n + n**2 / 1024, but "
@@ -63,6 +62,11 @@ def users_costs(cost: Any, lengths: Array, options: PlanOptions) -> Array:
         )
     if len(options.max_tokens or ()) > 1:
         raise ValueError("With cost, a sample has one cost, so max_tokens must be one number.")
+
+
+def users_costs(cost: Any, lengths: Array, options: PlanOptions) -> Array:
+    """(N, 1), from the user's function, which is not kept: a sampler must pickle."""
+    require_cost_function(cost, options)
     costs = _call(cost, lengths)
     if lengths.shape[1] == 1:
         order = np.argsort(lengths[:, 0], kind="stable")

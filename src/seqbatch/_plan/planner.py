@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from seqbatch._arrays import Array
 from seqbatch._plan.batches import Batches
-from seqbatch._plan.bins import BinBatcher
+from seqbatch._plan.bins.batcher import BinBatcher
 from seqbatch._plan.buckets.batcher import BucketBatcher
 from seqbatch._plan.caps import eligible_samples
 from seqbatch._plan.cost import Cost, users_costs

@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from seqbatch._arrays import Array
 from seqbatch._plan.batches import Batches, greedy_edges
-from seqbatch._plan.bins import fill
+from seqbatch._plan.bins.fill import fill
 from seqbatch._plan.cost import Cost
 from seqbatch._plan.planner import Planner
 

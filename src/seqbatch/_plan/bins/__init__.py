@@ -1,0 +1,1 @@
+"""Bin packing: batches in which the sum of the lengths is capped."""

@@ -1,0 +1,1 @@
+"""The bin-packing kernel's code, which is imported only to compile it."""
