@@ -1,22 +1,23 @@
 """Warnings, progress bars and the escaping of users' text."""
 
 import inspect
-import os
 import sys
 import warnings
 from collections.abc import Collection
 from itertools import islice
 from typing import Any
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_NOT_USERS = ("seqbatch", "functools", "contextlib", "torch")
 _warned_of: set[str] = set()
 
 
 def warn(message: str) -> None:
-    """Warn at the first caller outside this package."""
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
+    """Warn at the user's line."""
+    level = 1
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_USERS:
+        level += 1
+        frame = frame.f_back
     warnings.warn(message, UserWarning, stacklevel=level)
 
 

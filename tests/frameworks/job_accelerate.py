@@ -22,8 +22,8 @@ DATASET = [[index] * length for index, length in enumerate(LENGTHS)]
 MAX_TOKENS = 500
 
 
-def unprepared(**options):
-    sampler = BucketSampler(LENGTHS, max_tokens=MAX_TOKENS)
+def unprepared(kind=BucketSampler, **options):
+    sampler = kind(LENGTHS, max_tokens=MAX_TOKENS)
     return sampler, DataLoader(DATASET, batch_sampler=sampler, collate_fn=PadCollator(), **options)
 
 
@@ -73,6 +73,19 @@ def fixed_shapes():
     epochs = [list(loader) for _ in range(3)]
     assert len({batch.data.shape for epoch in epochs for batch in epoch}) <= 3
     return [seen(epoch) for epoch in epochs]
+
+
+class Delegating(BucketSampler):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def resume_of_a_subclass():
+    return resumed(Accelerator(), kind=Delegating)
+
+
+def dispatch_of_a_subclass():
+    return [seen(prepared(configured(dispatch_batches=True), kind=Delegating)[1])]
 
 
 def resume():
@@ -150,7 +163,8 @@ if __name__ == "__main__":
     scenarios = [
         *(without_accelerator, plain, resume, resume_with_stateful_workers, loaders_state),
         *(loaders_state_and_epoch, skip_first_batches, tensor_parallel, dispatch, wrong_argument),
-        *(exact_recipe, fixed_shapes, arguments_after_prepare),
+        *(exact_recipe, fixed_shapes, resume_of_a_subclass, dispatch_of_a_subclass),
+        arguments_after_prepare,
     ]
     outcomes = {scenario.__name__: outcome(scenario) for scenario in scenarios}
     (Path(sys.argv[1]) / f"{rank}.json").write_text(json.dumps(outcomes))

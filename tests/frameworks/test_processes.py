@@ -49,6 +49,7 @@ def test_accelerate_gives_each_sample_once_or_says_why_not(tmp_path, loss_on_one
     exact = {
         **dict.fromkeys(("without_accelerator", "arguments_after_prepare"), plain[:1]),
         **dict.fromkeys(("resume", "resume_with_stateful_workers"), plain[2:]),
+        "resume_of_a_subclass": plain[2:],
         "loaders_state_and_epoch": plain[2:],
         "skip_first_batches": plain[2:3],
     }
@@ -61,6 +62,7 @@ def test_accelerate_gives_each_sample_once_or_says_why_not(tmp_path, loss_on_one
         ("exact_recipe", "Collect results with sampler.gather"),
         ("loaders_state", "loader.set_epoch(epoch)"),
         ("dispatch", "dispatch_batches=False"),
+        ("dispatch_of_a_subclass", "dispatch_batches=False"),
         ("wrong_argument", "batch_sampler="),
     ]:
         assert all(way_out in rank[name]["said"] for rank in (one, other)), name

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import spread_lengths
@@ -47,3 +48,25 @@ def test_a_sampler_gives_back_its_lengths(lengths):
     with pytest.raises(ValueError, match="read-only"):
         found[0] = 1
     assert BinPackSampler([3, 4], max_tokens=9).lengths.tolist() == [3, 4]
+
+
+def test_a_warning_blames_the_users_line():
+    with pytest.warns(UserWarning, match="1 sample will be repeated") as warned:
+        len(BucketSampler([1, 2, 3], 1, rank=0, world_size=2))
+    assert warned[0].filename == __file__
+
+
+class Delegating(BucketSampler):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class Filtering(BucketSampler):
+    def __iter__(self):
+        return (batch for batch in super().__iter__() if batch)
+
+
+@pytest.mark.parametrize("kind", [BucketSampler, Delegating, Filtering])
+def test_a_subclass_knows_its_loader_as_the_plain_class_does(kind):
+    with pytest.warns(UserWarning, match="passed as sampler="):
+        next(iter(torch.utils.data.BatchSampler(kind([1, 2, 3], 2), 1, False)))

@@ -99,7 +99,10 @@ class EpochSampler(Pickled, Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. The epoch of a resumed state keeps its position."""
         cursor, epoch = self._cursor, require_int("epoch", epoch, least=0)
-        (cursor.follow_count if is_counting_passes() else cursor.set_epoch)(epoch)
+        if is_counting_passes(self):
+            cursor.follow_count(epoch)
+        else:
+            cursor.set_epoch(epoch)
 
     def plan(self, epoch: int | None = None) -> BatchPlan:
         """This rank's whole epoch: by default the one last started or set. Advances nothing."""
@@ -130,10 +133,11 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         """Make the next pass give the samples that `state` has not seen, on any world size."""
         self._cursor.resume(stored.read_position(state, self._identity))
 
-    def gather(self, results: Any) -> list[Any]:
+    def gather(self, results: Any, *, group: Any = None) -> list[Any]:
         """Every rank's results in dataset order, from one for each sample of this rank's last pass.
 
         Call it on every rank. A repeated sample counts once, and one that was left out is None.
+        `group` is the data-parallel process group, by default all ranks.
         """
         current, placement = self._cursor.current, self._place()[0]
         if current is None:
@@ -145,12 +149,18 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         queue = table.ravel() if is_unsharded else table[:, placement.rank]
         batches, queue = as_given(run.schedule.planner, run.epoch, queue)
         world_size = 1 if is_unsharded else placement.world_size
-        return gather_results(results, batches.take(queue).indices, len(self.lengths), world_size)
+        return gather_results(
+            results, batches.take(queue).indices, len(self.lengths), world_size, group
+        )
 
     @cached_property
     def _identity(self) -> stored.Identity:
         planner = self._planner
-        return stored.Identity(stored.describe_lengths(planner.lengths), planner.selection.identity)
+        return stored.Identity(
+            stored.describe_lengths(planner.lengths),
+            planner.selection.identity,
+            stored.FIRST_PLANNER if planner.shapes is None else "shapes",
+        )
 
     def _meet_loader(self) -> Loader:
         loader = calling_loader(self)
@@ -182,7 +192,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         if placement.world_size > 1 and not placement.deals_for_all:
             self._ask_for_set_epoch()
         begun = Pass(self._upcoming_run(), placement.batches_per_step, loader)
-        checks.warn_of_short_epoch(begun.run)
+        checks.warn_of_short_epoch(self, begun.run)
         if loader.is_prepared and not (self._planner.options.shuffle or cursor.has_made_a_pass):
             checks.warn_of_uneven_evaluation(begun.run)
         cursor.begin_pass(begun)
@@ -213,7 +223,7 @@ class _EpochSetter:
 
     def set_epoch(self, epoch: int) -> None:
         cursor, epoch = self._owner._cursor, require_int("epoch", epoch, least=0)
-        if is_counting_passes():
+        if is_counting_passes(self._owner):
             cursor.follow_count(epoch)
         else:
             self._owner._was_told = True

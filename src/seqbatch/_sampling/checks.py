@@ -46,10 +46,10 @@ def warn_at_start(
         )
 
 
-def warn_of_short_epoch(run: Run) -> None:
+def warn_of_short_epoch(sampler: object, run: Run) -> None:
     if run.start == 0 and run.before is None:
         return
-    if (allowed := steps_lightning_allows(len(run.schedule))) < run.steps:
+    if (allowed := steps_lightning_allows(sampler, len(run.schedule))) < run.steps:
         warn(
             f"Lightning will train on only {allowed:,} of the {run.steps:,} batches left in epoch "
             f"{run.number}, as it counts the steps from before the checkpoint, which were of "

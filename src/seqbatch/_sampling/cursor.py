@@ -7,10 +7,10 @@ from typing import Any
 from seqbatch._messages import warn
 from seqbatch._plan.heaviest import HeaviestFirst, in_the_other_order
 from seqbatch._plan.schedule import Schedule
+from seqbatch._sampling.counting import LoaderCount
 from seqbatch._sampling.loader import Loader
 from seqbatch._sampling.run import Run
 from seqbatch._sampling.state import EpochPosition
-from seqbatch._sampling.counting import LoaderCount
 
 
 @dataclass
@@ -188,6 +188,8 @@ class Cursor:
     def _discard_primed_pass(self) -> None:
         if self.current and self.current.loader.discard_primed_pass():
             if self._resume:
-                self._resume.passes = [one for one in self._resume.passes if one is not self.current]
+                self._resume.passes = [
+                    one for one in self._resume.passes if one is not self.current
+                ]
             self.current = None
             self.started = False

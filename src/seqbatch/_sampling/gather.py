@@ -9,7 +9,9 @@ from seqbatch._samples.structure import map_tensors
 from seqbatch._sampling.ranks import has_process_group
 
 
-def gather_results(results: Any, indices: Array, samples: int, world_size: int) -> list[Any]:
+def gather_results(
+    results: Any, indices: Array, samples: int, world_size: int, group: Any
+) -> list[Any]:
     """`indices` are this rank's samples, in the order of its `results`."""
     shares: list[Any] = [(indices, list(results))]
     if world_size > 1:
@@ -23,8 +25,8 @@ def gather_results(results: Any, indices: Array, samples: int, world_size: int) 
             indices,
             map_tensors(shares[0][1], lambda tensor: tensor.detach().to("cpu", copy=True)),
         )
-        shares = [None] * distributed.get_world_size()
-        distributed.all_gather_object(shares, own)
+        shares = [None] * distributed.get_world_size(group)
+        distributed.all_gather_object(shares, own, group)
     ordered: list[Any] = [None] * samples
     for rank, (places, values) in reversed([*enumerate(shares)]):
         if len(values) != len(places):  # only now, so that every rank raises and none waits

@@ -68,6 +68,7 @@ class BatchIterator:
         run = progress.run
         return {
             **self._sampler._identity.header(),
+            **self._sampler._identity.planner_name(),
             "epoch": run.number,
             "steps": run.start + progress.taken // progress.per_step,
             "world_size": run.epoch.table.shape[1],
@@ -80,6 +81,12 @@ class BatchIterator:
         stored.check_header(state, sampler._identity)
         numbers = dict.fromkeys(("epoch", "steps", "world_size", "plan"), int)
         stored.check_fields(state, {**numbers, "before": str})
+        if (planner := state.get("planner", stored.FIRST_PLANNER)) != sampler._identity.planner:
+            raise ValueError(
+                f"The loader's state is from the planner {planner!r:.40}, and this sampler has "
+                f"{sampler._identity.planner!r}. Resume with the same shapes and release, or save "
+                "sampler.state_after(steps), which any planner can continue."
+            )
         before = sampler._identity.read_done(state["before"])
         schedule = sampler._place()[1]
         if schedule.planner.world_size != state["world_size"]:

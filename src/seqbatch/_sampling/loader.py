@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from types import FrameType
 from typing import Any
 
 _FRAMEWORKS = (
@@ -44,22 +45,36 @@ class Loader:
         return True
 
 
-def _callers() -> Iterator[tuple[str, Any, set[str]]]:
-    """Each framework method up to the user's code: its name, `self`, and that one's classes."""
+def _callers(ours: object) -> Iterator[tuple[str, Any, set[str]]]:
+    """Each framework method up to the user's code: its name, `self`, and that one's classes.
+
+    The methods of `ours`, a sampler or a stream, are passed over, also those of a user's subclass.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package in _FRAMEWORKS:
             owner = frame.f_locals.get("self")
             yield frame.f_code.co_name, owner, {base.__name__ for base in type(owner).__mro__}
-        elif package != "seqbatch":
+        elif package != "seqbatch" and not _is_in_method(frame, ours):
             return
         frame = frame.f_back
 
 
+def _is_in_method(frame: FrameType, owner: object) -> bool:
+    """Or in a generator that such a method has returned, whose only argument is an iterator."""
+    code = frame.f_code
+    if code.co_name != "<genexpr>" and not hasattr(type(owner), code.co_name):
+        return False  # reading a frame's variables would keep them alive
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    return first is owner or (
+        code.co_name == "<genexpr>" and getattr(first, "_sampler", 0) is owner
+    )
+
+
 def calling_loader(sampler: object) -> Loader:
     found = Loader()
-    for method, owner, kinds in _callers():
+    for method, owner, kinds in _callers(sampler):
         if "BatchSamplerShard" in kinds:
             found.shard = owner.process_index, owner.num_processes
         elif "SkipBatchSampler" in kinds:
@@ -78,16 +93,16 @@ def calling_loader(sampler: object) -> Loader:
     return found
 
 
-def is_counting_passes() -> bool:
+def is_counting_passes(sampler: object) -> bool:
     """Whether `set_epoch` comes from a loader that is starting a pass, as accelerate's and
     Fabric's do. They pass their own count, which starts from 0 again after a restart.
     """
-    return any(method == "__iter__" for method, _, _ in _callers())
+    return any(method == "__iter__" for method, _, _ in _callers(sampler))
 
 
-def steps_lightning_allows(length: int) -> int:
+def steps_lightning_allows(sampler: object, length: int) -> int:
     """Of an epoch of `length` steps. It subtracts those taken before its checkpoint."""
-    loops = (owner for _, owner, kinds in _callers() if "_FitLoop" in kinds)
+    loops = (owner for _, owner, kinds in _callers(sampler) if "_FitLoop" in kinds)
     progress = getattr(getattr(next(loops, None), "epoch_loop", None), "batch_progress", None)
     ready, completed = (
         getattr(getattr(progress, "current", None), name, 0) for name in ("ready", "completed")
@@ -96,7 +111,25 @@ def steps_lightning_allows(length: int) -> int:
     return length if will_count_anew else max(length - ready, 0)
 
 
-def batches_restored() -> int:
+def lightnings_epoch(loader: object) -> int | None:
+    """The one that it is going to set, if Lightning is the caller."""
+    loops = (owner for _, owner, kinds in _callers(loader) if "_FitLoop" in kinds)
+    progress = getattr(next(loops, None), "epoch_progress", None)
+    return getattr(getattr(progress, "current", None), "processed", None)
+
+
+def batches_restored(stream: object) -> int:
     """Those that a StatefulDataLoader, which is loading its state now, had given before."""
-    iterators = (owner for _, owner, kinds in _callers() if "_StatefulBaseDataLoaderIter" in kinds)
+    iterators = (
+        owner for _, owner, kinds in _callers(stream) if "_StatefulBaseDataLoaderIter" in kinds
+    )
     return int(getattr(next(iterators, None), "_num_yielded", 0))
+
+
+def is_finished_on_resuming(loader: Any) -> bool | None:
+    """Whether the state that a StatefulDataLoader has loaded is from after its pass had ended.
+
+    None if it has no state waiting.
+    """
+    state = getattr(loader, "next_iter_state", None)
+    return bool(state.get("_iterator_finished")) if isinstance(state, dict) else None

@@ -12,7 +12,8 @@ import numpy as np
 
 from seqbatch._arrays import Array
 
-FORMAT_VERSION = 2  # with weights; other samplers go on writing 1
+FORMAT_VERSION = 2  # which added weights. A state without them is written as 1.
+FIRST_PLANNER = "drawn"  # of a state that names none
 _BLOCK = 1 << 16
 
 
@@ -33,6 +34,10 @@ class Identity:
 
     lengths: dict[str, Any]
     weights: dict[str, Any] | None
+    planner: str = FIRST_PLANNER
+
+    def planner_name(self) -> dict[str, str]:
+        return {} if self.planner == FIRST_PLANNER else {"planner": self.planner}
 
     def header(self) -> dict[str, Any]:
         header = {"format_version": 1 if self.weights is None else 2, "lengths": dict(self.lengths)}
@@ -87,7 +92,7 @@ def write_position(position: EpochPosition, identity: Identity) -> dict[str, Any
         "before": write_done(position.before),
         "done": write_done(position.done),
     }
-    return {**state, "checksum": checksum(state)}
+    return {**state, "checksum": checksum(state), **identity.planner_name()}
 
 
 def read_position(state: Any, identity: Identity) -> EpochPosition:
@@ -106,7 +111,7 @@ def check_header(state: Any, identity: Identity) -> None:
             f"state must be the dict that state_after returned, but is a {type(state).__name__}."
         )
     check_version(state, FORMAT_VERSION)
-    names = ("lengths", "weights")[: state["format_version"]]
+    names = ("lengths", "weights") if "weights" in state else ("lengths",)
     check_fields(state, dict.fromkeys(names, Mapping))
     for name, fix in [("lengths", "data in the same order"), ("weights", "weights and epoch_size")]:
         saved, own = dict(state[name]) if name in names else None, getattr(identity, name)
