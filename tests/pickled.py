@@ -136,6 +136,25 @@ def _streams():
     return found
 
 
+def _since_0_2_0():
+    if not hasattr(seqbatch, "BinPackStream"):
+        return {}
+
+    def stream():
+        return seqbatch.BinPackStream(
+            SOURCE, max_tokens=8, key="ids", buffer_size=12, oversize="split"
+        )
+
+    resumed = stream()
+    resumed.load_state_dict(_after(7, stream()).state_dict())
+    fixed = BucketSampler(LENGTHS, max_tokens=200, shapes=3, heaviest_first=True)
+    return {
+        "resumed packing stream": resumed,
+        "sampler with shapes": _after(2, fixed),
+        "collator with shapes": PadCollator(shapes=[(2, 5)]),
+    }
+
+
 def _datasets():
     with mock.patch.object(os, "getcwd", str):  # so that their paths stay relative
         found = {
@@ -202,7 +221,7 @@ def objects():
     """The working folder must be one that `write_audio` has filled."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _samplers() | _streams() | _datasets() | _collators() | _reports()
+        return _samplers() | _streams() | _datasets() | _collators() | _reports() | _since_0_2_0()
 
 
 def _use_sampler(sampler):
@@ -223,7 +242,7 @@ def _use(value):
         return _use_sampler(value)
     if isinstance(value, BatchPlan):
         return [list(value), value.padding, value.restore(value.indices.tolist())]
-    if isinstance(value, BucketStream):
+    if isinstance(value, torch.utils.data.IterableDataset):
         return [[[sample["index"] for sample in batch] for batch in value] for _ in range(2)]
     if isinstance(value, torch.utils.data.Dataset):
         items = [value[index] for index in range(len(value))]

@@ -108,7 +108,7 @@ def test_states_that_would_lose_samples_are_refused():
     state = stopped(stream())
     with pytest.raises(ValueError, match=r"batch_size=4.* but this one has batch_size=3"):
         stream(batch_size=3).load_state_dict(state)
-    for bad, message in [({"batches": 3}, "damaged"), ({"format_version": 2}, "upgrade")]:
+    for bad, message in [({"batches": 3}, "damaged"), ({"format_version": 3}, "upgrade")]:
         with pytest.raises(ValueError, match=message):
             stream().load_state_dict({**state, **bad})
     (shuffling := stream(Source(LENGTHS, shuffles=True))).load_state_dict(state)

@@ -128,3 +128,11 @@ def test_bad_streams_are_explained():
     assert len(list(spent)) == 1
     with pytest.raises(ValueError, match="nothing left for epoch 1"):
         list(spent)
+
+
+def test_a_loop_that_catches_errors_gets_one_for_each_bad_sample_and_all_the_others():
+    batches = iter(BucketStream([[1], None, [1] * 9, [2], [1] * 8, [3]], max_tokens=4))
+    for _ in range(3):
+        with pytest.raises(ValueError, match="of the stream"):
+            next(batches)
+    assert sorted(flat(batches)) == [[1], [2], [3]]

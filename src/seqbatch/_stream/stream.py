@@ -1,37 +1,37 @@
-"""`BucketStream`: its arguments and its epochs."""
+"""`BucketStream` and `BinPackStream`."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal
 
-from torch.utils.data import IterableDataset, get_worker_info
-
-from seqbatch._arguments import require_int
-from seqbatch._messages import warn
-from seqbatch._pickling.base import Pickled, Values, public_in
+from seqbatch._arguments import require_choice, require_positive
+from seqbatch._pickling.base import Values, public_in
 from seqbatch._plan.options import make_plan_options
-from seqbatch._plan.planning import MaxTokens, Oversize
-from seqbatch._sampling.loader import batches_restored
+from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 from seqbatch._scan.measure import Key, Measurer
-from seqbatch._stream.iterator import Progress, StreamConfig, StreamIterator
-from seqbatch._stream.state import StreamPosition, read_position, worker_place, write_position
-from seqbatch._stream.workers import SharedState
+from seqbatch._stream.base import Stream
+from seqbatch._stream.batching import Bins, Buckets
 
 
 @public_in("seqbatch")
-class BucketStream(Pickled, IterableDataset[list[Any]]):
+class BucketStream(Stream):
     """Lists of samples of similar length, from any iterable. Each sample comes out once.
 
-    Use it as `DataLoader(stream, batch_size=None, collate_fn=PadCollator())`. It holds at most
-    `buffer_size` samples. Sharding among workers and ranks is the source's job. `batch_size`,
-    `max_tokens`, `oversize` and `seed` are as in `BucketSampler`, and `key` and `axis` as in
-    `scan_lengths`.
+    Use it as `DataLoader(stream, batch_size=None, collate_fn=PadCollator())`.
+
+    Args:
+        source: the samples. Sharding among workers and ranks is its job.
+        batch_size: the most samples in a batch.
+        max_tokens: the most that count × longest may be. Give this, `batch_size` or both.
+        key, axis: what a sample's length is, as in `scan_lengths`.
+        buffer_size: the most samples that it holds.
+        seed: with the epoch, it decides the batches.
+        oversize: for a sample over `max_tokens`: an "error", a batch "alone", or "skip".
+        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
 
     >>> stream = BucketStream([[1], [2, 2, 2], [3], [4, 4, 4]], batch_size=2)
     >>> sorted(sorted(batch) for batch in stream)
     [[[1], [3]], [[2, 2, 2], [4, 4, 4]]]
     """
-
-    _ENCODED = ("_config", "_shared", "_resumed", "_progress")
 
     def __init__(
         self,
@@ -44,87 +44,69 @@ class BucketStream(Pickled, IterableDataset[list[Any]]):
         buffer_size: int = 10_000,
         seed: int = 0,
         oversize: Oversize = "error",
+        cost: CostFunction = None,
     ) -> None:
-        if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
-            raise TypeError(
-                f"source must be an iterable of samples, but is a {type(source).__name__}."
-            )
         options = make_plan_options(batch_size, max_tokens=max_tokens, seed=seed, oversize=oversize)
-        buffer_size = require_int("buffer_size", buffer_size)
-        if buffer_size < (options.batch_size or 1):
-            raise ValueError(
-                f"buffer_size={buffer_size} cannot hold one batch of batch_size={batch_size}. "
-                "Raise it to at least that, and ideally to a few hundred batches."
-            )
-        self._config = StreamConfig(source, options, Measurer(key, axis), buffer_size)
-        self._shared = SharedState()
-        self._resumed: StreamPosition | None = None  # until its pass begins
-        self._progress: Progress | None = None  # of the newest pass in this process
+        super().__init__(source, Buckets, options, Measurer(key, axis), buffer_size, cost)
 
-    def _encode(self) -> Values:
-        config = self._config
-        return {
-            "arguments": {
-                "source": config.source,
-                "batch_size": config.options.batch_size,
-                "max_tokens": config.options.max_tokens,
-                "key": config.measurer.key,
-                "axis": config.measurer.axis,
-                "buffer_size": config.buffer_size,
-                "seed": config.options.seed,
-                "oversize": config.options.oversize,
-            },
-            "shared": self._shared.encode(),
-            "resumed": self._resumed and vars(self._resumed),
-            "position": self._progress and vars(self._progress.position),
-        }
+    def _arguments(self) -> Values:
+        options = self._config.options
+        caps = {"batch_size": options.batch_size, "max_tokens": options.max_tokens}
+        return super()._arguments() | caps
 
     def _decode(self, values: Values) -> None:
         BucketStream.__init__(self, **values["arguments"])
-        self._shared.decode(values["shared"])
-        self._resumed = values["resumed"] and StreamPosition(**values["resumed"])
-        self._progress = values["position"] and Progress(StreamPosition(**values["position"]))
+        super()._decode(values)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch, here, in running workers and in the source.
 
-        The epoch of a state that was just loaded keeps its position.
-        """
-        epoch = require_int("epoch", epoch, least=0)
-        if self._resumed is not None and epoch != self._resumed.epoch:
-            if not self._shared.has_begun() and epoch != self._shared.epoch:
-                warn(
-                    f"set_epoch({epoch}) discards the position that was just resumed in epoch "
-                    f"{self._shared.epoch}. Start your loop at that epoch."
-                )
-            self._resumed = None
-        self._shared.set_epoch(epoch)
-        self._config.tell_source(epoch)
-        self._progress = None
+@public_in("seqbatch")
+class BinPackStream(Stream):
+    """Lists of samples whose lengths sum to at most `max_tokens`, from any iterable.
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        epoch, resumed = self._shared.begin_pass(), self._resumed
-        # With the state of release 0.1.0, which had none, StatefulDataLoader has only a count.
-        restored = 0 if resumed or get_worker_info() else batches_restored()
-        if resumed is None or resumed.epoch != epoch:
-            resumed = StreamPosition(
-                epoch, restored, False, None if restored else 0, *worker_place()
-            )
-        self._config.tell_source(epoch)
-        self._resumed, self._progress = None, Progress(resumed)
-        return StreamIterator(self._config, self._shared, self._progress)
+    It is for a collator that does not pad, such as `hf.FlatCollator`. Epochs and resuming are as
+    in `BucketStream`.
 
-    def state_dict(self) -> dict[str, Any]:
-        """A small JSON-able checkpoint, after the batches that the newest iterator has given."""
-        if self._shared.has_begun() and not (self._shared.is_own_pass() or get_worker_info()):
-            raise ValueError(
-                "DataLoader workers are reading this stream, so its position is not known here. "
-                "Use torchdata's StatefulDataLoader and its state_dict, or num_workers=0."
-            )
-        position = self._progress.position if self._progress else self._resumed
-        return write_position(position or StreamPosition(self._shared.epoch), self._config.settings)
+    Args:
+        source: the samples. Sharding among workers and ranks is its job.
+        max_tokens: the most that a batch's lengths may sum to.
+        key, axis: what a sample's length is, as in `scan_lengths`.
+        buffer_size: the most samples that it holds.
+        seed: with the epoch, it decides the batches.
+        oversize: for a sample over `max_tokens`: an "error", a batch "alone", "skip", or "split"
+            into several that fit. Every field that is as long as the measured one is cut with it.
+        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on with the very same batches, by replaying the source."""
-        self._resumed, self._progress = read_position(state, self._config.settings), None
-        self._shared.set_epoch(self._resumed.epoch + self._resumed.finished)
+    >>> stream = BinPackStream([[1, 2, 3, 4, 5, 6], [7, 8]], max_tokens=4, oversize="split")
+    >>> sorted(sorted(batch) for batch in stream)
+    [[[1, 2, 3, 4]], [[5, 6], [7, 8]]]
+    """
+
+    def __init__(
+        self,
+        source: Iterable[Any],
+        *,
+        max_tokens: float,
+        key: Key = None,
+        axis: int = 0,
+        buffer_size: int = 10_000,
+        seed: int = 0,
+        oversize: Oversize | Literal["split"] = "error",
+        cost: CostFunction = None,
+    ) -> None:
+        splits = (
+            require_choice("oversize", oversize, ("error", "alone", "skip", "split")) == "split"
+        )
+        options = make_plan_options(
+            max_tokens=require_positive("max_tokens", max_tokens),
+            seed=seed,
+            oversize="error" if splits else oversize,
+        )
+        super().__init__(source, Bins, options, Measurer(key, axis), buffer_size, cost, splits)
+
+    def _arguments(self) -> Values:
+        [max_tokens] = self._config.options.max_tokens or ()
+        return super()._arguments() | {"max_tokens": max_tokens}
+
+    def _decode(self, values: Values) -> None:
+        BinPackStream.__init__(self, **values["arguments"])
+        super()._decode(values)

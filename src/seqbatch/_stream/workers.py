@@ -18,6 +18,7 @@ class SharedState:
 
     def __init__(self) -> None:
         self._slots = torch.zeros(1 + 2 * _WATCHED, dtype=torch.int64, device="cpu").share_memory_()
+        self._view = self._slots.numpy()  # which is many times quicker to read
         self._passes = 0
         self._mark = 0
 
@@ -29,6 +30,7 @@ class SharedState:
         slots = values["slots"]
         if slots.is_shared() and slots.shape == self._slots.shape:
             self._slots = slots
+            self._view = slots.numpy()
         else:
             self._slots[0] = slots[0]  # a copy has workers of its own
         self._passes = values["passes"]
@@ -41,8 +43,8 @@ class SharedState:
     def has_begun(self) -> bool:
         return int(self._slots[0]) % 2**32 != 0
 
-    def is_own_pass(self) -> bool:
-        return int(self._slots[0]) % 2**32 == self._mark
+    def is_read_elsewhere(self) -> bool:
+        return self._view.item(0) % 2**32 not in (0, self._mark)
 
     def take_epoch(self, epoch: int) -> None:
         """Make the pass that has begun here one of `epoch`."""
