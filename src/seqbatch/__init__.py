@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from seqbatch._collate.rules import Pad as Pad
     from seqbatch._collate.rules import Stack as Stack
     from seqbatch._leaks.check import check_padding as check_padding
+    from seqbatch._loop.even_steps import even_steps as even_steps
     from seqbatch._loop.loss_weights import with_loss_weights as with_loss_weights
     from seqbatch._loop.mapping import map_batches as map_batches
+    from seqbatch._loop.mapping import map_stream as map_stream
     from seqbatch._nn.layers.run import run_layers as run_layers
     from seqbatch._nn.loss import masked_loss as masked_loss
     from seqbatch._nn.pooling import last_step as last_step
@@ -39,12 +41,14 @@ if TYPE_CHECKING:
     from seqbatch._sampling.samplers import BucketSampler as BucketSampler
     from seqbatch._sampling.steps import StepSampler as StepSampler
     from seqbatch._scan.scan import scan_lengths as scan_lengths
+    from seqbatch._stream.stream import BinPackStream as BinPackStream
     from seqbatch._stream.stream import BucketStream as BucketStream
 else:
     # Names load on first use, so that planning never pays for importing torch.
     _HOMES = {
         "BatchPlan": "_plan.result",
         "BinPackSampler": "_sampling.samplers",
+        "BinPackStream": "_stream.stream",
         "BucketSampler": "_sampling.samplers",
         "BucketStream": "_stream.stream",
         "Pad": "_collate.rules",
@@ -55,8 +59,10 @@ else:
         "balanced_weights": "_plan.labels",
         "check_dataset": "_check.check",
         "check_padding": "_leaks.check",
+        "even_steps": "_loop.even_steps",
         "last_step": "_nn.pooling",
         "map_batches": "_loop.mapping",
+        "map_stream": "_loop.mapping",
         "masked_loss": "_nn.loss",
         "masked_max": "_nn.pooling",
         "masked_mean": "_nn.pooling",

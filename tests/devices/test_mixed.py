@@ -12,7 +12,6 @@ from torch import nn
 import seqbatch
 from seqbatch import Padded, hf, masked_mean, run_layers, run_rnn, to_device
 from seqbatch._leaks import modes
-from seqbatch._loop import loss_weights
 from seqbatch.bench import benchmark
 
 
@@ -74,17 +73,6 @@ def test_record_stream_reaches_each_tensor_on_a_device():
     parts = [mock.Mock(is_cpu=is_cpu) for is_cpu in (False, True, False)]
     Padded(*parts).record_stream("stream")
     assert [part.record_stream.call_count for part in parts] == [1, 0, 1]
-
-
-def test_loss_weights_are_summed_on_the_device_if_the_group_has_no_cpu_backend(
-    accelerator, monkeypatch
-):
-    group = mock.Mock(get_world_size=lambda: 1, get_backend_config=lambda: "cuda:nccl")
-    monkeypatch.setattr(loss_weights, "distributed", group)
-    monkeypatch.setattr(loss_weights, "has_process_group", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: accelerator)
-    assert list(seqbatch.with_loss_weights([[1]], len)) == [([1], 1.0, True)]
-    assert group.all_reduce.call_args.args[0].device.type == accelerator.type
 
 
 def test_check_padding_watches_and_restores_the_generator_of_the_models_device(monkeypatch):

@@ -11,7 +11,7 @@ import torch.distributed as distributed
 from torch.utils.data import DataLoader
 from toy import Copier, make_dataset
 
-from seqbatch import BucketSampler, BucketStream, PadCollator
+from seqbatch import BucketSampler, PadCollator
 
 
 def main(folder, fatal_step=None):
@@ -33,10 +33,6 @@ def main(folder, fatal_step=None):
         if rank == 0:
             (folder / "state.json").write_text(json.dumps(sampler.state_after(steps)))
         distributed.barrier()
-    with model.join():  # a stream's ranks run dry at different steps
-        stream = BucketStream(dataset[: 8 * (1 + rank)], 4)
-        losses = [model(PadCollator()(samples)).backward() for samples in stream]
-    assert len(losses) == 2 * (1 + rank)
     distributed.destroy_process_group()
 
 

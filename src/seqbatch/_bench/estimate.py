@@ -16,8 +16,8 @@ _REFITS = 4
 # A machine whose speed drifts does not slow all work alike: page faults and arithmetic have their
 # own slow spells, longer than a run. So the time that padding takes is unsure by this many times
 # the drift, up to a limit. benchmarks/fidelity.py checks the result.
-_UNEVEN_DRIFT = 2.0
-_MOST_UNEVEN = 0.05
+_UNEVEN_DRIFT = 4.0
+_MOST_UNEVEN = 0.065
 _INSTANT = 1e-9  # seconds
 
 

@@ -13,9 +13,9 @@ from seqbatch._budget.budget import Budget
 from seqbatch._budget.costs import Costs
 from seqbatch._budget.extremes import Samples
 from seqbatch._budget.meter import Meter
-from seqbatch._budget.ranks import agree, on_all_ranks
 from seqbatch._budget.search import Search
 from seqbatch._collate.collator import PadCollator
+from seqbatch._loop.ranks import Ranks
 from seqbatch._plan.lengths import public_lengths
 
 _SHARE_OF_FREE = 0.9
@@ -56,10 +56,13 @@ def find_budget(
     def batch_of(indices: Array) -> Any:
         return collate([dataset[index] for index in indices.tolist()])
 
-    longest = tuple(np.max(on_all_ranks(partial(table.max, axis=0)), axis=0).astype(float).tolist())
+    ranks = Ranks(None)
+    longest = tuple(
+        np.max(ranks.results_of(partial(table.max, axis=0)), axis=0).astype(float).tolist()
+    )
     samples = Samples(table, longest)
     meter = Meter(batch_of, step)
-    limit = min(on_all_ranks(partial(_start, meter, samples, memory)))
+    limit = min(ranks.results_of(partial(_start, meter, samples, memory)))
     search = Search(samples, meter.peak, limit)
 
     def estimate() -> tuple[Costs, float]:
@@ -71,9 +74,9 @@ def find_budget(
             )
         return search.estimate(longest)
 
-    costs, budget = agree(search, on_all_ranks(estimate))
+    costs, budget = _agree(ranks, search, ranks.results_of(estimate))
     trials = search.extremes(costs, budget)
-    peak = max(on_all_ranks(lambda: max(trial.peak for trial in trials)))
+    peak = max(ranks.results_of(lambda: max(trial.peak for trial in trials)))
     return Budget(
         lengths=public_lengths(table),
         max_tokens=costs.max_tokens(budget),
@@ -95,6 +98,18 @@ def _start(meter: Meter, samples: Samples, memory: float | None) -> float:
             "the bytes that a step may take, such as memory=2 * 2**30."
         )
     return _SHARE_OF_FREE * min(meter.accelerators.free())
+
+
+def _agree(
+    ranks: Ranks, search: Search, estimates: list[tuple[Costs, float]]
+) -> tuple[Costs, float]:
+    """From the lowest estimate, each rank lowers the budget, until all leave it as it is."""
+    proposed = min(estimates, key=lambda found: found[1] / found[0].least_budget)
+    while True:
+        lowered = ranks.results_of(partial(search.lower, *proposed))
+        if all(found == proposed for found in lowered):
+            return proposed
+        proposed = min(lowered, key=lambda found: (-found[0].constant, found[1]))
 
 
 def _notes(costs: Costs, holds_all: bool, share: float) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from seqbatch._hf.fields import IGNORED, is_causal
-from seqbatch._loop.loss_weights import with_loss_weights
+from seqbatch._loop.loss_weights import weights_of_step
 
 
 class LossWeights:
@@ -37,9 +37,9 @@ class LossWeights:
     def get_batch_samples(self, *arguments: Any, **options: Any) -> tuple[list[Any], None]:
         trainer = self._trainer
         batches, _ = type(trainer).get_batch_samples(trainer, *arguments, **options)
-        weighted = with_loss_weights(batches, self._count, accumulate=len(batches) or 1)
+        weights = weights_of_step([self._count(batch) for batch in batches])
         is_sum, ranks = self._ctc_reduction == "sum", trainer.args.world_size
-        self._weights = deque(ranks if is_sum else weight for _, weight, _ in weighted)
+        self._weights = deque(ranks if is_sum else weight for weight in weights)
         return batches, None
 
     def training_step(self, *arguments: Any, **options: Any) -> Any:

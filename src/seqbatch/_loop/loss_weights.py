@@ -2,25 +2,33 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as distributed
-
 from seqbatch._arguments import require_int
-from seqbatch._sampling.ranks import has_process_group
+from seqbatch._loop.even_steps import EvenSteps
+from seqbatch._loop.ranks import Ranks
 
 Batch = TypeVar("Batch")
 
 
 def with_loss_weights(
-    loader: Iterable[Batch], count: Callable[[Batch], Any], *, accumulate: int = 1
+    loader: Iterable[Batch],
+    count: Callable[[Batch], Any],
+    *,
+    accumulate: int = 1,
+    group: Any = None,
 ) -> Iterator[tuple[Batch, float, bool]]:
     """Each batch, a weight for its mean loss, and whether it is the last of an optimizer step.
 
     With these weights, a step of `accumulate` batches on each rank of DDP has the gradient of one
-    large batch. `count(batch)` is the number of terms that the batch's loss is a mean of.
+    large batch. A rank that has run out repeats its last batch with a weight of 0, until all have.
+
+    Args:
+        loader: this rank's batches. To save a position, pass `even_steps(loader)`, and take its
+            state after a step's last batch.
+        count: gives the number of terms that a batch's loss is a mean of.
+        accumulate: the batches in an optimizer step, which are read ahead.
+        group: the data-parallel process group, by default all ranks.
 
     >>> [rest for _, *rest in with_loss_weights([[1, 2, 3], [4], [5]], len, accumulate=2)]
     [[0.75, False], [0.25, True], [1.0, True]]
@@ -30,18 +38,26 @@ def with_loss_weights(
             "count must be a function that gives a batch's number of loss terms, like "
             f"lambda batch: batch.lengths.sum(), but is {count!r:.40}."
         )
-    return _weighted(loader, count, require_int("accumulate", accumulate))
+    accumulate = require_int("accumulate", accumulate)
+    even = loader if isinstance(loader, EvenSteps) else EvenSteps(loader, True, group)
+    steps = even._steps(accumulate, lambda batch: _as_count(count(batch)), group, warns=False)
+    return (
+        (batch, _weight(terms, step.mean_terms), place == len(step.batches))
+        for step in steps
+        for place, (batch, terms) in enumerate(zip(step.batches, step.terms, strict=True), 1)
+    )
 
 
-def _weighted(
-    loader: Iterable[Batch], count: Callable[[Batch], Any], accumulate: int
-) -> Iterator[tuple[Batch, float, bool]]:
-    batches = iter(loader)
-    while step := list(islice(batches, accumulate)):
-        counts = [_as_count(count(batch)) for batch in step]
-        total, world_size = _over_ranks(sum(counts))
-        for place, (batch, terms) in enumerate(zip(step, counts, strict=True), 1):
-            yield batch, world_size * terms / (total or 1), place == len(step)
+def weights_of_step(counts: list[Any]) -> list[float]:
+    """For batches with these numbers of terms, where all ranks are known to have a step."""
+    terms = [_as_count(count) for count in counts]
+    mean_terms = Ranks(None).numbers([sum(terms)]).mean() if terms else 0
+    return [_weight(own, mean_terms) for own in terms]
+
+
+def _weight(terms: float, mean_terms: float) -> float:
+    """DDP takes the mean of the ranks' gradients."""
+    return float(terms / mean_terms) if terms else 0.0
 
 
 def _as_count(value: Any) -> float:
@@ -53,13 +69,3 @@ def _as_count(value: Any) -> float:
             "the lengths or the mask."
         )
     return number
-
-
-def _over_ranks(terms: float) -> tuple[float, int]:
-    if not has_process_group():
-        return terms, 1
-    has_cpu = "cpu:" in distributed.get_backend_config()  # such as "cpu:gloo,cuda:nccl"
-    device = "cpu" if has_cpu else torch.accelerator.current_accelerator()
-    total = torch.tensor(terms, dtype=torch.float64, device=device)
-    distributed.all_reduce(total)
-    return total.item(), distributed.get_world_size()
