@@ -11,7 +11,7 @@ from pathlib import Path
 NAMES = [
     *("padding", "budget", "planning", "weights", "packing", "collating", "jobs", "recurrent"),
     *("routes", "ctc", "same_answers", "fidelity", "audio", "tables", "manifests", "finetuning"),
-    *("accuracy", "encoders", "shapes", "memory"),
+    *("accuracy", "encoders", "shapes", "memory", "streams"),
 ]
 
 if __name__ == "__main__":

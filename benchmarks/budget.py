@@ -1,8 +1,5 @@
 """Batches under max_tokens, from the sampler and the stream, against Lhotse's bucketing."""
 
-import tracemalloc
-from itertools import count, islice
-
 import numpy as np
 
 from benchmarks import corpora, figures, peers
@@ -16,16 +13,6 @@ def summary(lengths, epochs, budget):
     padding, repeats = figures.describe(lengths, epochs)
     fill = lengths.sum() / (batches * budget)
     return [f"{batches:,.0f}", f"{fill:.1%}", f"{padding:.1%}", f"{repeats:.1%}", over]
-
-
-def stream_peak(lengths, samples):
-    source = (np.zeros(lengths[at % len(lengths)], np.uint8) for at in islice(count(), samples))
-    tracemalloc.start()
-    for _ in BucketStream(source, max_tokens=corpora.budget(lengths)):
-        pass
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
 
 
 def main():
@@ -43,9 +30,6 @@ def main():
             rows.append(["" if place else name, label, *summary(lengths, found, budget)])
     header = ["lengths", "sampler", "batches", "real data", "padding", "repeat rate", "over"]
     publish("budget", header, rows)
-    imdb = corpora.shared()["IMDB"]
-    peaks = [[f"{n:,}", f"{stream_peak(imdb, n) / 2**20:.1f} MiB"] for n in (50_000, 500_000)]
-    publish("stream", ["samples streamed", "peak memory"], peaks)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import time
+from itertools import islice
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from seqbatch.audio import MFCCDataset
 from seqbatch.bench import benchmark
 
 RUNS = 10
+TURN = 5  # steps. A step's page faults depend on the one before, which should be of the same row.
 HEADER = [
     *("data", "model", "machine", "worst row's error: median, and largest", "runs on target"),
     *("recommended row's loss, at most", "runs with a note", "typical `speedup_spread`"),
@@ -32,10 +34,11 @@ def whole_epochs(dataset, step, batch_size, rows, lengths):
     epochs = 12 if len(dataset) < 1000 else 3  # a small set's padding swings from epoch to epoch
     for _ in range(epochs):
         passes = [iter(loader) for loader in loaders]
-        for _ in range(len(samplers[0])):
+        for _ in range(0, len(samplers[0]), TURN):
             for place in rng.permutation(len(rows)):
                 began = time.perf_counter()
-                step(next(passes[place]))
+                for batch in islice(passes[place], TURN):
+                    step(batch)
                 seconds[place] += time.perf_counter() - began
     return epochs * len(dataset) / seconds
 

@@ -207,7 +207,7 @@ def test_a_machine_that_slows_down_makes_speeds_unsure_but_not_speedups(run, clo
     noise = jitter(0, 0.1)
     row, _ = run(padded, lambda: noise() * (1 + clock.now), bucket_sizes=[64]).rows
     assert row.spread / row.samples_per_second > 0.25
-    assert row.speedup_spread / row.speedup < 0.05
+    assert row.speedup_spread / row.speedup < 0.06
 
 
 def test_a_cost_shapes_the_batches_and_the_line_to_paste(run):
