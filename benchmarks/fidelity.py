@@ -84,7 +84,7 @@ def compare(dataset, batch_size, model):
     truth = whole_epochs(dataset, step, batch_size, quiet[0].rows, quiet[0].lengths)
     yield ["quiet", *judge(quiet + runs(RUNS // 2), truth, busy=False)]
     with one_busy_core():
-        yield ["one busy core", *judge(runs(RUNS // 2), truth, busy=True)]
+        yield ["one busy core", *judge(runs(RUNS // 2), truth, busy=True)[:-2], "", ""]
 
 
 def datasets():

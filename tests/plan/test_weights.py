@@ -13,7 +13,7 @@ from set_ups import check_batch, on_ranks, set_ups
 from support import flat, spread_lengths
 
 from seqbatch import BinPackSampler, BucketSampler, balanced_weights, plan_batches
-from seqbatch._plan import fit
+from seqbatch._plan.minimum import Minimum
 
 LENGTHS = spread_lengths(1000)
 LABELS = np.arange(1000) >= 900
@@ -30,7 +30,7 @@ def test_every_promise_holds_for_any_mix_of_options(set_up, world, last_resort):
         warnings.simplefilter("always")
         samplers = on_ranks(kind, lengths, options, world)
         if last_resort:
-            patch.setattr(fit, "can_fill", lambda *_: False)
+            patch.setattr(Minimum, "can_fill", lambda *_: False)
         epochs = [[list(sampler.plan(epoch)) for sampler in samplers] for epoch in (0, 9, 10)]
     said = " ".join(str(warning.message) for warning in caught)
     for plans in epochs:
