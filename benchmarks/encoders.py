@@ -58,7 +58,7 @@ def speed():
                 batches = some_batches(lengths, batch_size, count, **options)
                 tokens = sum(int(batch.lengths.sum()) for batch in batches)
                 ways = [partial(train_on, batches, run, encoder) for run in (with_mask, run_layers)]
-                theirs, ours = race(*ways, rounds=5)
+                theirs, ours = race(*ways, rounds=9)
                 rows[-1] += [
                     f"{tokens / theirs:,.0f}",
                     f"{tokens / ours:,.0f} ({theirs / ours:.2f}×)",

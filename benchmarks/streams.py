@@ -145,7 +145,7 @@ def time_steps(batches):
 
 def agree_on_a_rank(rank, meeting):
     distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
-    stream = BucketStream(Lengths(10**6), 32, key=int, buffer_size=320, seed=rank)
+    stream = BucketStream(IMDB[rank::2].tolist(), 32, key=int, buffer_size=320)
     loaders = {
         "a list": list(range(rank, 999)),
         "`StatefulDataLoader`, whose state it keeps": StatefulDataLoader(stream, batch_size=None),

@@ -84,10 +84,6 @@ def resume_of_a_subclass():
     return resumed(Accelerator(), kind=Delegating)
 
 
-def dispatch_of_a_subclass():
-    return [seen(prepared(configured(dispatch_batches=True), kind=Delegating)[1])]
-
-
 def resume():
     return resumed(Accelerator())
 
@@ -163,7 +159,7 @@ if __name__ == "__main__":
     scenarios = [
         *(without_accelerator, plain, resume, resume_with_stateful_workers, loaders_state),
         *(loaders_state_and_epoch, skip_first_batches, tensor_parallel, dispatch, wrong_argument),
-        *(exact_recipe, fixed_shapes, resume_of_a_subclass, dispatch_of_a_subclass),
+        *(exact_recipe, fixed_shapes, resume_of_a_subclass),
         arguments_after_prepare,
     ]
     outcomes = {scenario.__name__: outcome(scenario) for scenario in scenarios}

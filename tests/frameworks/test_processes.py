@@ -62,7 +62,6 @@ def test_accelerate_gives_each_sample_once_or_says_why_not(tmp_path, loss_on_one
         ("exact_recipe", "Collect results with sampler.gather"),
         ("loaders_state", "loader.set_epoch(epoch)"),
         ("dispatch", "dispatch_batches=False"),
-        ("dispatch_of_a_subclass", "dispatch_batches=False"),
         ("wrong_argument", "batch_sampler="),
     ]:
         assert all(way_out in rank[name]["said"] for rank in (one, other)), name

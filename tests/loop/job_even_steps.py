@@ -71,8 +71,11 @@ def a_rank_without_a_batch_is_an_error_on_all(rank):
 
 def an_error_on_one_rank_ends_all(rank):
     batches = (rank + 1 / (step - 2 if rank == 1 else 9) for step in range(5))
-    with pytest.raises(ZeroDivisionError if rank == 1 else RuntimeError, match="division by zero"):
-        list(even_steps(batches))
+    error = ZeroDivisionError if rank == 1 else RuntimeError
+    with pytest.raises(error, match="division by zero"):
+        [distributed.barrier() for _ in even_steps(batches)]  # as DDP's backward pass would wait
+    with pytest.raises(error, match="division by zero"):
+        list(with_loss_weights([[rank], [rank, 0]], lambda batch: 1 / (rank != 1 or batch[-1])))
 
 
 def each_update_is_that_of_one_large_batch(rank):

@@ -13,6 +13,8 @@ from seqbatch._samples.digest import digest_of
 from seqbatch._sampling.loader import is_finished_on_resuming
 from seqbatch._stream.base import Stream
 
+Count = Callable[[Any], float] | None  # None where no weights are wanted
+
 _NOTHING: Any = object()
 
 
@@ -20,6 +22,16 @@ class Step(NamedTuple):
     batches: list[Any]  # the new ones, and then any repeats
     terms: list[float]  # of each batch, and 0 for a repeat
     mean_terms: float  # of a rank's batches together, over all ranks
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others at each step, or an array of all ranks' for each field."""
+
+    has_failed: Any
+    lacks_batch: Any
+    size: Any  # of its new batches
+    is_short: Any
+    terms: Any
 
 
 class EvenPass:
@@ -34,6 +46,7 @@ class EvenPass:
         self._last = _NOTHING
         self._may_borrow = False
         self._error: Exception | None = None  # until the other ranks have been told
+        self._unanswered: Callable[[], Array] | None = None  # the last step's reports
         self._is_stopping = False
         self.has_run_out = False
         self.state_before_last: Any = None  # the loader's; before any batch, that at the start
@@ -62,27 +75,36 @@ class EvenPass:
         except Exception as error:
             self._error = self._error or error
 
-    def take(self, most: int, count: Callable[[Any], float]) -> Step | None:
+    def take(self, most: int, count: Count) -> Step | None:
         """Up to `most` batches, or None at the end. `count` gives a batch's loss terms."""
         if self._is_stopping:
             return None
+        if self._unanswered is not None:
+            self._settle(self._unanswered())
+            self._unanswered = None
         new: list[Any] = []
         terms: list[float] = []
         try:
             new = [] if self._error else self._read(most)
-            terms = [count(batch) for batch in new]
+            terms = [count(batch) if count else 0 for batch in new]
         except Exception as error:
             self._error = error
-        lacks_batch = self._last is _NOTHING
-        own = [self._error is not None, lacks_batch, len(new), len(new) < most, sum(terms)]
-        failed, lacking, sizes, are_short, totals = self._ranks.numbers(own).T
-        if failed.any():
-            self._ranks.raise_together(self._error)
+        is_first = not self.counts.any()
+        own = _Report(
+            self._error is not None, self._last is _NOTHING, len(new), len(new) < most, sum(terms)
+        )
+        answer = self._ranks.post(list(own))
+        # Where ranks repeat, one that has a batch will use it whatever the others say. So it need
+        # not wait, and an error on another rank is raised a step later.
+        goes_ahead = self._repeats and count is None and not is_first
+        if goes_ahead and (new or _Report(*answer().T).size.any()):
+            self._unanswered = answer
+            return Step(new or [_copy(self._last)], [0], 0)
+        _, lacking, sizes, are_short, totals = self._settle(answer())
         if not sizes.any():
             return None
-        if not self.counts.any() and self._ranks.size > 1:
+        if is_first and self._ranks.size > 1:
             self._check_start(new, lacking)
-        self.counts += sizes
         if self._repeats or not are_short.any():
             repeats = [_copy(self._last) for _ in range(min(most, int(sizes.max())) - len(new))]
             return Step(new + repeats, terms + [0] * len(repeats), totals.mean())
@@ -92,6 +114,13 @@ class EvenPass:
             return None
         totals = self._ranks.numbers([sum(terms[:size])])
         return Step(new[:size], terms[:size], totals.mean())
+
+    def _settle(self, table: Array) -> _Report:
+        reports = _Report(*table.T)
+        if reports.has_failed.any():
+            self._ranks.raise_together(self._error)
+        self.counts += reports.size
+        return reports
 
     def _state(self) -> Any:
         return self._loader.state_dict() if self._keeps_state else None

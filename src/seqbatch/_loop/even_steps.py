@@ -1,11 +1,11 @@
 """`even_steps`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 from seqbatch._arguments import require_choice, require_int
-from seqbatch._loop.even_pass import EvenPass, Step
+from seqbatch._loop.even_pass import Count, EvenPass, Step
 from seqbatch._loop.even_state import History, Place, read_state, write_state
 from seqbatch._loop.ranks import Ranks
 from seqbatch._messages import warn
@@ -72,12 +72,10 @@ class EvenSteps(Generic[Batch]):
             self._pass_on_epoch()
 
     def __iter__(self) -> Iterator[Batch]:
-        for step in self._steps(1, lambda _: 0, self._group, warns=True):
+        for step in self._steps(1, None, self._group, warns=True):
             yield from step.batches
 
-    def _steps(
-        self, most: int, count: Callable[[Any], float], group: Any, warns: bool
-    ) -> Iterator[Step]:
+    def _steps(self, most: int, count: Count, group: Any, warns: bool) -> Iterator[Step]:
         if self._is_epoch_used:
             self._epoch = None
         self._is_epoch_used = True
@@ -96,7 +94,7 @@ class EvenSteps(Generic[Batch]):
         current.open(self._prepare_whole_pass)
         return current
 
-    def _take(self, current: EvenPass, most: int, count: Callable[[Any], float]) -> Step | None:
+    def _take(self, current: EvenPass, most: int, count: Count) -> Step | None:
         return current.take(most, count)
 
     def _prepare_whole_pass(self) -> None:
@@ -164,9 +162,7 @@ class StatefulEvenSteps(EvenSteps[Batch]):
         self._is_epoch_waiting = False
         self._epoch = None
 
-    def _steps(
-        self, most: int, count: Callable[[Any], float], group: Any, warns: bool
-    ) -> Iterator[Step]:
+    def _steps(self, most: int, count: Count, group: Any, warns: bool) -> Iterator[Step]:
         is_set_again = self._epoch is not None and self._epoch == self._loaded_epoch
         if self._loaded and self._loaded.has_ended and is_set_again:
             self._epoch = None  # nothing is left of it, and the next pass is the next epoch's
@@ -206,7 +202,7 @@ class StatefulEvenSteps(EvenSteps[Batch]):
             iter(self._loader)  # which uses the state up
         self._pass_on_epoch()
 
-    def _take(self, current: EvenPass, most: int, count: Callable[[Any], float]) -> Step | None:
+    def _take(self, current: EvenPass, most: int, count: Count) -> Step | None:
         step = current.take(most, count)
         if step is None:
             end = Place(self._loader.state_dict(), has_ended=True, has_run_out=current.has_run_out)

@@ -32,11 +32,22 @@ class Ranks:
 
     def numbers(self, own: list[float]) -> Array:
         """(ranks, k), from each rank's k."""
+        return self.post(own)()
+
+    def post(self, own: list[float]) -> Callable[[], Array]:
+        """Begin `numbers` in the background. The function waits for its result."""
         table = np.zeros((self.size, len(own)))
         table[self.rank] = own
-        if self.size > 1:
-            distributed.all_reduce(torch.from_numpy(table), group=self._group)
-        return table
+        if self.size == 1:
+            return lambda: table
+        rows = list(torch.from_numpy(table))
+        work = distributed.all_gather(rows, rows[self.rank].clone(), self._group, async_op=True)
+
+        def result() -> Array:
+            work.wait()
+            return table
+
+        return result
 
     def objects(self, own: Any) -> list[Any]:
         found = [own] * self.size
