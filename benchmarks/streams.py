@@ -124,12 +124,12 @@ def memory():
     rows = []
     for name, make in ways.items():
         rows.append([name])
-        for count in (200_000, 2_000_000):
+        for count in (100_000, 1_000_000):
             tracemalloc.start()
             deque(make(Lengths(count)), maxlen=0)
             rows[-1].append(f"{tracemalloc.get_traced_memory()[1] / 2**20:.1f} MiB")
             tracemalloc.stop()
-    publish("stream", ["peak memory of", "200,000 samples", "2,000,000"], rows)
+    publish("stream", ["peak memory of", "100,000 samples", "1,000,000"], rows)
 
 
 def time_steps(batches):
