@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from seqbatch._arrays import Array
 
-# What one more call costs, in (pairs of steps × features). benchmarks/encoder.py tries others.
+# What one more call costs, in (pairs of steps × features). benchmarks/encoders.py tries others.
 CALL_COST = 400_000
 
 

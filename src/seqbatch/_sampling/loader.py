@@ -72,6 +72,11 @@ def _is_in_method(frame: FrameType, owner: object) -> bool:
     )
 
 
+def _caller_of_kind(ours: object, kind: str) -> Any:
+    """The nearest framework object on the stack that has a class of that name, or None."""
+    return next((owner for _, owner, kinds in _callers(ours) if kind in kinds), None)
+
+
 def calling_loader(sampler: object) -> Loader:
     found = Loader()
     for method, owner, kinds in _callers(sampler):
@@ -102,8 +107,8 @@ def is_counting_passes(sampler: object) -> bool:
 
 def steps_lightning_allows(sampler: object, length: int) -> int:
     """Of an epoch of `length` steps. It subtracts those taken before its checkpoint."""
-    loops = (owner for _, owner, kinds in _callers(sampler) if "_FitLoop" in kinds)
-    progress = getattr(getattr(next(loops, None), "epoch_loop", None), "batch_progress", None)
+    loop = getattr(_caller_of_kind(sampler, "_FitLoop"), "epoch_loop", None)
+    progress = getattr(loop, "batch_progress", None)
     ready, completed = (
         getattr(getattr(progress, "current", None), name, 0) for name in ("ready", "completed")
     )
@@ -113,17 +118,14 @@ def steps_lightning_allows(sampler: object, length: int) -> int:
 
 def lightnings_epoch(loader: object) -> int | None:
     """The one that it is going to set, if Lightning is the caller."""
-    loops = (owner for _, owner, kinds in _callers(loader) if "_FitLoop" in kinds)
-    progress = getattr(next(loops, None), "epoch_progress", None)
+    progress = getattr(_caller_of_kind(loader, "_FitLoop"), "epoch_progress", None)
     return getattr(getattr(progress, "current", None), "processed", None)
 
 
 def batches_restored(stream: object) -> int:
     """Those that a StatefulDataLoader, which is loading its state now, had given before."""
-    iterators = (
-        owner for _, owner, kinds in _callers(stream) if "_StatefulBaseDataLoaderIter" in kinds
-    )
-    return int(getattr(next(iterators, None), "_num_yielded", 0))
+    iterator = _caller_of_kind(stream, "_StatefulBaseDataLoaderIter")
+    return int(getattr(iterator, "_num_yielded", 0))
 
 
 def is_finished_on_resuming(loader: Any) -> bool | None:
