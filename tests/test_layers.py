@@ -8,7 +8,7 @@ SOURCE = ROOT / "src" / "seqbatch"
 LAYERS = [
     *("_arrays", "_arguments", "_messages", "_atomic", "_pickling", "_internals", "_native"),
     *("_plan", "_samples", "_scan", "_sampling", "_stream", "_padded", "_collate", "_nn"),
-    *("_loop", "_leaks", "_check", "_manifests", "_audio", "_hf", "_bench", "_budget", "_cli"),
+    *("_loop", "_leaks", "_check", "_manifests", "_audio", "_bench", "_budget", "_hf", "_cli"),
 ]
 
 

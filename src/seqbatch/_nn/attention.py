@@ -79,21 +79,34 @@ def best_cuts(lengths: Array, call_cost: float) -> list[int]:
     return cuts[::-1]
 
 
+def pad_groups(steps: Tensor, groups: Groups) -> list[Tensor]:
+    """From (steps, ...) to each group's (count, longest, ...)."""
+    sizes = [group.count * group.longest for group in groups.groups]
+    padded = steps.index_select(0, groups.sources)
+    parts = padded.split(sizes) if len(sizes) > 1 else [padded]
+    return [
+        part.unflatten(0, (group.count, group.longest))
+        for group, part in zip(groups.groups, parts, strict=True)
+    ]
+
+
+def join_groups(padded: list[Tensor], groups: Groups) -> Tensor:
+    """The inverse of `pad_groups`."""
+    parts = [part.flatten(0, 1) for part in padded]
+    joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return joined.index_select(0, groups.places)
+
+
 def attend_by_groups(
     projected: Tensor, groups: Groups, *, dropout: float = 0.0, causal: bool = False
 ) -> Tensor:
     """From each step's query, key and value, (steps, 3, heads, size), to (steps, heads × size)."""
-    sizes = [group.count * group.longest for group in groups.groups]
-    padded = projected.index_select(0, groups.sources)
-    parts = padded.split(sizes) if len(sizes) > 1 else [padded]
     results = []
-    for group, part in zip(groups.groups, parts, strict=True):
-        rows = part.unflatten(0, (group.count, group.longest))
+    for group, rows in zip(groups.groups, pad_groups(projected, groups), strict=True):
         query, key, value = (one.transpose(1, 2) for one in rows.unbind(2))
         mask = None if causal else group.mask  # the padding comes after every real step
         attended = functional.scaled_dot_product_attention(
             query, key, value, mask, dropout, is_causal=causal
         )
-        results.append(attended.transpose(1, 2).flatten(0, 1).flatten(1))
-    joined = torch.cat(results) if len(results) > 1 else results[0]
-    return joined.index_select(0, groups.places)
+        results.append(attended.transpose(1, 2).flatten(2))
+    return join_groups(results, groups)
