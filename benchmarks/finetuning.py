@@ -1,11 +1,16 @@
-"""Real tokens per second with Trainer, and the collators against their peers."""
+"""Real tokens per second with Trainer, and the collators against their peers.
+
+python -m benchmarks.finetuning [collating] [training] [streaming]
+"""
 
 import multiprocessing
+import sys
 import tempfile
 import time
 from bisect import bisect_left
 from functools import partial
 
+import datasets
 import finetune
 import numpy as np
 import transformers
@@ -14,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 from benchmarks import corpora
 from benchmarks.harness import publish, race
-from seqbatch import BinPackSampler, BucketSampler, hf
+from seqbatch import BinPackSampler, BinPackStream, BucketSampler, BucketStream, hf
 
 VOCABULARY = 4096
 PRETRAINED = "distilbert/distilgpt2"
@@ -42,9 +47,21 @@ def equal_budget(lengths, steps, kind):
 
 
 def trainer(folder, make_model, dataset, batch_size, epochs, batching):
+    """`batching` names a way, which may be followed by " stream"."""
+    batching, _, is_stream = batching.partition(" ")
+    lengths = [len(row["input_ids"]) for row in dataset]
+    steps = -(-len(dataset) // batch_size)
+    kind = {"bucketed": BucketSampler, "packed": BinPackSampler}.get(batching)
+    budget = kind and equal_budget(lengths, steps, kind)
+    if is_stream:
+        dataset = datasets.Dataset.from_list(dataset).to_iterable_dataset()
+    if is_stream and kind:  # so that it takes one whole pass
+        stream = {"bucketed": BucketStream, "packed": BinPackStream}[batching]
+        steps = len(list(stream(dataset, max_tokens=budget, key="input_ids")))
     arguments = TrainingArguments(
         folder,
         num_train_epochs=epochs,
+        max_steps=steps if is_stream else -1,
         per_device_train_batch_size=batch_size,
         train_sampling_strategy="group_by_length" if batching == "length-grouped" else "random",
         seed=0,
@@ -56,9 +73,7 @@ def trainer(folder, make_model, dataset, batch_size, epochs, batching):
         make_model(), arguments, data_collator=hf.TokenCollator(0), train_dataset=dataset
     )
     made.remove_callback(transformers.PrinterCallback)
-    if kind := {"bucketed": BucketSampler, "packed": BinPackSampler}.get(batching):
-        lengths = [len(row["input_ids"]) for row in dataset]
-        budget = equal_budget(lengths, -(-len(dataset) // batch_size), kind)
+    if kind:
         hf.batch_by_length(made, budget, packed=batching == "packed")
     return made
 
@@ -103,8 +118,6 @@ def race_by_step(case, kinds):
 
 
 def training(tokenizer):
-    with tempfile.TemporaryDirectory() as folder:
-        trainer(folder, small_llama, samples([8] * 8), 2, 1, "bucketed").train()  # to warm up
     sentences = samples(len(sentence) + 1 for sentence in read_sentences(SENTENCES))
     reviews = samples(np.minimum(corpora.shared()["IMDB"][:96], 512))
     text = [{**row, "labels": row["input_ids"]} for row in finetune.tokenize(SENTENCES, tokenizer)]
@@ -113,6 +126,7 @@ def training(tokenizer):
         "UD sentences, 32 a step": (small_llama, sentences, 32, 1),
         "UD sentences, 8 a step": (small_llama, sentences, 8, 1),
         "96 IMDB reviews, 3 a step": (small_llama, reviews, 3, 4),
+        "96 IMDB reviews, 8 a step": (small_llama, reviews, 8, 4),
         "distilgpt2 on 126 UD sentences, 8 a step": (pretrained, text[::16], 8, 1),
     }
     kinds, rows = ("shuffled", "length-grouped", "bucketed", "packed"), []
@@ -121,6 +135,19 @@ def training(tokenizer):
         times = race_by_step(case, kinds)
         rows.append([name, *(f"{tokens / s:,.0f} ({times[0] / s:.2f}×)" for s in times)])
     publish("finetuning", ["data", *kinds], rows)
+
+
+def streaming(_):
+    sentences = samples(len(sentence) + 1 for sentence in read_sentences(SENTENCES))
+    tokens = sum(len(row["input_ids"]) for row in sentences)
+    kinds = {"`Trainer`'s own": "own stream", "bucketed": "bucketed stream"}
+    kinds["packed"] = "packed stream"
+    rows = []
+    for batch_size in (32, 8):
+        times = race_by_step((small_llama, sentences, batch_size, 1), kinds.values())
+        speeds = [f"{tokens / s:,.0f} ({times[0] / s:.2f}×)" for s in times]
+        rows.append([f"UD sentences, {batch_size} a step", *speeds])
+    publish("finetuning-stream", ["stream", *kinds], rows)
 
 
 def collating(tokenizer):
@@ -157,5 +184,8 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     words = AutoTokenizer.from_pretrained(PRETRAINED)
     words.pad_token = words.eos_token
-    collating(words)
-    training(words)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer(folder, small_llama, samples([8] * 8), 2, 1, "bucketed").train()  # to warm up
+    for part in (collating, training, streaming):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part(words)

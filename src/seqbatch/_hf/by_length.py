@@ -1,29 +1,32 @@
-"""`batch_by_length`: choose the collator, measure what it makes, and build the sampler."""
+"""`batch_by_length`: choose the collators, measure the data, run the trial, and then install."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
 from seqbatch._arguments import require_bool
-from seqbatch._arrays import Array
-from seqbatch._collate.collator import Collate
-from seqbatch._hf import probe
-from seqbatch._hf.fields import is_causal, is_encoder_decoder, is_image_field
-from seqbatch._hf.flat import FLAT_COLUMNS, FlatAfter, FlatCollator, PaddedLikeFlat
-from seqbatch._hf.padded import TokenCollator
-from seqbatch._hf.trainer import AnyTrainer, check_trainer, train_on
+from seqbatch._hf.batching import Batching
+from seqbatch._hf.flat import FlatCollator
+from seqbatch._hf.indexed import IndexedData, reader
+from seqbatch._hf.measure import CollatedLength, require_measurable
+from seqbatch._hf.overrides import Overrides
+from seqbatch._hf.stream.data import StreamedData
+from seqbatch._hf.trainer import AnyTrainer, install, require_trainer, rows_per_sample
+from seqbatch._hf.trial import caps
+from seqbatch._hf.trial.collating import Collators, choose_collators, require_padding
+from seqbatch._hf.trial.examples import Examples
+from seqbatch._hf.trial.labels import with_next_token_labels, with_one_start_token
+from seqbatch._hf.trial.loss import find_loss_shape
+from seqbatch._hf.trial.packing import try_flat_rows
+from seqbatch._hf.trial.running import undisturbed
+from seqbatch._hf.trial.sampling import check_own_sampler
 from seqbatch._hf.weights import LossWeights
 from seqbatch._internals.trainer import keep_columns
-from seqbatch._leaks import modes
-from seqbatch._messages import first_few
 from seqbatch._plan.planning import MaxTokens
-from seqbatch._samples.reading import count_samples
-from seqbatch._samples.values import has_parts, shape_of
-from seqbatch._sampling.samplers import BinPackSampler, BucketSampler
-from seqbatch._scan.scan import scan_lengths
 
-_PROBES = 16
-_ONLY_PAD = ("default_data_collator", "DefaultDataCollator", "DataCollatorWithPadding")
+_SPREAD_SAMPLES = 16  # that choose the collator, before any length is known
 
 
 def batch_by_length(
@@ -31,91 +34,81 @@ def batch_by_length(
 ) -> AnyTrainer:
     """Train on batches of at most `max_tokens` tokens, padding included. Returns `trainer`.
 
-    It measures the trainer's own dataset through its own collator, and takes its seed. Samples of
-    like length share a batch; `packed` joins them into one row instead, for a causal language
-    model that keeps them apart. Every loss term of an optimizer step counts the same. `evaluate`
-    and `predict` keep their own, padded batches. `sampler_options` go to `BucketSampler`, or if
-    packed to `BinPackSampler`.
+    It measures the trainer's own dataset or stream through its own collator, and takes its seed.
+    A short trial run then mends, warns of or refuses what would train wrongly. Every loss term of
+    an optimizer step counts the same. `evaluate` and `predict` keep their own, padded batches.
+
+    Args:
+        trainer: a `transformers.Trainer`, or one of its subclasses.
+        max_tokens: the cap on a batch, in place of `per_device_train_batch_size`. For an
+            encoder-decoder it holds for the inputs and the labels, or is a pair of caps.
+        packed: join each batch's samples into one row, for a causal language model that keeps
+            them apart. By default, samples of like length are padded.
+        sampler_options: for `BucketSampler`, such as `shapes` and `heaviest_first`, or if packed
+            for `BinPackSampler`. With a stream, for `BucketStream` or `BinPackStream`.
     """
     host: Any = trainer
-    check_trainer(host, "batch_by_length")
-    try:
-        count_samples(host.train_dataset)
-    except TypeError:
-        raise TypeError(
-            "batch_by_length needs every length up front, but trainer.train_dataset is a "
-            f"{type(host.train_dataset).__name__}, without an index. Load it without streaming, or "
-            "batch it with seqbatch.BucketStream in a loop of your own."
-        ) from None
-    if sampler_options.get("shapes") is not None:
-        raise TypeError(
-            "batch_by_length does not take shapes, as the trainer's collator would ignore them. "
-            "Leave it out, or use BucketSampler and TokenCollator in a loop of your own."
-        )
-    packed = require_bool("packed", packed) or isinstance(host.data_collator, FlatCollator)
-    training, evaluation = _collators(host, packed)
-    seed = host.args.seed if host.args.data_seed is None else host.args.data_seed
-    kind: Any = BinPackSampler if packed else BucketSampler
-    options = {"max_tokens": max_tokens, "seed": seed, **sampler_options}
-    sampler = kind(_measure(host, training), **options)
-    train_on(host, sampler, training)
-    if evaluation is not None:
-        host.data_collator = evaluation
-        keep_columns(host, FLAT_COLUMNS if isinstance(evaluation, PaddedLikeFlat) else ())
-    LossWeights(host).install()
+    require_trainer(host, "batch_by_length")
+    overrides = Overrides(host)
+    data = _open_data(host, max_tokens, require_bool("packed", packed), sampler_options)
+    collators, examples = _collate_and_measure(host, data)
+    collators = with_one_start_token(host, collators, examples.few)
+    collators, shifts = with_next_token_labels(host, collators, examples.few)
+    training = collators.training
+    with undisturbed(host):
+        first = data.samples[0]
+        [given] = reader(host, data.samples, collators.training_columns)([0])
+        is_flat = caps.makes_flat_batches(training, examples.few)
+    by_groups = is_flat and try_flat_rows(host, training, examples.rows)
+    weights = LossWeights(host, partial(find_loss_shape, host, training, examples.few, shifts))
+    caps.warn_of_unused_masks(host, first, given, training)
+    if data.batching.cap is not None and data.batching.options.get("cost") is None:
+        caps.warn_of_large_evaluation(host, collators.evaluation, data.batching.cap)
+
+    rows = rows_per_sample(host, training, given)
+    is_own = training is collators.evaluation is host.data_collator  # so follow it, if it changes
+    make_loader = data.loader_maker(
+        None if is_own else training, collators.training_columns, overrides
+    )
+    overrides.set("data_collator", collators.evaluation)
+    keep_columns(host, collators.evaluation_columns)
+    data.batching.let_trainer_lower(host, overrides)
+    install(host, overrides, make_loader, by_groups, rows)
+    weights.install(overrides)
     return trainer
 
 
-def _collators(trainer: Any, packed: bool) -> tuple[Collate, Collate | None]:
-    """For training, and for evaluation if the trainer's own does not pad."""
-    own, model = trainer.data_collator, trainer.accelerator.unwrap_model(trainer.model)
-    name = getattr(own, "__name__", type(own).__name__)
-    sources = (trainer.processing_class, getattr(model, "config", None))
-    ids = (getattr(source, "pad_token_id", None) for source in sources)
-    pad_token_id = next((number for number in ids if isinstance(number, int) and number >= 0), 0)
-    if isinstance(own, FlatCollator):
-        return own, PaddedLikeFlat(own, pad_token_id)
-    padded: Collate | None = None
-    if name in _ONLY_PAD[:2] or (name in _ONLY_PAD and is_causal(model)):
-        names = probe.first_sample(trainer).keys()
-        needs_labels = "labels" not in names or bool(names & set(FLAT_COLUMNS))
-        if is_causal(model) and needs_labels and not any(map(is_image_field, names)):
-            padded = PaddedLikeFlat(FlatCollator(), pad_token_id)
-        else:
-            padded = TokenCollator(pad_token_id, model=model if is_encoder_decoder(model) else None)
-    if packed:
-        return FlatCollator() if name in _ONLY_PAD else FlatAfter(own), padded
-    return padded or own, padded
+def _open_data(
+    trainer: Any, max_tokens: MaxTokens, packed: bool, options: dict[str, Any]
+) -> IndexedData | StreamedData:
+    args = trainer.args
+    packed = packed or isinstance(trainer.data_collator, FlatCollator)
+    seed = args.seed if args.data_seed is None else args.data_seed
+    if isinstance(trainer.train_dataset, IterableDataset):
+        streamed = StreamedData(trainer, Batching(max_tokens, packed, options), seed)
+        check_own_sampler(trainer, streamed.samples, "batch_by_length")
+        return streamed
+    indexed = IndexedData(trainer, Batching(max_tokens, packed, {"seed": seed, **options}))
+    check_own_sampler(trainer, indexed.samples, "batch_by_length")
+    return indexed
 
 
-def _measure(trainer: Any, collator: Collate) -> Array:
-    """What each sample alone becomes. Its own lengths serve, if they say the same of a few."""
-    names = probe.first_sample(trainer)
-    has_target = is_encoder_decoder(trainer.model) and has_parts(names.get("labels"))
-    columns = ("input_ids", "labels")[: 1 + has_target]
-
-    def collated(sample: Any) -> tuple[int, ...]:
-        batch = collator([sample])
-        if (size := probe.input_size(batch)) is None:
-            raise ValueError("its batches have no input_ids")
-        return (size, batch["labels"].numel()) if has_target else (size,)
-
-    try:
-        dataset, collator = probe.loading(trainer, collator)
-        with modes.left_as_found(trainer.model):
-            collated(dataset[0])
-    except Exception as error:
-        raise ValueError(
-            f"trainer.train_dataset, whose fields are {first_few(names, 20)}, cannot be batched by "
-            f"length: {error!s:.300}. Tokenize it first, so that it has input_ids."
-        ) from error
-    with modes.left_as_found(trainer.model):
-        if len(shape_of(names.get("input_ids")) or ()) == 1:
-            lengths = scan_lengths(dataset, key=columns).reshape(len(dataset), -1)
-            ranks = np.linspace(0, len(lengths) - 1, _PROBES).astype(int)
-            some = np.argsort(lengths[:, 0], kind="stable")[ranks]
-            found = [collated(dataset[index]) for index in some.tolist()]
-            for multiple in (1, np.gcd.reduce(np.ravel(found)) or 1):
-                if np.array_equal((rounded := lengths + -lengths % multiple)[some], found):
-                    return np.asarray(rounded)
-        return scan_lengths(dataset, key=collated)
+def _collate_and_measure(
+    trainer: Any, data: IndexedData | StreamedData
+) -> tuple[Collators, Examples]:
+    packed = data.batching.packed
+    spread = np.unique(np.linspace(0, len(data.samples) - 1, _SPREAD_SAMPLES).astype(int)).tolist()
+    with undisturbed(trainer):
+        first = data.samples[0]
+        require_measurable(first, lambda: reader(trainer, data.samples)([0]))
+        samples = reader(trainer, data.samples)(spread)
+        collators = choose_collators(trainer, first, samples, packed)
+        [given] = reader(trainer, data.samples, collators.training_columns)([0])
+        require_measurable(first, partial(CollatedLength(collators.training, False), given))
+        examples = data.measure(collators.training, collators.training_columns)
+        # Those may all have had one length, where most samples were truncated.
+        if not packed and collators.training is trainer.data_collator:
+            collators = choose_collators(trainer, first, examples.few, packed)
+        if any(len(row) > 1 for row in examples.rows):
+            require_padding(collators.training, max(examples.rows, key=len))
+    return collators, examples

@@ -12,6 +12,7 @@ from seqbatch._collate.rows import join_integer_lists
 from seqbatch._collate.rules import Stack
 from seqbatch._messages import first_few
 from seqbatch._samples.structure import Kind, kind_of
+from seqbatch._samples.values import has_parts, shape_of
 
 IGNORED = -100  # the label that the models' losses skip
 AUDIO = ("input_values", "input_features")
@@ -40,6 +41,11 @@ def is_encoder_decoder(model: Any) -> bool:
 
 def is_causal(model: Any) -> bool:
     return bool(getattr(model, "can_generate", bool)()) and not is_encoder_decoder(model)
+
+
+def name_of(trainer: Any) -> str:
+    """That of its model's class."""
+    return type(trainer.accelerator.unwrap_model(trainer.model)).__name__
 
 
 def as_dicts(samples: Iterable[Any]) -> list[dict[str, Any]]:
@@ -102,6 +108,23 @@ def check_per_token(name: Any, lengths: Any, tokens: Any) -> None:
 
 def refuse_nested_ids(shape: Any) -> ValueError:
     return ValueError(
-        f"input_ids must have one axis in each sample, but has shape {tuple(shape)}. Tokenize "
-        "without return_tensors, or squeeze each sample."
+        f"input_ids must have one axis in each sample, but has an extra axis: its shape is "
+        f"{tuple(shape)}. Tokenize without return_tensors, or squeeze each sample."
     )
+
+
+def refuse_extra_axis(input_ids: Any) -> None:
+    """A tokenizer with `return_tensors` gives one text as a batch of one."""
+    shape = shape_of(input_ids) or ()
+    if len(shape) > 1 and shape[0] == 1:
+        raise refuse_nested_ids(shape) from None
+
+
+def without_start_token(sample: Any, start_token: int) -> Any:
+    """The sample, with labels that do not begin with that token."""
+    labels = sample.get("labels") if isinstance(sample, Mapping) else None
+    if not has_parts(labels) or len(shape_of(labels) or ()) != 1 or "decoder_input_ids" in sample:
+        return sample
+    if len(sample["labels"]) < 2 or sample["labels"][0] != start_token:
+        return sample
+    return {**sample, "labels": sample["labels"][1:]}

@@ -20,9 +20,11 @@ from seqbatch._padded.padded import Padded
 from seqbatch._padded.transfer import move
 from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples.structure import Kind, kind_of
+from seqbatch._samples.values import shape_of
 
 # What FlatCollator reads, and a model may not take.
 FLAT_COLUMNS = (*sorted(LOSS_MASKS), "seq_lengths", "position_ids")
+BOUNDARY_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 @public_in("seqbatch.hf")
@@ -67,9 +69,9 @@ class FlatCollator(Pickled):
         if not lengths.any():
             raise ValueError("Every sample in this batch has no tokens. Filter out empty samples.")
         documents = [row.pop("seq_lengths", None) for row in rows]
+        if len(shape := shape_of(rows[int(lengths.argmax())]["input_ids"]) or ()) > 1:
+            raise named.refuse_nested_ids(shape)
         batch = self._join(rows, lengths)
-        if batch["input_ids"].ndim != 2:
-            raise named.refuse_nested_ids(np.shape(rows[0]["input_ids"]))
         if not batch.pop("attention_mask", torch.ones(1, device="cpu")).all():
             raise ValueError(
                 "attention_mask has zeros, so the samples are padded already. Tokenize without "
@@ -140,19 +142,52 @@ class FlatAfter:
     """Flat batches of what another collator makes of each sample, such as its own labels."""
 
     def __init__(self, collate: Collate) -> None:
-        self._collate, self._flat = collate, FlatCollator()
+        self._collate = collate
+        self._flat = FlatCollator()
 
     def __call__(self, samples: list[Any]) -> dict[str, Any]:
         rows = []
+        of_tokens = defaultdict(list)  # the other fields with a value for each token
+        others = defaultdict(list)
         for sample in samples:
-            batch = self._collate([sample])
+            batch = dict(self._collate([sample]))
             ids = batch["input_ids"]
-            real = batch.get("attention_mask", torch.ones_like(ids)).bool()
-            names = {"input_ids", "labels", "position_ids", "token_type_ids"} & batch.keys()
-            rows.append(
-                {n: batch[n][real] if batch[n].shape == ids.shape else batch[n][0] for n in names}
-            )
-        return self._flat(rows)
+            if ids.shape[:-1] != (1,):
+                raise ValueError(
+                    "The collator makes several rows of each sample, such as a chosen and a "
+                    "rejected answer, and a flat batch has one. Leave out packed=True."
+                )
+            is_real = batch.pop("attention_mask", torch.ones_like(ids)).bool()
+            row = {}
+            for name, value in batch.items():
+                is_per_token = isinstance(value, Tensor) and value.shape[:2] == ids.shape
+                if name in ("input_ids", "labels", "position_ids"):
+                    row[name] = value[is_real] if is_per_token else value[0]
+                elif is_per_token and not named.is_image_field(name):
+                    of_tokens[name].append(value[is_real])
+                elif name not in BOUNDARY_FIELDS:
+                    others[name].append(value)
+            rows.append(row)
+        return {
+            **{name: torch.cat(values)[None] for name, values in of_tokens.items()},
+            **{name: _one_after_another(name, values) for name, values in others.items()},
+            **self._flat(rows),
+        }
+
+
+def _one_after_another(name: str, values: list[Any]) -> Any:
+    """One field of several batches, such as their images."""
+    if all(isinstance(value, list) for value in values):
+        return [item for value in values for item in value]
+    if all(isinstance(value, Tensor) and value.ndim for value in values):
+        if len({value.shape[1:] for value in values}) == 1:
+            return torch.cat(values)
+    elif all(np.array_equal(value, values[0]) for value in values):
+        return values[0]
+    raise ValueError(
+        f"field {name!r} cannot be joined into a flat batch, as it is neither one value for each "
+        "token nor of one shape in all samples. Leave out packed=True."
+    )
 
 
 class PaddedLikeFlat:
@@ -167,7 +202,7 @@ class PaddedLikeFlat:
         rows = named.as_dicts(samples)
         batch, lengths = self._flat(rows), [len(row["input_ids"]) for row in rows]
         has_documents = len(batch["cu_seq_lens_q"]) > 1 + np.count_nonzero(lengths)
-        for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"):
+        for name in BOUNDARY_FIELDS:
             del batch[name]
         for name, value in batch.items():
             if isinstance(value, Tensor) and value.shape[:2] == (1, sum(lengths)):

@@ -86,10 +86,13 @@ class TokenCollator(Pickled):
 
     def __call__(self, samples: Iterable[Any]) -> dict[str, Any]:
         rows = named.as_dicts(samples)
-        joined, choices = named.take_patches(rows, self._fields), self._take_choices(rows)
+        if (start_token := _added_start_token(self._model)) is not None:
+            rows = [named.without_start_token(row, start_token) for row in rows]
+        joined = named.take_patches(rows, self._fields)
+        choices = self._take_choices(rows)
         batch = {**self._collate(rows), **choices, **joined}
         if self._model is not None and "decoder_input_ids" not in batch:
-            batch |= _decoder_inputs(self._model, batch.get("labels"))
+            batch |= decoder_inputs(self._model, batch.get("labels"))
         return batch
 
     def _collate(self, rows: Samples, choices: int = 1) -> dict[str, Any]:
@@ -207,7 +210,16 @@ def _stack_labels(values: list[Any]) -> Tensor:
     return labels if labels.is_floating_point() else labels.long()
 
 
-def _decoder_inputs(model: Any, labels: Any) -> dict[str, Tensor]:
+def _added_start_token(model: Any) -> int | None:
+    """That which `decoder_inputs` puts before the labels, where the model has no way of its own."""
+    if not named.is_encoder_decoder(model) or hasattr(
+        model, "prepare_decoder_input_ids_from_labels"
+    ):
+        return None
+    return getattr(model.config, "decoder_start_token_id", None)
+
+
+def decoder_inputs(model: Any, labels: Any) -> dict[str, Tensor]:
     if not (named.is_encoder_decoder(model) and getattr(labels, "ndim", 0) == 2):
         return {}
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):

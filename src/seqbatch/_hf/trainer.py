@@ -1,55 +1,66 @@
-"""Make a `Trainer` take its training batches from one of our samplers."""
+"""`use_sampler`, and what it shares with `batch_by_length`."""
 
-import copy
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from torch.utils.data import DataLoader
-
 from seqbatch._collate.collator import Collate
-from seqbatch._hf import probe
-from seqbatch._hf.flat import FLAT_COLUMNS, FlatAfter, PaddedLikeFlat
-from seqbatch._hf.leaks import check_samples_stay_apart
-from seqbatch._hf.padded import TokenCollator
+from seqbatch._hf.attention import step_by_groups
+from seqbatch._hf.counts import count_rows
+from seqbatch._hf.flat import FLAT_COLUMNS
+from seqbatch._hf.indexed import examples_of, reader
+from seqbatch._hf.loader import require_fit, sampler_loader
+from seqbatch._hf.log import TrainingLog
+from seqbatch._hf.overrides import Overrides
+from seqbatch._hf.trial.caps import makes_flat_batches, warn_of_unused_masks
+from seqbatch._hf.trial.collating import own_collator
+from seqbatch._hf.trial.packing import try_flat_rows
+from seqbatch._hf.trial.running import undisturbed
+from seqbatch._hf.trial.sampling import check_own_sampler
 from seqbatch._sampling.base import EpochSampler
 
 AnyTrainer = TypeVar("AnyTrainer")
-
-_LOADER_OPTIONS = (
-    "num_workers",
-    "pin_memory",
-    "persistent_workers",
-    "prefetch_factor",
-    "multiprocessing_context",
-)
-_WITH_OWN_BATCHES = {
-    **dict.fromkeys(("GRPOTrainer", "AsyncGRPOTrainer", "RLOOTrainer"), "repeats each prompt"),
-    "DistillationTrainer": "repeats each batch",
-    "KTOTrainer": "pairs each sample with its neighbour",
-    **dict.fromkeys(
-        ("SentenceTransformerTrainer", "CrossEncoderTrainer", "SparseEncoderTrainer"),
-        "chooses the negatives, as with no_duplicates",
-    ),
-}
 
 
 def use_sampler(trainer: AnyTrainer, sampler: EpochSampler) -> AnyTrainer:
     """Train on the batches of a sampler that you have built. Returns `trainer`.
 
-    The sampler's caps replace `per_device_train_batch_size`. Evaluation is unchanged. If batches
-    are flat, the model is tried first, and refused if it lets samples see each other.
+    Evaluation and the loss are unchanged. If batches are flat, the model is tried first, and
+    refused if it lets samples see each other.
+
+    Args:
+        trainer: a `transformers.Trainer`, or one of its subclasses.
+        sampler: a `BucketSampler` or `BinPackSampler` for `trainer.train_dataset`, without `rank`
+            and `world_size`. Its caps replace `per_device_train_batch_size`.
     """
     host: Any = trainer
-    check_trainer(host, "use_sampler")
+    require_trainer(host, "use_sampler")
     if not isinstance(sampler, EpochSampler):
         raise TypeError(
             f"sampler must be a BucketSampler or BinPackSampler, but is a {type(sampler).__name__}."
         )
-    train_on(host, sampler)
+    overrides = Overrides(host)
+    dataset = host.train_dataset
+    require_fit(host, sampler)
+    check_own_sampler(host, dataset, "use_sampler")
+    collator = own_collator(host)
+    with undisturbed(host):
+        is_flat = makes_flat_batches(collator, reader(host, dataset)([0, len(dataset) - 1]))
+        columns = FLAT_COLUMNS if is_flat else ()
+        read = reader(host, dataset, columns)
+        first = dataset[0]
+        [given] = read([0])
+        rows = examples_of(read, sampler, sampler._planner.lengths).rows if is_flat else []
+    by_groups = is_flat and try_flat_rows(host, collator, rows)
+    warn_of_unused_masks(host, first, given, collator)
+    make_loader = partial(sampler_loader, host, sampler, None, columns)
+    overrides.set("data_collator", collator)
+    install(host, overrides, make_loader, by_groups, rows_per_sample(host, collator, given))
     return trainer
 
 
-def check_trainer(trainer: Any, caller: str) -> None:
+def require_trainer(trainer: Any, caller: str) -> None:
     try:
         from transformers import Trainer
     except ImportError:
@@ -60,71 +71,20 @@ def check_trainer(trainer: Any, caller: str) -> None:
         raise TypeError(
             f"trainer must be a transformers.Trainer, but is a {type(trainer).__name__}."
         )
-    reasons = [_WITH_OWN_BATCHES.get(kind.__name__) for kind in type(trainer).__mro__]
-    if "no_duplicates" in str(getattr(trainer.args, "batch_sampler", "")).lower():
-        reasons.append("keeps duplicates apart, by no_duplicates")
-    for reason in filter(None, reasons):
-        raise TypeError(
-            f"{type(trainer).__name__} depends on its own sampler, which {reason}, so {caller} "
-            "would train it wrongly. Keep its own batches."
-        )
 
 
-def train_on(trainer: Any, sampler: EpochSampler, collator: Collate | None = None) -> None:
-    """Without a `collator` for training alone, the trainer's own is used."""
-    _check_fit(trainer, sampler)
-    own = trainer.data_collator
-    if is_flat := probe.is_flat(trainer, collator or own):
-        if trainer.args.n_gpu > 1:
-            raise ValueError(
-                "On several GPUs in one process, Trainer splits a batch by rows, and a flat batch "
-                "has one. Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
-            )
-        check_samples_stay_apart(trainer.model, collator or own)
-    reads_them = isinstance(collator, PaddedLikeFlat) or (
-        is_flat and not isinstance(collator, FlatAfter)
-    )
-    columns = FLAT_COLUMNS if reads_them else ()
-    probe.warn_of_unused_masks(trainer, *probe.loading(trainer, collator or own, columns))
-    # Trainer then keeps the labels from the model, which so cannot make its decoder's inputs.
-    if isinstance(own, TokenCollator) and (trainer.label_smoother or trainer.compute_loss_func):
-        trainer.data_collator = copy.copy(own)
-        trainer.data_collator._model = trainer.accelerator.unwrap_model(trainer.model)
-    for_training = None if collator is own else collator
-    trainer.get_train_dataloader = partial(
-        _training_loader, trainer, sampler, for_training, columns
-    )
+def rows_per_sample(trainer: Any, collator: Collate, sample: Any) -> int:
+    """Two for a pair of answers. The documents of a flat batch count as samples."""
+    with undisturbed(trainer), suppress(Exception):  # training will report its own errors
+        batch = collator([sample])
+        return int(count_rows({**batch, "position_ids": None})) or 1
+    return 1
 
 
-def _check_fit(trainer: Any, sampler: EpochSampler) -> None:
-    dataset, expected = trainer.train_dataset, len(sampler._planner.lengths)
-    found = len(dataset) if hasattr(dataset, "__len__") else "no length"
-    if found != expected:
-        raise ValueError(
-            f"The sampler has {expected} lengths, but trainer.train_dataset has {found}. Build "
-            "the sampler from that dataset: BucketSampler.from_dataset(dataset, key='input_ids')."
-        )
-    if (sampler._given[1] or 1) > 1 or (sampler._given[1] and trainer.args.world_size > 1):
-        raise ValueError(
-            "Trainer shards batches itself. Build the sampler without rank and world_size."
-        )
-
-
-def _training_loader(
-    trainer: Any, sampler: EpochSampler, collator: Collate | None, columns: tuple[str, ...]
-) -> Any:
-    from transformers.trainer_utils import seed_worker
-
-    _check_fit(trainer, sampler)
-    args = trainer.args
-    dataset, collator = probe.loading(trainer, collator or trainer.data_collator, columns)
-    probe.warn_of_broken_cap(trainer, sampler, dataset, collator)
-    options: Any = {name: getattr(args, f"dataloader_{name}", None) for name in _LOADER_OPTIONS}
-    seed = partial(seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index)
-    loader = trainer.accelerator.prepare(
-        DataLoader(
-            dataset, batch_sampler=sampler, collate_fn=collator, worker_init_fn=seed, **options
-        )
-    )
-    loader.set_sampler(sampler.sampler)  # so that set_epoch still arrives after a resume
-    return loader
+def install(
+    trainer: Any, overrides: Overrides, make_loader: Callable[[], Any], by_groups: bool, rows: int
+) -> None:
+    overrides.set("get_train_dataloader", make_loader)
+    TrainingLog(trainer, rows).install(overrides)
+    if by_groups:
+        overrides.wrap("training_step", partial(step_by_groups, trainer))

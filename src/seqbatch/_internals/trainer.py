@@ -1,32 +1,90 @@
-"""How transformers' `Trainer` removes the columns that a model does not take."""
+"""What transformers' `Trainer` does that its public interface does not tell."""
 
+import copy
 import sys
 from collections.abc import Iterable
 from typing import Any
 
+from torch.utils.data import IterableDataset
 
-def _private(trainer: Any, name: str) -> Any:
+
+def require(trainer: Any, name: str) -> Any:
     if not hasattr(trainer, name):
         raise RuntimeError(
             f"seqbatch needs Trainer.{name}, which transformers "
-            f"{sys.modules['transformers'].__version__} lacks. Upgrade seqbatch, or install an "
-            "earlier transformers."
+            f"{sys.modules['transformers'].__version__} lacks. Upgrade seqbatch, or install "
+            "another version of transformers."
         )
     return getattr(trainer, name)
 
 
 def keep_columns(trainer: Any, columns: Iterable[str]) -> None:
     """Trainer would remove them, as the model does not take them."""
-    _private(trainer, "_set_signature_columns_if_needed")()
-    known = _private(trainer, "_signature_columns")
+    require(trainer, "_set_signature_columns_if_needed")()
+    known = require(trainer, "_signature_columns")
     trainer._signature_columns = [*dict.fromkeys([*known, *columns])]
 
 
-def without_unused_columns(trainer: Any, dataset: Any) -> Any:
-    """For a dataset of the `datasets` library."""
-    return _private(trainer, "_remove_unused_columns")(dataset, description="training")
+def loading(
+    trainer: Any, dataset: Any, collator: Any, columns: Iterable[str] = ()
+) -> tuple[Any, Any]:
+    """The dataset and collator as a loader has them: with only the columns in use, and those."""
+    trainer = copy.copy(trainer)
+    keep_columns(trainer, columns)
+    has_columns = hasattr(dataset, "column_names") and hasattr(dataset, "remove_columns")
+    if has_columns and not isinstance(dataset, IterableDataset):
+        return require(trainer, "_remove_unused_columns")(dataset, description="training"), collator
+    wrap = require(trainer, "_get_collator_with_removed_columns")
+    return dataset, wrap(collator, description="training")
 
 
-def collator_without_unused_columns(trainer: Any, collator: Any) -> Any:
-    """For any other dataset."""
-    return _private(trainer, "_get_collator_with_removed_columns")(collator, description="training")
+def prepare_inputs(trainer: Any, batch: Any) -> Any:
+    return require(trainer, "_prepare_inputs")(batch)
+
+
+def is_overridden(trainer: Any, method: str) -> bool:
+    """By a subclass, or on the instance."""
+    stock = getattr(sys.modules["transformers"].Trainer, method, None)
+    return method in vars(trainer) or getattr(type(trainer), method, None) is not stock
+
+
+def own_sampler(trainer: Any, dataset: Any) -> Any:
+    return require(trainer, "_get_train_sampler")(dataset)
+
+
+def will_divide_loss(trainer: Any, num_items_in_batch: Any) -> bool:
+    """Whether `training_step` divides the loss by the number of batches in the step."""
+    if (is_scaled := getattr(trainer, "loss_is_scaled_for_ga", None)) is not None:
+        return not is_scaled
+    divides_itself = trainer.model_accepts_loss_kwargs and num_items_in_batch is not None
+    return not divides_itself and trainer.compute_loss_func is None
+
+
+def is_sharded_later(trainer: Any) -> bool:
+    return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+
+
+def data_parallel_size(trainer: Any) -> int:
+    args = trainer.args
+    of_one_rank = tried_batch_size(trainer) * args.gradient_accumulation_steps
+    return int(trainer.get_total_train_batch_size(args) // of_one_rank)
+
+
+def tried_batch_size(trainer: Any) -> int:
+    """The number that `auto_find_batch_size` lowers, and that a checkpoint keeps."""
+    return int(require(trainer, "_train_batch_size"))
+
+
+def start_batch_size_at(overrides: Any, size: int) -> None:
+    overrides.set("_train_batch_size", size)
+
+
+def wrap_saving(trainer: Any, overrides: Any, wrapper: Any) -> None:
+    """Every rank calls this method for each checkpoint, before `trainer.state` is written."""
+    require(trainer, "_save_checkpoint")
+    overrides.wrap("_save_checkpoint", wrapper)
+
+
+def is_split_by_node(dataset: Any) -> bool:
+    """Whether it is a stream of `datasets` that has been through `split_dataset_by_node`."""
+    return getattr(dataset, "_distributed", None) is not None

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from seqbatch._leaks.blame import OUTPUT, Expected, HookPoint, Marks, watching
-from seqbatch._leaks.control import NOISY_RUNS, is_half_precision, is_innermost, with_noise
+from seqbatch._leaks.control import NOISY_RUNS, is_half_precision, noisy_layers, with_noise
 from seqbatch._leaks.modes import Mode, evaluate
 from seqbatch._leaks.real_parts import BatchRow, Part, all_parts
 from seqbatch._samples.structure import FieldPath, field_name, map_tensors
@@ -69,10 +69,7 @@ class Comparison:
         with ExitStack() as hooks:
             if noise is not None:
                 batch = with_noise(batch, noise)
-                for module in filter(is_innermost, self.model.modules()):
-                    hooks.enter_context(
-                        module.register_forward_hook(lambda _, __, out: with_noise(out, noise))
-                    )
+                hooks.enter_context(noisy_layers(self.model, noise))
             if inside:
                 hooks.enter_context(watching(self.model, see))
             see(OUTPUT, self._call(batch, mode))

@@ -1,6 +1,8 @@
 """How far results move by rounding alone. One batch is run with noise, which cannot leak."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -40,6 +42,17 @@ def with_noise(value: Any, run: int) -> Any:
 
 def is_innermost(module: nn.Module) -> bool:
     return all(name == "parametrizations" for name, _ in module.named_children())
+
+
+@contextmanager
+def noisy_layers(model: nn.Module, run: int) -> Iterator[None]:
+    """Meanwhile, each innermost module's output has noise."""
+    with ExitStack() as hooks:
+        for module in filter(is_innermost, model.modules()):
+            hooks.enter_context(
+                module.register_forward_hook(lambda _, __, output: with_noise(output, run))
+            )
+        yield
 
 
 def gaps_between(one: Tensor, other: Tensor) -> Tensor:

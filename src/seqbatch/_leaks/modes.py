@@ -43,13 +43,30 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.enter_context(_host_generators_as_found())
         for kind, device in _generators(model):
             undo.callback(kind.set_rng_state, kind.get_rng_state(device), device)
         with torch.no_grad(), full_precision():
             yield
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The host's three generators begin from `seed`, and afterwards go on as they would have."""
+    with _host_generators_as_found():
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _host_generators_as_found() -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
 
 
 @contextmanager

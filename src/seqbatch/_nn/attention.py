@@ -33,7 +33,7 @@ class Groups:
     places: Tensor  # for each step, its place in the groups
 
 
-def group_by_length(lengths: Array, features: int) -> Groups:
+def group_by_length(lengths: Array, features: int, device: torch.device | None = None) -> Groups:
     """For sequences of these lengths, not all 0, whose steps have that many features."""
     starts = lengths.cumsum() - lengths
     rows = lengths.argsort(kind="stable")
@@ -43,7 +43,7 @@ def group_by_length(lengths: Array, features: int) -> Groups:
         own = lengths[some, None]
         steps = np.arange(own.max())
         is_real = steps < own
-        mask = None if is_real.all() else torch.from_numpy(is_real[:, None, None])
+        mask = None if is_real.all() else torch.from_numpy(is_real[:, None, None]).to(device)
         groups.append(Group(len(some), len(steps), mask))
         # A row is padded with its own last step, so that a NaN cannot reach another row.
         sources.append((starts[some, None] + np.minimum(steps, own - 1)).ravel())
@@ -52,7 +52,9 @@ def group_by_length(lengths: Array, features: int) -> Groups:
     real_places = np.flatnonzero(np.concatenate(are_real))
     places = np.empty_like(real_places)
     places[all_sources[real_places]] = real_places
-    return Groups(groups, torch.from_numpy(all_sources), torch.from_numpy(places))
+    return Groups(
+        groups, torch.from_numpy(all_sources).to(device), torch.from_numpy(places).to(device)
+    )
 
 
 def best_cuts(lengths: Array, call_cost: float) -> list[int]:

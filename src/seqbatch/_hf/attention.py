@@ -1,0 +1,127 @@
+"""Attention by groups for a flat row, through the attention and mask interfaces of transformers.
+
+In place of the row's mask, a model gets a `Documents`, and passes it on to its attention.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seqbatch._nn.attention import Groups, group_by_length, join_groups, pad_groups
+
+Allows = Callable[[Tensor, Tensor], Tensor]  # whether each query may read each key, by their steps
+
+
+class Documents:
+    """The parts of a row that a layer's mask keeps apart, and the mask within each."""
+
+    def __init__(self, groups: Groups, masks: list[Tensor | None], make_whole: Any) -> None:
+        self.groups = groups
+        self.masks = masks  # of each group; None if it is plainly causal
+        self._make_whole = make_whole
+
+    @cached_property
+    def whole(self) -> Any:
+        """The model's own mask, for a layer that cannot attend by groups."""
+        return self._make_whole()
+
+
+@contextmanager
+def attending_by_groups(model: nn.Module) -> Iterator[None]:
+    """It must span the backward pass, which runs checkpointed layers again. No config changes."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    configs = {id(vars(module)["config"]) for module in model.modules() if "config" in vars(module)}
+    own_attention = AttentionInterface()["sdpa"]
+    own_mask = AttentionMaskInterface()["sdpa"]
+    AttentionInterface.register("sdpa", partial(_attend, own_attention))
+    AttentionMaskInterface.register("sdpa", partial(_mask, own_mask, configs))
+    try:
+        yield
+    finally:
+        AttentionInterface.register("sdpa", own_attention)
+        AttentionMaskInterface.register("sdpa", own_mask)
+
+
+def step_by_groups(trainer: Any, training_step: Any, *arguments: Any, **options: Any) -> Any:
+    with attending_by_groups(trainer.model):
+        return training_step(*arguments, **options)
+
+
+def _mask(own_mask: Any, configs: set[int], *arguments: Any, **options: Any) -> Any:
+    make_whole = partial(own_mask, *arguments, **options)
+    if id(options.get("config")) not in configs or not _is_one_unpadded_row(options):
+        return make_whole()
+    steps = torch.arange(options["q_length"], device=options["device"])
+    allows = partial(_allows, options["mask_function"], steps[:1])
+    reads_next = allows(steps[:-1], steps[1:])
+    is_joined = allows(steps[1:], steps[:-1]) | reads_next
+    edges = np.flatnonzero(np.r_[True, ~is_joined.numpy(force=True), True])
+    if len(edges) == 2:
+        return make_whole()
+    lengths = np.diff(edges)
+    groups = group_by_length(lengths, getattr(options["config"], "hidden_size", 512), steps.device)
+    starts = torch.from_numpy(np.repeat(edges[:-1], lengths)).to(steps.device)
+    is_causal = allows(steps, starts) & ~reads_next.any()  # so no window cuts this step's view
+    return Documents(groups, _masks_of(groups, allows, is_causal), make_whole)
+
+
+def _is_one_unpadded_row(options: dict[str, Any]) -> bool:
+    """And its mask function takes tensors of indices, as all but a model's own additions do."""
+    return (
+        options.get("batch_size") == 1
+        and options.get("q_length", 0) == options.get("kv_length")
+        and options.get("attention_mask") is None
+        and options.keys() >= {"mask_function", "device"}
+        and not options.get("use_vmap")
+    )
+
+
+def _allows(mask_function: Any, zero: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    allowed: Tensor = mask_function(zero, zero, queries, keys)  # of the first row and head
+    return allowed.expand(np.broadcast_shapes(queries.shape, keys.shape))
+
+
+def _masks_of(groups: Groups, allows: Allows, is_causal: Tensor) -> list[Tensor | None]:
+    if is_causal.all():
+        return [None] * len(groups.groups)
+    masks: list[Tensor | None] = []
+    steps = torch.arange(len(is_causal), device=is_causal.device)
+    for group, rows in zip(groups.groups, pad_groups(steps, groups), strict=True):
+        if is_causal[rows].all():
+            masks.append(None)
+        else:
+            mask = allows(rows[:, None, :, None], rows[:, None, None, :])
+            masks.append(mask if group.mask is None else mask & group.mask)
+    return masks
+
+
+def _attend(
+    own_attention: Any,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    """From three of (1, heads, steps, size) to (1, steps, heads, size), and no weights."""
+    if not isinstance(attention_mask, Documents):
+        return own_attention(module, query, key, value, attention_mask, *arguments, **options)
+    groups = attention_mask.groups
+    is_of_row = all(one.shape[::2] == (1, len(groups.places)) for one in (query, key))
+    if not is_of_row or options.get("position_bias") is not None:
+        return own_attention(module, query, key, value, attention_mask.whole, *arguments, **options)
+    options["is_causal"] = True  # where there is no mask
+    padded = [pad_groups(one.squeeze(0).transpose(0, 1), groups) for one in (query, key, value)]
+    results = []
+    for mask, *three in zip(attention_mask.masks, *padded, strict=True):
+        heads_first = [one.transpose(1, 2) for one in three]
+        results.append(own_attention(module, *heads_first, mask, *arguments, **options)[0])
+    return join_groups(results, groups)[None], None

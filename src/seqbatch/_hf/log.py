@@ -1,0 +1,66 @@
+"""Put the share of padding, and the true number of samples, into a trainer's log."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from seqbatch._arrays import Array
+from seqbatch._hf.counts import Repeat, count_rows, count_slots
+from seqbatch._hf.overrides import Overrides
+from seqbatch._internals.trainer import data_parallel_size
+from seqbatch._loop.ranks import Ranks
+
+
+class TrainingLog:
+    def __init__(self, trainer: Any, rows_per_sample: int) -> None:
+        self._trainer = trainer
+        self._rows_per_sample = rows_per_sample
+        self._begin()
+
+    def install(self, overrides: Overrides) -> None:
+        overrides.wrap("get_train_dataloader", self._get_train_dataloader)
+        overrides.wrap("get_batch_samples", self._get_batch_samples)
+        overrides.wrap("log", self._log)
+
+    def _begin(self) -> None:
+        self._rows = 0.0  # in this run, on the mean rank
+        self._real = 0.0  # steps of the inputs since the last log
+        self._slots = 0.0  # the same, with the padding
+        self._unanswered: Callable[[], Array] | None = None  # the ranks' counts of the last step
+
+    def _get_train_dataloader(self, inner: Any) -> Any:
+        if self._trainer.is_in_train:
+            self._begin()
+        return inner()
+
+    def _get_batch_samples(self, inner: Any, *arguments: Any, **options: Any) -> Any:
+        batches, items = inner(*arguments, **options)
+        if batches:
+            self._settle()
+            counts = np.zeros(3)
+            for batch in batches:
+                if isinstance(batch, Mapping) and not isinstance(batch, Repeat):
+                    counts += [float(n) for n in (count_rows(batch), *count_slots(batch))]
+            # Here, as all ranks come here, while a user may call `log` on one alone.
+            self._unanswered = Ranks(None).post(counts.tolist())
+        return batches, items
+
+    def _settle(self) -> None:
+        if self._unanswered is not None:
+            rows, real, slots = self._unanswered().mean(axis=0).tolist()
+            self._unanswered = None
+            self._rows += rows
+            self._real += real
+            self._slots += slots
+
+    def _log(self, inner: Any, logs: dict[str, float], *arguments: Any, **options: Any) -> Any:
+        self._settle()
+        if self._slots and logs.keys() & {"learning_rate", "train_runtime"}:
+            logs["padding"] = 1 - self._real / self._slots
+            self._real = 0.0
+            self._slots = 0.0
+        if "train_samples_per_second" in logs and logs.get("train_runtime"):
+            samples = self._rows * data_parallel_size(self._trainer) / self._rows_per_sample
+            logs["train_samples_per_second"] = round(samples / logs["train_runtime"], 3)
+        return inner(logs, *arguments, **options)

@@ -1,0 +1,92 @@
+"""A sample's length, as the trainer's collator makes it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from seqbatch._arrays import Array
+from seqbatch._collate.collator import Collate
+from seqbatch._hf.counts import input_size
+from seqbatch._hf.fields import AUDIO, mask_name, refuse_extra_axis
+from seqbatch._leaks.modes import seeded
+from seqbatch._messages import first_few
+from seqbatch._samples.values import has_parts, shape_of
+from seqbatch._scan.scan import scan_lengths
+
+_PROBES = 16
+
+
+class CollatedLength:
+    """The size of the sample's inputs in a batch of its own, and `with_labels` that of those."""
+
+    def __init__(self, collate: Collate, with_labels: bool) -> None:
+        self._collate = collate
+        self.fields = ("input_ids", "labels") if with_labels else ("input_ids",)
+
+    def __call__(self, sample: Any) -> tuple[int, ...]:
+        with seeded(0):  # a collator that masks at random must not move training's random state
+            batch = self._collate([sample])
+        if (size := input_size(batch)) is None:
+            raise ValueError("its batches have no input_ids")
+        return (size, batch["labels"].numel()) if "labels" in self.fields else (size,)
+
+
+class OwnLength:
+    """The length of some fields, rounded up. It is far quicker, where it gives the same."""
+
+    def __init__(self, fields: tuple[str, ...], multiple: int) -> None:
+        self._fields = fields
+        self.multiple = multiple
+
+    def __call__(self, sample: Any) -> tuple[int, ...]:
+        return tuple(
+            len(sample[name]) + -len(sample[name]) % self.multiple for name in self._fields
+        )
+
+
+def has_label_sequence(sample: Any) -> bool:
+    return isinstance(sample, Mapping) and has_parts(sample.get("labels"))
+
+
+def require_measurable(first: Any, measure_first: Callable[[], Any]) -> None:
+    """`first` is the dataset's first sample, with all its fields."""
+    try:
+        measure_first()
+    except Exception as error:
+        names = first if isinstance(first, Mapping) else {}
+        refuse_extra_axis(names.get("input_ids"))
+        has_inputs = any(mask_name(name) or name in AUDIO for name in names)
+        raise ValueError(
+            f"trainer.train_dataset, whose fields are {first_few(names, 20)}, cannot be batched by "
+            f"length: {str(error)[:300].rstrip('.')}."
+            + ("" if has_inputs else " Tokenize it first, so that it has input_ids.")
+        ) from error
+
+
+def measure(dataset: Any, collated: CollatedLength) -> Array:
+    """(N, 1), or (N, 2) with labels."""
+    if _has_token_lists(dataset[0], collated.fields):
+        lengths = scan_lengths(dataset, key=collated.fields).reshape(len(dataset), -1)
+        ranks = np.linspace(0, len(lengths) - 1, _PROBES).astype(int)
+        some = np.argsort(lengths[:, 0], kind="stable")[ranks]
+        key = quickest_key([dataset[index] for index in some.tolist()], collated)
+        if isinstance(key, OwnLength):
+            return np.asarray(lengths + -lengths % key.multiple)
+    return scan_lengths(dataset, key=collated).reshape(len(dataset), -1)
+
+
+def quickest_key(samples: list[Any], collated: CollatedLength) -> CollatedLength | OwnLength:
+    if all(_has_token_lists(sample, collated.fields) for sample in samples):
+        found = [collated(sample) for sample in samples]
+        for multiple in (1, int(np.gcd.reduce(np.ravel(found))) or 1):
+            own = OwnLength(collated.fields, multiple)
+            if [own(sample) for sample in samples] == found:
+                return own
+    return collated
+
+
+def _has_token_lists(sample: Any, fields: tuple[str, ...]) -> bool:
+    if not isinstance(sample, Mapping):
+        return False
+    return all(len(shape_of(sample.get(name)) or ()) == 1 for name in fields)

@@ -1,0 +1,1 @@
+"""A streaming `train_dataset`: sharded once, ended together and resumed exactly."""

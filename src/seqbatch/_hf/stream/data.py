@@ -1,0 +1,147 @@
+"""A streaming `train_dataset`: build its stream and loader, and keep its place in checkpoints."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from seqbatch._collate.collator import Collate
+from seqbatch._hf.batching import Batching
+from seqbatch._hf.counts import Repeat
+from seqbatch._hf.fields import is_encoder_decoder
+from seqbatch._hf.loader import loader_options
+from seqbatch._hf.measure import CollatedLength, has_label_sequence, quickest_key
+from seqbatch._hf.overrides import Overrides
+from seqbatch._hf.stream.loader import StreamLoader
+from seqbatch._hf.stream.peek import peek
+from seqbatch._hf.stream.shard import share_of
+from seqbatch._hf.trial.examples import Examples, choose_examples
+from seqbatch._internals import trainer as internals
+from seqbatch._loop.even_steps import StatefulEvenSteps
+from seqbatch._loop.loss_weights import with_loss_weights
+from seqbatch._stream.base import Stream
+from seqbatch._stream.stream import BinPackStream, BucketStream
+
+_SAVED_AS = "seqbatch"  # among the states of callbacks, in a checkpoint's trainer_state.json
+_CARRIED_OVER = ("batch_size", "buffer_size", "seed", "oversize", "cost")
+
+
+class _Batches:
+    """What the trainer iterates. It has no length, and counts its epochs by itself."""
+
+    def __init__(self, loader: StreamLoader, accumulate: int) -> None:
+        self.even = StatefulEvenSteps(loader, repeats=True, group=None, prefetched=0)
+        self._accumulate = accumulate
+
+    def __iter__(self) -> Iterator[Any]:
+        steps = with_loss_weights(self.even, lambda _: 1, accumulate=self._accumulate)
+        for batch, weight, _ in steps:
+            yield batch if weight else Repeat(batch)
+
+
+class StreamedData:
+    def __init__(self, trainer: Any, batching: Batching, seed: int) -> None:
+        self._trainer = trainer
+        self._source = trainer.train_dataset
+        options: dict[str, Any] = {"seed": seed}
+        if isinstance(self._source, Stream):
+            own = self._source._arguments()
+            packed = batching.packed or isinstance(self._source, BinPackStream)
+            batching = replace(batching, packed=packed)
+            options |= {name: own[name] for name in _CARRIED_OVER if own.get(name) is not None}
+            self._source = own["source"]
+            if packed:
+                options.pop("batch_size", None)
+        self.batching = replace(batching, options=options | batching.options)
+        self._kind: Any = BinPackStream if batching.packed else BucketStream
+        self._check_arguments()
+        self._peek = peek(self._source, trainer.args)
+        self.samples = self._peek.samples
+
+    def _check_arguments(self) -> None:
+        trainer = self._trainer
+        taken = inspect.signature(self._kind).parameters.keys() - {"source", "max_tokens"}
+        for name, value in self.batching.options.items():
+            if name not in taken - {"key", "axis"} and value not in (None, False):
+                raise TypeError(
+                    f"{name} needs a dataset with an index, but trainer.train_dataset is a stream. "
+                    "Leave it out, or load the data without streaming."
+                )
+        options = {name: value for name, value in self.batching.options.items() if name in taken}
+        self.batching = replace(self.batching, options=options)
+        if trainer.args.max_steps <= 0:
+            raise ValueError(
+                "A stream's number of batches is not known up front. Set max_steps in the "
+                "TrainingArguments."
+            )
+        if internals.data_parallel_size(trainer) != trainer.args.world_size:
+            raise ValueError(
+                "A stream cannot be batched under tensor, context or sequence parallelism. Load "
+                "the data without streaming."
+            )
+
+    def measure(self, collator: Collate, columns: tuple[str, ...]) -> Examples:
+        """The first samples stand for all. They are repeated until they fill a batch."""
+        trainer = self._trainer
+        _, collate = internals.loading(trainer, self._source, collator, columns)
+        _, strip = internals.loading(trainer, self._source, list, columns)
+        has_target = is_encoder_decoder(trainer.model) and has_label_sequence(self.samples[0])
+        self._key = quickest_key(self.samples, CollatedLength(collate, has_target))
+        tokens = sum(self._key(sample)[0] for sample in self.samples)
+        copies = math.ceil((self.batching.cap or 1) / max(tokens, 1))
+        batches = list(self._stream(self.samples * min(copies, 256), self.batching))
+        if not batches:
+            raise ValueError(
+                f"The stream's first {len(self.samples)} samples are all over max_tokens. Raise it."
+            )
+        samples = list(chain.from_iterable(batches))
+        indices = np.split(np.arange(len(samples)), np.cumsum([len(one) for one in batches[:-1]]))
+        return choose_examples(
+            lambda some: strip([samples[index] for index in some]),
+            np.array([self._key(sample) for sample in samples]),
+            [one.tolist() for one in indices],
+        )
+
+    def loader_maker(
+        self, collator: Collate | None, columns: tuple[str, ...], overrides: Overrides
+    ) -> Callable[[], Any]:
+        internals.require(self._trainer, "get_resumed_dataloader")
+        internals.wrap_saving(self._trainer, overrides, self._save_checkpoint)
+        overrides.set("get_resumed_dataloader", self._resume)
+        return partial(self._loader, collator, columns)
+
+    def _stream(self, source: Any, batching: Batching) -> Any:
+        return self._kind(source, max_tokens=batching.max_tokens, key=self._key, **batching.options)
+
+    def _loader(self, collator: Collate | None, columns: tuple[str, ...]) -> _Batches:
+        trainer = self._trainer
+        args = trainer.args
+        source = share_of(self._source, self._peek, args)
+        stream = self._stream(source, self.batching.as_lowered(trainer))
+        _, collate = internals.loading(
+            trainer, self._source, collator or trainer.data_collator, columns
+        )
+        seed = f"{self.batching.options['seed']} {args.process_index}"
+        loader = StreamLoader(stream, collate, seed, loader_options(args))
+        return _Batches(loader, args.gradient_accumulation_steps)
+
+    def _save_checkpoint(self, inner: Any, *arguments: Any, **options: Any) -> Any:
+        batches = self._trainer.callback_handler.train_dataloader
+        if isinstance(batches, _Batches):
+            self._trainer.state.stateful_callbacks[_SAVED_AS] = batches.even.state_dict()
+        return inner(*arguments, **options)
+
+    def _resume(self, dataloader: _Batches, num_batches: int) -> _Batches:
+        state = self._trainer.state.stateful_callbacks.get(_SAVED_AS)
+        if state is None:
+            raise ValueError(
+                "The checkpoint has no place in the stream, as it was saved without "
+                "batch_by_length. Set ignore_data_skip=True to begin the data again."
+            )
+        dataloader.even.load_state_dict(state)
+        return dataloader

@@ -1,0 +1,99 @@
+"""Warn of batches that are not what the user would expect: over the cap, or with prompts."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from seqbatch._collate.collator import Collate
+from seqbatch._hf.counts import is_flat
+from seqbatch._hf.fields import LOSS_MASKS
+from seqbatch._hf.flat import FlatCollator
+from seqbatch._hf.measure import CollatedLength, measure
+from seqbatch._hf.trial.running import undisturbed
+from seqbatch._internals.trainer import loading
+from seqbatch._messages import warn
+from seqbatch._sampling.base import EpochSampler
+from seqbatch._sampling.samplers import BinPackSampler
+
+_BATCHES = 8
+_EVALUATION_FACTOR = 2  # without gradients, this many times the cap takes about a step's memory
+
+
+def makes_flat_batches(collator: Collate, samples: list[Any]) -> bool:
+    """By the batch, as the collator may be anyone's."""
+    try:
+        batch = collator([samples[0], samples[-1]])
+        return is_flat(batch) and bool((batch["position_ids"][:, 1:] == 0).any())
+    except Exception:  # the trainer will meet it too, where its own traceback says more
+        return isinstance(collator, FlatCollator)
+
+
+def warn_of_broken_cap(
+    trainer: Any, sampler: EpochSampler, dataset: Any, collator: Collate
+) -> None:
+    """The sampler knows only the lengths that it was given."""
+    planner = sampler._planner
+    caps = planner.options.max_tokens
+    is_in_tokens = planner.cost.table is planner.lengths and planner.lengths.dtype.kind != "f"
+    if caps is None or None in caps or not is_in_tokens:
+        return
+    cap = max(filter(None, caps))
+    for indices in islice(sampler.plan(0), _BATCHES):
+        with undisturbed(trainer):
+            batch = collator([dataset[index] for index in indices])
+        if not isinstance(batch, Mapping) or "input_ids" not in batch or len(indices) == 1:
+            continue
+        ids = batch["input_ids"]
+        mask = batch.get("attention_mask", torch.ones_like(ids)).flatten(0, -2)
+        if (size := len(mask) * int(mask.sum(dim=1).max())) <= cap:  # multiple_of is outside it
+            continue
+        cause = "its lengths are not this dataset's, as after a shuffle or filter"
+        if len(mask) > len(indices):
+            cause = "the collator makes several rows of each sample"
+        elif isinstance(sampler, BinPackSampler) and len(mask) > 1:
+            cause = "BinPackSampler is for flat batches, and this collator pads"
+        warn(
+            f"A batch has {size:,} tokens, over the sampler's max_tokens={cap}: {cause}. Use "
+            f"hf.batch_by_length(trainer, {cap}), which measures what reaches the model."
+        )
+        return
+
+
+def warn_of_large_evaluation(trainer: Any, collator: Collate, cap: float) -> None:
+    """Its batches go by a count, and a lack of memory would show only at the first evaluation."""
+    given = trainer.eval_dataset
+    count = trainer.args.eval_batch_size
+    largest = 0
+    longest = 0
+    for dataset in given.values() if isinstance(given, Mapping) else [given]:
+        if dataset is None or isinstance(dataset, IterableDataset):
+            continue
+        with undisturbed(trainer), suppress(Exception):  # evaluation will report its own errors
+            samples, collate = loading(trainer, dataset, collator)
+            lengths = measure(samples, CollatedLength(collate, with_labels=False))
+            longest = max(longest, int(lengths.max()))
+            largest = max(largest, int(lengths.max()) * min(count, len(lengths)))
+    if count > 1 and largest > _EVALUATION_FACTOR * cap:
+        warn(
+            f"Evaluation keeps its own batches, of up to {largest:,} tokens, while training has at "
+            f"most {cap:,}. To stay within that, set per_device_eval_batch_size="
+            f"{max(int(cap // longest), 1)}."
+        )
+
+
+def warn_of_unused_masks(trainer: Any, first: Any, given: Any, collator: Collate) -> None:
+    """`first` is a sample with all its fields, and `given` the same as the collator gets it."""
+    for name in sorted(LOSS_MASKS & first.keys()) if isinstance(first, Mapping) else ():
+        with undisturbed(trainer):
+            labels = collator([given]).get("labels")
+        trained = (labels[0, 1:] >= 0).sum() if getattr(labels, "ndim", 0) == 2 else 0
+        if trained > np.count_nonzero(first[name][1:]):
+            warn(
+                f"The trainer's collator does not apply {name}, so the model is trained on the "
+                "prompt too. Set those labels to -100, or use hf.FlatCollator."
+            )

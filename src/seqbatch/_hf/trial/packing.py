@@ -1,0 +1,149 @@
+"""Refuse a model that gives a document in a flat row anything else than it gets alone."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqbatch._bench.accelerators import is_out_of_memory
+from seqbatch._collate.collator import Collate
+from seqbatch._hf.attention import attending_by_groups
+from seqbatch._hf.fields import name_of
+from seqbatch._hf.flat import BOUNDARY_FIELDS, FlatCollator
+from seqbatch._hf.trial import running
+from seqbatch._internals.trainer import is_sharded_later
+from seqbatch._messages import warn
+
+Attention = Callable[[], AbstractContextManager[None]]
+
+_TOKENS = ([1, 2, 3, 4, 1, 3], [2, 1, 3, 4])
+_COMPARED_STEPS = 16  # of a document, as all its logits could take more memory than a step
+
+
+class _CannotRun(Exception):
+    """The model failed on one document alone, or for lack of memory. That shows nothing."""
+
+
+def try_flat_rows(trainer: Any, collator: Collate, rows: list[list[Any]]) -> bool:
+    """Whether training can attend by groups. If not, it keeps the model's own attention."""
+    if trainer.args.n_gpu > 1:
+        raise ValueError(
+            "On several GPUs in one process, Trainer splits a batch by rows, and a flat batch "
+            "has one. Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
+        )
+    if is_sharded_later(trainer):  # the whole model is still on the host
+        rows = [rows[0][:2]]
+    by_groups = partial(attending_by_groups, trainer.model)
+    try:
+        can_group = trainer.args.device.type == "cpu" and not trainer.args.torch_compile
+        if can_group and _find_fault(trainer, collator, rows, by_groups) is None:
+            return True
+        fault = _find_fault(trainer, collator, rows, nullcontext)
+    except _CannotRun as error:
+        warn(
+            f"Could not verify that this model keeps flat samples apart ({error.__cause__!r:.200})."
+            " Compare its logits with those of each sample alone before you train."
+        )
+        return False
+    if fault is not None:
+        raise ValueError(
+            f"{name_of(trainer)} {fault}. Use padded batches: hf.batch_by_length without packed, "
+            "and no flat collator."
+        )
+    return False
+
+
+def _find_fault(
+    trainer: Any, collator: Collate, rows: list[list[Any]], attention: Attention
+) -> str | None:
+    leaks = "lets the samples of a flat batch see each other, or gives them other positions"
+    with running.running_model(trainer):
+        try:
+            for samples in rows:
+                if gap := _gap_in_fitting_row(trainer, collator, samples, attention):
+                    return f"{leaks} than alone: logits differ by {gap:.2g}"
+        except _CannotRun:
+            raise
+        except Exception as error:
+            return f"takes a sample alone, but fails on a flat row ({error!r:.200})"
+        with attention():
+            return f"{leaks} than alone" if _second_reads_first(trainer, collator) else None
+
+
+def _gap_in_fitting_row(
+    trainer: Any, collator: Collate, samples: list[Any], attention: Attention
+) -> float:
+    """`auto_find_batch_size` will shorten a row that does not fit in memory, so this does too."""
+    while True:
+        try:
+            return _gap(trainer, collator, samples, attention)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if len(samples) <= 2:
+                raise _CannotRun from error
+        samples = [samples[0], samples[-1]] if len(samples) == 3 else samples[::-2][::-1]
+
+
+def _gap(trainer: Any, collator: Collate, samples: list[Any], attention: Attention) -> float:
+    """Between the logits of the row's longest document, and those that it gets alone."""
+    row = running.for_model(trainer, collator(samples))
+    width = row["position_ids"].shape[1]
+    edges = np.r_[0, np.flatnonzero(row["position_ids"][0, 1:].numpy(force=True) == 0) + 1, width]
+    number = len(edges) - 2 - int(np.diff(edges)[::-1].argmax())  # the last of the longest
+    start, stop = edges[number : number + 2].tolist()
+    alone = running.for_model(trainer, collator(samples[-1:]))
+    for name in ("position_ids", *BOUNDARY_FIELDS):
+        alone.pop(name, None)
+    for name in alone:
+        if getattr(row.get(name), "shape", ())[:2] == row["position_ids"].shape:
+            alone[name] = row[name][:1, start:stop]
+    steps = np.unique(np.linspace(start, stop - 1, _COMPARED_STEPS).astype(int))
+    run_alone = partial(_logits, trainer, alone, steps - stop)
+    try:
+        wanted = run_alone()
+    except Exception as error:  # a sharded or custom model may not run outside training
+        raise _CannotRun from error
+    with attention():
+        found = _logits(trainer, row, steps - width)
+    return running.difference(trainer.model, found, run_alone, wanted)
+
+
+def _logits(trainer: Any, batch: dict[str, Any], from_end: Any) -> Tensor:
+    """At some steps of the first row. They count from its end, as a model may add a prompt."""
+    model = trainer.model
+    inputs = {name: value for name, value in batch.items() if not name.endswith("labels")}
+    steps = torch.as_tensor(from_end, device=inputs["input_ids"].device)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if "logits_to_keep" in inspect.signature(base.forward).parameters:
+        inputs["logits_to_keep"] = steps
+    logits: Tensor = model(**inputs)["logits"][0]
+    return logits if len(logits) == len(steps) else logits[steps.to(logits.device)]
+
+
+def _second_reads_first(trainer: Any, collator: Collate) -> bool:
+    """In half precision a leak can be as small as rounding, but its gradient is still not zero."""
+    samples = [{"input_ids": tokens, "labels": tokens} for tokens in _TOKENS]
+    batch = FlatCollator()(samples)
+    with suppress(Exception):  # it may need other fields
+        batch = own if len((own := collator(samples))["input_ids"]) == 1 else batch
+    first = len(_TOKENS[0])
+    second = np.arange(len(_TOKENS[1])) + first - batch["input_ids"].shape[1]
+    embedded = []
+
+    def keep(_: Any, __: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    try:
+        with trainer.model.get_input_embeddings().register_forward_hook(keep), torch.enable_grad():
+            logits = _logits(trainer, running.for_model(trainer, batch), second)
+            [gradient] = torch.autograd.grad(logits.float().square().sum(), embedded[0])
+    except Exception as error:
+        raise _CannotRun from error
+    return bool(gradient[0, :first].abs().max() > 0)

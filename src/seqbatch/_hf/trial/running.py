@@ -1,0 +1,134 @@
+"""Run a trainer's collator, model and loss, and leave no trace of it."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqbatch._hf.counts import Count
+from seqbatch._hf.overrides import temporarily
+from seqbatch._hf.padded import TokenCollator
+from seqbatch._hf.weights import items_for, loss_as_whole_step
+from seqbatch._internals.trainer import prepare_inputs
+from seqbatch._leaks import modes
+from seqbatch._leaks.control import NOISY_RUNS, gaps_between, is_beyond_rounding, noisy_layers
+from seqbatch._padded.device import to_device
+from seqbatch._samples.structure import map_tensors
+
+_SURELY_ROUNDING = 2e-5  # of a typical value; a larger difference is compared with noise
+_LARGEST_COPIED = 1000  # entries; a larger container is data, and not a record of metrics
+
+
+@contextmanager
+def undisturbed(trainer: Any) -> Iterator[None]:
+    """The trainer, its collator, the model's modes and every random state stay as they are."""
+    with ExitStack() as stack:
+        stack.enter_context(modes.left_as_found(trainer.model))
+        if not isinstance(trainer.data_collator, TokenCollator):  # which learns from each batch
+            stack.enter_context(_attributes_as_found(trainer.data_collator))
+        stack.enter_context(_attributes_as_found(trainer))
+        yield
+
+
+@contextmanager
+def running_model(trainer: Any) -> Iterator[None]:
+    """Without dropout or communication, and with nothing logged. Batch norm is as in training."""
+    model = trainer.model
+    pad_token_id = getattr(trainer.processing_class, "pad_token_id", None)
+    with (
+        undisturbed(trainer),
+        modes.on_copied_buffers(model),
+        temporarily(trainer.accelerator, gather=_first, gather_for_metrics=_first, reduce=_first),
+        ExitStack() as stack,
+    ):
+        trainer.log = _first
+        if pad_token_id is not None and hasattr(model, "config"):  # as `train` will set it
+            stack.enter_context(temporarily(model.config, pad_token_id=pad_token_id))
+        modes.train_only_batch_norm(model)
+        yield
+
+
+def _first(value: Any, *_: Any, **__: Any) -> Any:
+    return value
+
+
+@contextmanager
+def _attributes_as_found(owner: Any) -> Iterator[None]:
+    """Meanwhile, its containers are copies, as TRL appends each loss's metrics to some."""
+    own = getattr(owner, "__dict__", None)
+    if not isinstance(own, dict):
+        yield
+        return
+    found = dict(own)
+    own.update({name: _copy_containers(value, depth=3) for name, value in found.items()})
+    try:
+        yield
+    finally:
+        own.clear()
+        own.update(found)
+
+
+def _copy_containers(value: Any, depth: int) -> Any:
+    if (
+        not depth
+        or not isinstance(value, dict | list | set | deque)
+        or len(value) > _LARGEST_COPIED
+    ):
+        return value
+    copied = copy.copy(value)
+    if isinstance(copied, dict):
+        for key, item in copied.items():
+            copied[key] = _copy_containers(item, depth - 1)
+    return copied
+
+
+def for_model(trainer: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy, on the model's device, which is not yet the trainer's if it is to be sharded."""
+    inputs = prepare_inputs(trainer, map_tensors(dict(batch), Tensor.clone))
+    return dict(to_device(inputs, next(trainer.model.parameters()).device))
+
+
+def loss_and_logits(trainer: Any, batch: Any, items: Count | None) -> list[Tensor]:
+    """By the trainer's own `compute_loss`. The logits are left out where the model gives none."""
+    outputs: list[Any] = []
+    inputs = for_model(trainer, batch)
+    count = items_for(trainer, items, inputs)
+    compute = partial(trainer.compute_loss, trainer.model, inputs, num_items_in_batch=count)
+    with trainer.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        loss = loss_as_whole_step(trainer, compute).mean()
+    logits = outputs[0].get("logits") if outputs and isinstance(outputs[0], Mapping) else None
+    return [loss, logits] if isinstance(logits, Tensor) else [loss]
+
+
+def difference(model: nn.Module, found: Tensor, run: Callable[[], Tensor], wanted: Tensor) -> float:
+    """The greatest between `found` and `wanted`, which `run` gives; or 0 if it is only rounding."""
+    gaps = gaps_between(found, wanted)
+    if gaps.max() <= _SURELY_ROUNDING * wanted.abs().median().nan_to_num():
+        return 0.0
+    noisy = []
+    for number in range(NOISY_RUNS):
+        with noisy_layers(model, number):
+            noisy.append(run())
+        if not is_beyond_rounding(gaps, wanted, noisy):
+            return 0.0
+    return float(gaps.max())
+
+
+@contextmanager
+def finding_precision(model: nn.Module) -> Iterator[set[torch.dtype]]:
+    """Collects the floating dtypes that the model's layers give, as autocast may lower them."""
+    dtypes = {torch.float32}
+
+    def see(_: nn.Module, __: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point():
+            dtypes.add(output.dtype)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(see))
+        yield dtypes
