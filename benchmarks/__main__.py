@@ -11,7 +11,8 @@ from pathlib import Path
 NAMES = [
     *("padding", "budget", "planning", "weights", "packing", "collating", "jobs", "recurrent"),
     *("routes", "ctc", "same_answers", "fidelity", "audio", "tables", "manifests", "finetuning"),
-    *("accuracy", "encoders", "shapes", "memory", "streams"),
+    *("accuracy", "encoders", "shapes", "memory", "streams", "architectures", "flat_rows"),
+    "pretrained",
 ]
 
 if __name__ == "__main__":

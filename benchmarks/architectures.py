@@ -65,6 +65,15 @@ OWN_OPTIONS = {
 RANDOMNESS = ("drop", "jitter", "apply_spec_augment")
 
 
+def without_randomness(config):
+    """The options that switch off its dropout and the like."""
+    return {
+        name: type(value)(0)
+        for name, value in config.to_dict().items()
+        if any(word in name for word in RANDOMNESS) and isinstance(value, float | bool)
+    }
+
+
 def tiny_model(task, model_type):
     default = transformers.AutoConfig.for_model(model_type)
     aliases = default.attribute_map
@@ -72,9 +81,7 @@ def tiny_model(task, model_type):
     sizes = {name: size for size, names in SIZES.items() for name in names.split()}
     options = {aliases.get(name, name): size for name, size in sizes.items()}
     options = {name: size for name, size in options.items() if name in known}
-    for name, value in known.items():
-        if any(word in name for word in RANDOMNESS) and isinstance(value, float | bool):
-            options[name] = type(value)(0)
+    options |= without_randomness(default)
     if task.startswith("causal") and "is_decoder" in known:
         options["is_decoder"] = True
     if task == "speech, CTC":

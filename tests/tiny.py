@@ -5,7 +5,7 @@ import torch
 import transformers
 
 
-def causal_model(family="gpt2", attention="sdpa"):
+def causal_model(family="gpt2", attention="sdpa", **options):
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 64}
     extra = {
         "intermediate_size": 32,
@@ -14,7 +14,7 @@ def causal_model(family="gpt2", attention="sdpa"):
         "word_embed_proj_dim": 16,
     }
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
-    config = transformers.AutoConfig.for_model(family, **sizes, **extra, **ids)
+    config = transformers.AutoConfig.for_model(family, **sizes | extra | ids | options)
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation=attention
@@ -51,3 +51,37 @@ def bart():
     widths = {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "dropout": 0}
     torch.manual_seed(0)
     return transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes, **widths))
+
+
+def whisper():
+    """It takes features of (8, 40). Its start token is 3."""
+    sizes = {"d_model": 16, "vocab_size": 64, "num_mel_bins": 8, "max_source_positions": 20}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 16}
+    ids = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 2, "decoder_start_token_id": 3}
+    torch.manual_seed(0)
+    return transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes, **ids))
+
+
+def wav2vec2(norm="layer"):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+    front = {"conv_dim": (8, 8), "conv_stride": (4, 2), "conv_kernel": (8, 3)}
+    config = transformers.Wav2Vec2Config(
+        intermediate_size=16, feat_extract_norm=norm, **sizes, **front
+    )
+    config.update({name: 0.0 for name in config.to_dict() if "drop" in name})
+    config.apply_spec_augment = False
+    torch.manual_seed(0)
+    return transformers.Wav2Vec2ForCTC(config)
+
+
+def llava():
+    """An image of (3, 8, 8) takes four places of token 63."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(
+        image_size=8, patch_size=4, intermediate_size=16, **sizes
+    )
+    text = causal_model("llama").config
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=63)
+    torch.manual_seed(0)
+    return transformers.LlavaForConditionalGeneration(config)

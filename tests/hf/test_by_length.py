@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import datasets
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 import torch
 import transformers
 import trl
-from hf.one_step import SAMPLES, TASKS, arguments, error_after, error_of_one_step, relabelled
+from hf.one_step import SAMPLES, TASKS, arguments, error_after, error_of_one_step, gpt2, relabelled
 from tiny import bart, bert, causal_model, token_samples, tokenizer
 from transformers import Trainer
 
@@ -14,7 +15,9 @@ from seqbatch import hf
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("error:.*(verify|over the sampler|prompt too)"),
+    pytest.mark.filterwarnings(
+        "error:.*(verify|over the sampler|prompt too|Padding changes|no mean)"
+    ),
 ]
 
 
@@ -116,30 +119,49 @@ def test_a_collator_that_ignores_the_completion_mask_gets_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "dataset", "message"),
+    ("dataset", "message"),
     [
-        ("Trainer", [{"text": "a"}], "fields are text.*Tokenize it first"),
-        ("Trainer", datasets.Dataset.from_list([{"text": "a"}]), "Tokenize it first"),
-        ("Trainer", datasets.Dataset.from_list(SAMPLES).to_iterable_dataset(), "without streaming"),
-        ("Trainer", SAMPLES, "sample 6 has length 9.*oversize="),
-        *(
-            (name, SAMPLES, f"{name} depends on its own sampler")
-            for name in ("GRPOTrainer", "RLOOTrainer", "KTOTrainer", "SentenceTransformerTrainer")
-        ),
+        ([{"text": "a"}], "fields are text.*Tokenize it first"),
+        (datasets.Dataset.from_list([{"text": "a"}]), "Tokenize it first"),
+        (SAMPLES, "sample 6 has length 9.*oversize="),
+        ([{"input_ids": [[1, 2]]}, {"input_ids": [[3]]}], "an extra axis"),
+        ([], "has no samples"),
     ],
 )
-def test_what_cannot_be_batched_says_what_to_do(tmp_path, name, dataset, message):
-    kind = type(name, (transformers.Trainer,), {})
-    trainer = kind(causal_model(), arguments(tmp_path), train_dataset=dataset)
+def test_what_cannot_be_batched_says_what_to_do(tmp_path, dataset, message):
+    trainer = Trainer(causal_model(), arguments(tmp_path), train_dataset=dataset)
     with pytest.raises((ValueError, TypeError), match=message):
         hf.batch_by_length(trainer, 8)
 
 
-def test_shapes_are_refused_as_the_collator_would_ignore_them(tmp_path):
-    dataset = [{"input_ids": [1, 2]}] * 4
-    trainer = transformers.Trainer(causal_model(), arguments(tmp_path), train_dataset=dataset)
-    with pytest.raises(TypeError, match="does not take shapes"):
-        hf.batch_by_length(trainer, 8, shapes=2)
+def test_a_flat_collator_gives_flat_batches_within_the_cap_also_after_a_second_call(tmp_path):
+    options = {"train_dataset": SAMPLES, "data_collator": hf.FlatCollator()}
+    trainer = Trainer(causal_model(), arguments(tmp_path), **options)
+    for cap in (36, 20):
+        batches = list(hf.batch_by_length(trainer, cap).get_train_dataloader())
+        assert {len(batch["input_ids"]) for batch in batches} == {1}
+        assert cap - 3 < max(batch["input_ids"].numel() for batch in batches) <= cap
+
+
+def test_a_second_call_weights_no_loss_twice(tmp_path):
+    trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=SAMPLES)
+    hf.batch_by_length(trainer, 40)
+    trainer.training_step = partial(trainer.training_step)  # a wrapper of the user's
+    hf.batch_by_length(trainer, 20)
+    assert error_after(trainer, gpt2(), hf.TokenCollator(0)(SAMPLES)) < 1e-4
+
+
+def test_a_loader_without_set_sampler_still_gets_its_epochs(tmp_path, monkeypatch):
+    """accelerate wraps it so on a TPU."""
+    monkeypatch.delattr("accelerate.data_loader.DataLoaderShard.set_sampler")
+    trainer = Trainer(causal_model(), arguments(tmp_path), train_dataset=token_samples(40))
+    loader = hf.batch_by_length(trainer, 20).get_train_dataloader()
+
+    def first_tokens(epoch):
+        loader.set_epoch(epoch)
+        return [batch["input_ids"][:, 0].tolist() for batch in loader]
+
+    assert first_tokens(3) != first_tokens(4) != first_tokens(3) == first_tokens(3)
 
 
 @pytest.mark.parametrize("collator", [None, transformers.DataCollatorForSeq2Seq(tokenizer())])

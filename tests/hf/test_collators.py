@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from tiny import bart, causal_model, token_samples, tokenizer
 from torch.nn.functional import cross_entropy
 
 from seqbatch import Pad, Stack, hf
+from seqbatch._hf.flat import FlatAfter
 
 pytestmark = pytest.mark.slow
 
@@ -211,3 +214,16 @@ def test_flat_labels_follow_the_completion_mask_and_fields_override():
     sample = {"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1], "voice": [1, 2]}
     batch = hf.FlatCollator(fields={"voice": Stack()})([sample])
     assert (batch["labels"].tolist(), batch["voice"].tolist()) == ([[-100, -100, 7]], [[1, 2]])
+
+
+@given(st.lists(st.tuples(st.integers(1, 6), st.booleans()), min_size=1, max_size=5), st.booleans())
+def test_plain_text_is_joined_as_if_each_sample_were_collated_first(rows, has_labels):
+    samples = []
+    for length, is_padded in rows:
+        ids = list(range(1, 1 + length + is_padded))
+        samples.append({"input_ids": ids, "attention_mask": [1] * length + [0] * is_padded})
+        if has_labels:
+            samples[-1]["labels"] = ids[::-1]
+    padded = hf.TokenCollator(0, multiple_of=4)
+    quick = FlatAfter(padded)(samples)
+    torch.testing.assert_close(quick, FlatAfter(lambda some: padded(some))(samples))

@@ -48,9 +48,9 @@ def attending_by_groups(model: nn.Module) -> Iterator[None]:
         AttentionMaskInterface.register("sdpa", own_mask)
 
 
-def step_by_groups(trainer: Any, training_step: Any, *arguments: Any, **options: Any) -> Any:
+def call_by_groups(trainer: Any, function: Any, *arguments: Any, **options: Any) -> Any:
     with attending_by_groups(trainer.model):
-        return training_step(*arguments, **options)
+        return function(*arguments, **options)
 
 
 def _mask(own_mask: Any, configs: set[int], *arguments: Any, **options: Any) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from seqbatch._arguments import require_bool
+from seqbatch._hf.attention import call_by_groups
 from seqbatch._hf.batching import Batching
 from seqbatch._hf.flat import FlatCollator
 from seqbatch._hf.indexed import IndexedData, reader
@@ -60,7 +61,8 @@ def batch_by_length(
         [given] = reader(host, data.samples, collators.training_columns)([0])
         is_flat = caps.makes_flat_batches(training, examples.few)
     by_groups = is_flat and try_flat_rows(host, training, examples.rows)
-    weights = LossWeights(host, partial(find_loss_shape, host, training, examples.few, shifts))
+    try_loss = partial(find_loss_shape, host, training, examples.few, shifts)
+    weights = LossWeights(host, partial(call_by_groups, host, try_loss) if by_groups else try_loss)
     caps.warn_of_unused_masks(host, first, given, training)
     if data.batching.cap is not None and data.batching.options.get("cost") is None:
         caps.warn_of_large_evaluation(host, collators.evaluation, data.batching.cap)

@@ -15,6 +15,7 @@ from seqbatch._collate.collator import Collate, PadCollator, Rule
 from seqbatch._collate.rules import Pad, Stack
 from seqbatch._hf import fields as named
 from seqbatch._hf.fields import IGNORED, LOSS_MASKS
+from seqbatch._hf.padded import TokenCollator
 from seqbatch._padded.device import to_device
 from seqbatch._padded.padded import Padded
 from seqbatch._padded.transfer import move
@@ -146,6 +147,9 @@ class FlatAfter:
         self._flat = FlatCollator()
 
     def __call__(self, samples: list[Any]) -> dict[str, Any]:
+        only_pads = type(self._collate) is TokenCollator and not self._collate._fields
+        if only_pads and all(map(_is_plain_text, samples)):
+            return self._flat(samples)  # the same batch, without a call for each sample
         rows = []
         of_tokens = defaultdict(list)  # the other fields with a value for each token
         others = defaultdict(list)
@@ -173,6 +177,15 @@ class FlatAfter:
             **{name: _one_after_another(name, values) for name, values in others.items()},
             **self._flat(rows),
         }
+
+
+def _is_plain_text(sample: Any) -> bool:
+    """Tokens without padding, and perhaps their labels."""
+    return (
+        isinstance(sample, Mapping)
+        and sample.keys() <= {"input_ids", "labels", "attention_mask"}
+        and 0 not in sample.get("attention_mask", ())
+    )
 
 
 def _one_after_another(name: str, values: list[Any]) -> Any:

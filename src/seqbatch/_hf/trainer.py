@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from seqbatch._collate.collator import Collate
-from seqbatch._hf.attention import step_by_groups
+from seqbatch._hf.attention import call_by_groups
 from seqbatch._hf.counts import count_rows
 from seqbatch._hf.flat import FLAT_COLUMNS
 from seqbatch._hf.indexed import examples_of, reader
@@ -87,4 +87,4 @@ def install(
     overrides.set("get_train_dataloader", make_loader)
     TrainingLog(trainer, rows).install(overrides)
     if by_groups:
-        overrides.wrap("training_step", partial(step_by_groups, trainer))
+        overrides.wrap("training_step", partial(call_by_groups, trainer))
