@@ -1,4 +1,4 @@
-"""Pretrained models on real data: the first loss under `batch_by_length`, and the samples' alone."""
+"""Pretrained models on real data: `batch_by_length`'s first loss, and the samples' alone."""
 
 import tempfile
 import warnings

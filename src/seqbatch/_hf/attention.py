@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seqbatch._arrays import Array
 from seqbatch._nn.attention import Groups, group_by_length, join_groups, pad_groups
 
-Allows = Callable[[Tensor, Tensor], Tensor]  # whether each query may read each key, by their steps
+Allows = Callable[[Array, Array], Array]  # whether each query may read each key, by their steps
 
 
 class Documents:
@@ -57,17 +58,18 @@ def _mask(own_mask: Any, configs: set[int], *arguments: Any, **options: Any) -> 
     make_whole = partial(own_mask, *arguments, **options)
     if id(options.get("config")) not in configs or not _is_one_unpadded_row(options):
         return make_whole()
-    steps = torch.arange(options["q_length"], device=options["device"])
-    allows = partial(_allows, options["mask_function"], steps[:1])
-    reads_next = allows(steps[:-1], steps[1:])
-    is_joined = allows(steps[1:], steps[:-1]) | reads_next
-    edges = np.flatnonzero(np.r_[True, ~is_joined.numpy(force=True), True])
+    allows = partial(_allows, options["mask_function"], options["device"])
+    steps = np.arange(options["q_length"])
+    neighbours = np.stack([steps[:-1], steps[1:]])
+    reads_next, reads_previous = allows(neighbours, neighbours[[1, 0]])
+    edges = np.flatnonzero(np.concatenate([[True], ~(reads_next | reads_previous), [True]]))
     if len(edges) == 2:
         return make_whole()
     lengths = np.diff(edges)
-    groups = group_by_length(lengths, getattr(options["config"], "hidden_size", 512), steps.device)
-    starts = torch.from_numpy(np.repeat(edges[:-1], lengths)).to(steps.device)
-    is_causal = allows(steps, starts) & ~reads_next.any()  # so no window cuts this step's view
+    features = getattr(options["config"], "hidden_size", 512)
+    groups = group_by_length(lengths, features, options["device"])
+    # A step that reads its document's start is cut off by no window.
+    is_causal = allows(steps, np.repeat(edges[:-1], lengths)) & ~reads_next.any()
     return Documents(groups, _masks_of(groups, allows, is_causal), make_whole)
 
 
@@ -82,21 +84,27 @@ def _is_one_unpadded_row(options: dict[str, Any]) -> bool:
     )
 
 
-def _allows(mask_function: Any, zero: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-    allowed: Tensor = mask_function(zero, zero, queries, keys)  # of the first row and head
-    return allowed.expand(np.broadcast_shapes(queries.shape, keys.shape))
+def _allows(mask_function: Any, device: torch.device, queries: Array, keys: Array) -> Array:
+    first = np.zeros(1, np.int64)  # row and head
+    indices = (torch.from_numpy(one).to(device) for one in (first, first, queries, keys))
+    allowed = mask_function(*indices).numpy(force=True)
+    return np.broadcast_to(allowed, np.broadcast_shapes(queries.shape, keys.shape))
 
 
-def _masks_of(groups: Groups, allows: Allows, is_causal: Tensor) -> list[Tensor | None]:
+def _masks_of(groups: Groups, allows: Allows, is_causal: Array) -> list[Tensor | None]:
     if is_causal.all():
         return [None] * len(groups.groups)
     masks: list[Tensor | None] = []
-    steps = torch.arange(len(is_causal), device=is_causal.device)
-    for group, rows in zip(groups.groups, pad_groups(steps, groups), strict=True):
+    device = groups.places.device
+    steps = torch.arange(len(is_causal), device=device)
+    for group, padded in zip(groups.groups, pad_groups(steps, groups), strict=True):
+        rows = padded.numpy(force=True)
         if is_causal[rows].all():
             masks.append(None)
         else:
-            mask = allows(rows[:, None, :, None], rows[:, None, None, :])
+            mask = torch.tensor(
+                allows(rows[:, None, :, None], rows[:, None, None, :]), device=device
+            )
             masks.append(mask if group.mask is None else mask & group.mask)
     return masks
 

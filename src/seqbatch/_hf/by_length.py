@@ -64,6 +64,8 @@ def batch_by_length(
     try_loss = partial(find_loss_shape, host, training, examples.few, shifts)
     weights = LossWeights(host, partial(call_by_groups, host, try_loss) if by_groups else try_loss)
     caps.warn_of_unused_masks(host, first, given, training)
+    if not is_flat:
+        caps.warn_of_padded_samples(examples.few)
     if data.batching.cap is not None and data.batching.options.get("cost") is None:
         caps.warn_of_large_evaluation(host, collators.evaluation, data.batching.cap)
 

@@ -17,6 +17,7 @@ from seqbatch._hf.measure import CollatedLength, measure
 from seqbatch._hf.trial.running import undisturbed
 from seqbatch._internals.trainer import loading
 from seqbatch._messages import warn
+from seqbatch._samples.values import shape_of
 from seqbatch._sampling.base import EpochSampler
 from seqbatch._sampling.samplers import BinPackSampler
 
@@ -97,3 +98,13 @@ def warn_of_unused_masks(trainer: Any, first: Any, given: Any, collator: Collate
                 f"The trainer's collator does not apply {name}, so the model is trained on the "
                 "prompt too. Set those labels to -100, or use hf.FlatCollator."
             )
+
+
+def warn_of_padded_samples(samples: list[Any]) -> None:
+    texts = [one for one in samples if isinstance(one, Mapping) and "input_ids" in one]
+    masks = [one.get("attention_mask", ()) for one in texts]
+    if any(len(shape_of(mask) or ()) == 1 and 0 in mask for mask in masks):
+        warn(
+            "The samples are padded already, so batching by length cannot save that padding. "
+            "Tokenize them without padding."
+        )
