@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from seqbatch._arguments import require_bool
 from seqbatch._collate.columns import common_kind, field_values
+from seqbatch._collate.crops import Crops
 from seqbatch._collate.output import make_output
 from seqbatch._collate.rows import CHECK_HINT
 from seqbatch._collate.rules import CALLED_BY_COLLATOR, DEFAULTS, FieldContext, Pad, Stack
@@ -80,6 +81,7 @@ class PadCollator(Pickled):
         "_skip_none",
         "_output",
         "_shapes",
+        "_crop_sizes",
     )
 
     def __init__(
@@ -98,6 +100,8 @@ class PadCollator(Pickled):
     ) -> None:
         self._fields = dict(fields) if isinstance(fields, Mapping) else fields
         self._rules, self._optional = _read_rules(fields), field_names("optional", optional)
+        pads = [rule for rule in self._rules.values() if isinstance(rule, Pad)]
+        self._crop_sizes = {pad.truncate for pad in pads if pad.truncate and pad.keep == "random"}
         for name in dict.fromkeys(self._optional):
             self._rules[dotted_path(name)] = _Optional(self._rules.get(dotted_path(name)), name)
         self._pad = Pad(pad_value=pad_value, axis=axis, side=side, multiple_of=multiple_of)
@@ -158,11 +162,12 @@ class PadCollator(Pickled):
         if not kept:
             reason = f"all {len(given)} in this batch are None" if given else "the batch is empty"
             raise ValueError(f"There are no samples to collate: {reason}. {CHECK_HINT}")
+        crops = Crops(self._crop_sizes)
         if self._shapes is None:
-            return self._collate(kept, (), self._rules, partial(self._apply, None))
-        return self._collate_to_one_width(kept, SharedWidth(self._shapes, len(given)))
+            return self._collate(kept, (), self._rules, partial(self._apply, None, crops))
+        return self._collate_to_one_width(kept, SharedWidth(self._shapes, len(given)), crops)
 
-    def _collate_to_one_width(self, samples: list[Any], width: SharedWidth) -> Any:
+    def _collate_to_one_width(self, samples: list[Any], width: SharedWidth, crops: Crops) -> Any:
         """A field is padded a second time only if a later one needs a greater width."""
         results: dict[FieldPath, Any] = {}
         widths: dict[FieldPath, int] = {}
@@ -170,7 +175,7 @@ class PadCollator(Pickled):
         def apply(rule: Rule, values: list[Any], path: FieldPath) -> Any:
             if path not in results or widths.get(path, width.value) < width.value:
                 uses = width.uses
-                results[path] = self._apply(width, rule, values, path)
+                results[path] = self._apply(width, crops, rule, values, path)
                 if width.uses > uses:
                     widths[path] = width.value
             return results[path]
@@ -187,6 +192,9 @@ class PadCollator(Pickled):
         if isinstance(rule, _Optional):
             rule, values = self._fill_in(rule.rule, values, path)
         if rule is None:
+            has_positions = bool(rules) and any(map(structure.holds_lists, values))
+            if has_positions and all(isinstance(value, list | tuple) for value in values):
+                return self._collate_fields(values, Kind.TUPLE, path, rules, apply)
             kind = common_kind(values, path)
             if kind in CONTAINERS:
                 return self._collate_fields(values, kind, path, rules, apply)
@@ -212,11 +220,16 @@ class PadCollator(Pickled):
         return rule, filled if isinstance(rule, Pad) else values
 
     def _apply(
-        self, width: SharedWidth | None, rule: Rule, values: list[Any], path: FieldPath
+        self,
+        width: SharedWidth | None,
+        crops: Crops,
+        rule: Rule,
+        values: list[Any],
+        path: FieldPath,
     ) -> Any:
         name, result = label(path), None
         is_mask = bool(path) and str(path[-1]).lower().endswith("mask")
-        context = FieldContext(name, self._pad, is_mask, width)
+        context = FieldContext(name, self._pad, is_mask, width, crops)
         if type(rule) not in (Pad, Stack):
             token = CALLED_BY_COLLATOR.set((rule, context))
             try:

@@ -13,6 +13,7 @@ from torch import Tensor
 from seqbatch._arguments import optional_int, require_choice
 from seqbatch._arrays import Array
 from seqbatch._collate.channels import CHANNEL_COUNTS, convert_channels, find_channel_axis
+from seqbatch._collate.crops import Crops
 from seqbatch._collate.dtypes import check_pad_value, dense
 from seqbatch._collate.fill import BatchSpec, fill_data, fill_joined, fill_rows
 from seqbatch._collate.ragged import group_parts, nested_depth, pad_parts
@@ -150,9 +151,10 @@ class Pad(_Rule):
     """The rule for a field of varying length: a `Padded`.
 
     `pad_value`, `axis`, `side` and `multiple_of` are the collator's unless given. `truncate` keeps
-    at most that many steps: those at the "start" or the "end", as `keep` says. The other options
-    are as in `Stack`; with `channels` and no `axis`, the height and width are padded.
-    `axis=(0, 1)` also takes ragged lists, such as words of characters.
+    at most that many steps: those at the "start", at the "end", or from a "random" place, as `keep`
+    says. That is drawn by torch's generator, and is one place for a sample's fields of one length.
+    The other options are as in `Stack`; with `channels` and no `axis`, the height and width are
+    padded. `axis=(0, 1)` also takes ragged lists, such as words of characters.
 
     >>> Pad(pad_value=-100, truncate=2)([[1, 2, 3], [4]]).data.tolist()
     [[1, 2], [4, -100]]
@@ -165,7 +167,7 @@ class Pad(_Rule):
     side: Side = INHERIT
     multiple_of: int | None = INHERIT
     truncate: int | None = None
-    keep: Literal["start", "end"] = "start"
+    keep: Literal["start", "end", "random"] = "start"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -180,7 +182,8 @@ class Pad(_Rule):
         if self.multiple_of is not INHERIT:
             optional_int("multiple_of", self.multiple_of)
         optional_int("truncate", self.truncate)
-        if require_choice("keep", self.keep, ("start", "end")) == "end" and self.truncate is None:
+        keep = require_choice("keep", self.keep, ("start", "end", "random"))
+        if keep != "start" and self.truncate is None:
             raise ValueError("keep has no effect without truncate. Pass both, or neither.")
 
     def __call__(self, values: Sequence[Any]) -> Padded:
@@ -195,12 +198,15 @@ class Pad(_Rule):
 
     def _pad(self, values: Sequence[Any], axis: Any, depth: int, context: "FieldContext") -> Padded:
         """The first `depth` axes are those of lists whose parts may differ in length."""
+        crops = context.crops or Crops()
         if self.truncate and depth:
-            values = [value[self._kept] if has_parts(value) else value for value in values]
+            lengths = np.array([len(value) if has_parts(value) else 0 for value in values])
+            pairs = zip(values, self._kept(lengths, crops, 0), strict=True)
+            values = [value[kept] if has_parts(value) else value for value, kept in pairs]
         if depth > 1:
             if odd := [at for at, value in enumerate(values) if not has_parts(value)]:
                 raise ValueError(f"sample {odd[0]} of this batch must be a list. {CHECK_HINT}")
-            inner = context._replace(width=None)
+            inner = context._replace(width=None, crops=None)
             parts = pad_parts(values, lambda some: self._pad(some, 0, depth - 1, inner))
             counts = np.fromiter(map(len, values), np.int64, len(values))[:, None]
             spec = self._spec(counts, (0,), parts.data.dtype, context)
@@ -213,11 +219,11 @@ class Pad(_Rule):
                 shapes = np.fromiter(map(len, values), np.int64, len(values))[:, None]
                 return fill_joined(joined, self._spec(shapes, (0,), torch.int64, context))
         rows, dtype, channel_axis = self._read(values, context.name)
-        shapes, axes = self._shapes(rows, axis, channel_axis)
+        shapes, axes = self._shapes(rows, axis, channel_axis, crops)
         return fill_rows(rows.items, self._spec(shapes, axes, dtype, context))
 
     def _shapes(
-        self, rows: FieldArrays, axis: Any, channel_axis: int | None
+        self, rows: FieldArrays, axis: Any, channel_axis: int | None, crops: Crops
     ) -> tuple[Array, tuple[int, ...]]:
         """Check the rows' shapes, and bring the rows to their final lengths."""
         shapes, blank = shapes_of(rows, blanks_fit=True)
@@ -237,14 +243,20 @@ class Pad(_Rule):
             shapes[index, axes] = 0
             rows.items[index] = np.zeros(shapes[index], bool)
         if self.truncate is not None:
+            by_axis = [[slice(None)] * len(shapes)] * (axes[-1] + 1)
+            for number, at in enumerate(axes):
+                by_axis[at] = self._kept(shapes[:, at], crops, number)
+            cuts = zip(*by_axis, strict=True)
+            rows.items = [dense(item)[cut] for item, cut in zip(rows.items, cuts, strict=True)]
             shapes[:, axes] = np.minimum(shapes[:, axes], self.truncate)
-            cut = tuple(self._kept if at in axes else slice(None) for at in range(axes[-1] + 1))
-            rows.items = [dense(item)[cut] for item in rows.items]
         return shapes, axes
 
-    @property
-    def _kept(self) -> slice:
-        return slice(self.truncate) if self.keep == "start" else slice(-(self.truncate or 0), None)
+    def _kept(self, lengths: Array, crops: Crops, axis_number: int) -> list[slice]:
+        """Each sample's steps on one length axis."""
+        size = self.truncate or 0
+        if self.keep == "random":
+            return [slice(at, at + size) for at in crops.starts(lengths, size, axis_number)]
+        return [slice(size) if self.keep == "start" else slice(-size, None)] * len(lengths)
 
     def _spec(
         self, shapes: Array, axes: tuple[int, ...], dtype: Any, context: "FieldContext"
@@ -276,9 +288,10 @@ class FieldContext(NamedTuple):
     defaults: Pad
     is_mask: bool
     width: SharedWidth | None  # under `shapes`
+    crops: Crops | None  # where a rule crops at random
 
 
-_ALONE = FieldContext("the field", DEFAULTS, False, None)
+_ALONE = FieldContext("the field", DEFAULTS, False, None, None)
 
 # The rule that a collator is calling, and its context. A subclass may have a `__call__` of its own,
 # so that cannot be its argument.

@@ -83,6 +83,11 @@ def _holds_fields(value: list[Any]) -> bool:
     return Kind.SEQUENCE in kinds
 
 
+def holds_lists(value: Any) -> bool:
+    """Such as [words, tags]. It is one sequence, unless a key or a rule names a position in it."""
+    return isinstance(value, list) and any(isinstance(item, list) for item in value)
+
+
 def children(value: Any, kind: Kind) -> Mapping[Any, Any]:
     """A container's fields by key, position or attribute."""
     if kind is Kind.MAPPING:

@@ -1,0 +1,27 @@
+"""Where `keep="random"` cuts each sample of a batch, so that its fields stay aligned."""
+
+from collections.abc import Collection
+
+import numpy as np
+import torch
+
+from seqbatch._arrays import Array
+
+
+class Crops:
+    """One batch's. `sizes` are the `truncate` of each rule that crops at random."""
+
+    def __init__(self, sizes: Collection[int] = ()) -> None:
+        self._sizes = sizes
+        self._draws: dict[int, Array] = {}  # from 0 to 1 for each sample, by the length axis
+
+    def starts(self, lengths: Array, truncate: int, axis_number: int = 0) -> list[int]:
+        """They depend on the length alone, and leave room for the largest crop that it holds."""
+        if axis_number not in self._draws:
+            draws = torch.rand(len(lengths), dtype=torch.float64, device="cpu")
+            self._draws[axis_number] = draws.numpy()
+        spare = np.maximum(lengths - truncate, 0)
+        for size in self._sizes:
+            spare = np.where(size <= lengths, np.minimum(spare, lengths - size), spare)
+        starts: list[int] = (self._draws[axis_number] * (spare + 1)).astype(np.int64).tolist()
+        return starts
