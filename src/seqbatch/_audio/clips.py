@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,9 @@ from seqbatch._arrays import Array
 from seqbatch._audio.decode import MAX_SECONDS, AudioFault, read_samples
 from seqbatch._audio.headers import Header
 from seqbatch._audio.scan import scan_headers
-from seqbatch._manifests.record import AudioList
+from seqbatch._manifests.record import SLACK, AudioList
 from seqbatch._messages import counted, printable, warn
 
-_SLACK = 0.05  # seconds by which a stated time may be off, as rounded ones are
 _MOST_LISTED = 1000
 _CANCELLED = 0.02  # of the energy that the mean of unrelated channels would have
 
@@ -74,21 +73,34 @@ def scan_clips(audio_list: AudioList, channel: int | None = None) -> ClipScan:
             found.append(f"{path} {header}")
             continue
         try:
-            start, size = _segment(header, starts[index], stops[index])
-            chosen = _channels(header, audio_list.channels and audio_list.channels[index], channel)
+            start, size = _segment(header, starts[index], stops[index], audio_list)
+            chosen = _channels(header, audio_list, index, channel)
             found.append(Clip(os.path.join(here, path), header, start, size, chosen))
         except AudioFault as fault:
-            found.append(f"{path} (sample {index}) {fault}")
+            row = f", on {audio_list.where(index)}" if audio_list.table else ""
+            found.append(f"{path} (sample {index}) {fault}{row}")
     contradicted = {
         index: f"{printable(audio_list.paths[index])} is said to last "
         f"{said / clip.header.rate:.3f} s, and lasts {clip.size / clip.header.rate:.3f} s"
         for index, said in stated.items()
         if isinstance(clip := found[index], Clip)
     }
+    if channel is None and audio_list.takes_first_channel and not audio_list.channels:
+        _warn_of_unread_channels(by_path)
     is_missing = any(
         isinstance(h, AudioFault) and not os.path.exists(p) for p, h in by_path.items()
     )
     return ClipScan(found, contradicted, f" {audio_list.advice}".rstrip() * is_missing)
+
+
+def _warn_of_unread_channels(headers: dict[str, Header | AudioFault]) -> None:
+    paths = [path for path, one in headers.items() if isinstance(one, Header) and one.channels > 1]
+    if paths:
+        warn(
+            f"Only channel 0 is read, as in Kaldi, of {counted(len(paths), 'file')} with several, "
+            f"such as {printable(paths[0])}. Choose with channel=, or with a fifth column in "
+            "segments."
+        )
 
 
 def _spans(
@@ -99,9 +111,16 @@ def _spans(
         np.full(len(rates), math.nan) if times is None else times.in_samples(rates)
         for times in (audio_list.starts, audio_list.ends, audio_list.durations)
     )
-    slack, has_start, starts = _SLACK * rates, ~np.isnan(starts), np.nan_to_num(starts)
+    slack, has_start, starts = SLACK * rates, ~np.isnan(starts), np.nan_to_num(starts)
     cuts = audio_list.durations_cut & (has_start | (durations < totals - slack))
     stops = np.where(cuts, starts + durations, ends)
+    unplaced = np.flatnonzero(~has_start & ~np.isnan(ends))
+    if audio_list.needs_starts and audio_list.table and len(unplaced):
+        reason = (
+            f"this row, of {len(unplaced):,} such, says where its segment ends but not where it "
+            "starts, so it is read from 0 s. Fill in the start."
+        )
+        warn(str(audio_list.table.file_error(reason, int(unplaced[0]))))
     stops = np.where(np.isnan(stops), totals, stops)
     off = np.minimum(abs(durations - totals), abs(durations - stops + starts)) > slack
     return (
@@ -111,15 +130,15 @@ def _spans(
     )
 
 
-def _segment(header: Header, start: float, stop: float) -> tuple[int, int]:
+def _segment(header: Header, start: float, stop: float, audio_list: AudioList) -> tuple[int, int]:
     rate = header.rate
-    if not start < min(stop, header.samples) or stop > header.samples + _SLACK * rate:
+    if not start < min(stop, header.samples) or stop > header.samples + audio_list.overrun * rate:
         raise AudioFault(
             f"lasts {header.samples / rate:.3f} s, but the manifest asks for {start / rate:.3f} to "
             f"{stop / rate:.3f} s (times are in seconds unless the header says ms or samples; if "
             "they are not of this file, pass columns={'start': None, 'end': None})"
         )
-    count = int(min(stop, header.samples) - start)
+    count = int((stop if audio_list.reflects else min(stop, header.samples)) - start)
     if count > MAX_SECONDS * rate:
         raise AudioFault(
             f"lasts {count / rate / 3600:.1f} hours, over the limit of {MAX_SECONDS // 3600} for "
@@ -128,10 +147,20 @@ def _segment(header: Header, start: float, stop: float) -> tuple[int, int]:
     return int(start), count
 
 
-def _channels(header: Header, listed: Any, channel: int | None) -> tuple[int, ...] | None:
+def _channels(
+    header: Header, audio_list: AudioList, index: int, channel: int | None
+) -> tuple[int, ...] | None:
     """`channel` picks among those that the manifest lists."""
+    listed = audio_list.channels[index] if audio_list.channels else None
+    if header.channels == 1 and audio_list.mono_serves_all:
+        return None
+    if header.channels > 1 and audio_list.takes_first_channel and not listed and channel is None:
+        return (0,)
     if listed and max(listed) >= header.channels:
-        raise AudioFault(f"has {counted(header.channels, 'channel')}, not {listed}")
+        raise AudioFault(
+            f"has {counted(header.channels, 'channel')}, so none is number {max(listed)} "
+            "(they count from 0)"
+        )
     among = listed or range(header.channels)
     if channel is not None and channel >= len(among):
         raise AudioFault(
@@ -171,10 +200,13 @@ def sample_counts(clips: list[Clip], rate: int) -> Array:
 
 def read_clip(clip: Clip, rate: int) -> Array:
     """Mono, with exactly `clip.length_at(rate)` samples."""
+    inside = min(clip.size, clip.header.samples - clip.start)
     try:
-        signal = read_samples(clip.path, clip.header, clip.start, clip.size)
+        signal = read_samples(clip.path, clip.header, clip.start, inside)
     except AudioFault as fault:
         raise ValueError(f"{printable(clip.path)} {fault}. Repair or remove it.") from None
+    if inside < clip.size:
+        signal = np.pad(signal, ((0, clip.size - inside), (0, 0)), mode="reflect")
     signal = signal if clip.channels is None else signal[:, clip.channels]
     signal = average_channels(signal, clip.path, "Pick one with channel=0.")
     if rate == clip.header.rate:

@@ -2,8 +2,8 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,14 +23,16 @@ from seqbatch._audio.clips import (
     scan_clips,
 )
 from seqbatch._audio.features import Extractor, Waveform, decode_extractor
-from seqbatch._audio.files import list_source, match_targets
+from seqbatch._audio.files import list_source
 from seqbatch._audio.headers import Header
 from seqbatch._audio.options import make_feature_options
+from seqbatch._audio.targets import read_targets, target_clips
 from seqbatch._manifests.record import AudioList
 from seqbatch._messages import printable
 from seqbatch._pickling.base import Pickled, Values, public_in
 
 Labels = Callable[[Path], Any] | Sequence[Any] | str | None
+Targets = Location | Sequence[Location] | None
 Augment = Callable[[Array, int], Any] | None
 
 
@@ -38,9 +40,9 @@ Augment = Callable[[Array, int], Any] | None
 class AudioDataset(Pickled, Dataset[Any]):
     """Audio files as waveforms or features, with `.lengths` from their headers alone.
 
-    An item is the audio, or a tuple of it, the target and the label where those are given. Every
-    file that cannot be read is reported at construction, in one error. `.durations` has the items'
-    seconds, `.labels` their labels and `.paths` their files.
+    An item is the audio, or a tuple of it, each target and the label where those are given.
+    Every file that cannot be read is reported at construction, in one error. `.durations` has the
+    items' seconds, `.labels` their labels and `.paths` their files.
 
     Args:
         source: a folder (searched recursively, sorted), a list of paths, or a manifest.
@@ -51,8 +53,10 @@ class AudioDataset(Pickled, Dataset[Any]):
         format: the manifest's, where its own marks do not tell: "nemo", "lhotse", "kaldi",
             "fairseq", "speechbrain", "espnet", "commonvoice", "ljspeech" or "table".
         root: the folder that the manifest's paths start from.
-        columns: a table's columns for "path", "start", "end" and "duration", or None for none.
-        targets: a second folder, matched by relative path without the suffix.
+        columns: a table's columns for "path", "start", "end", "duration" and "channel", or None
+            for none. The path may be a template of their names, like "fold{fold}/{name}".
+        targets: a second folder, matched by relative path without the suffix, or a manifest's
+            column of files; or a list of them.
         labels: a function of each file's `Path`, a sequence, or a manifest's column.
         samplerate: resample to this rate. Without it, all files must have the same.
         cache: a folder that keeps computed features.
@@ -74,7 +78,7 @@ class AudioDataset(Pickled, Dataset[Any]):
         format: str | None = None,
         root: Location | None = None,
         columns: Mapping[str, str | None] | None = None,
-        targets: Location | None = None,
+        targets: Targets = None,
         labels: Labels = None,
         samplerate: int | None = None,
         cache: Location | None = None,
@@ -87,13 +91,18 @@ class AudioDataset(Pickled, Dataset[Any]):
         channel = optional_int("channel", channel, least=0)
         self._augment = _check_augment(augment, cache)
         column = labels if isinstance(labels, str) else None
-        found, listed = list_source(source, column, format=format, root=root, columns=columns)
+        target_list = read_targets(targets)
+        names = [target for target in target_list if isinstance(target, str)]
+        found, manifest = list_source(
+            source, column, names, format=format, root=root, columns=columns
+        )
+        listed = manifest.table.labels(column) if manifest and column is not None else None
         scan = scan_clips(found, channel)
         self._names, self._clips = found.paths, scan.clips()
         self._contradictions = scan.contradictions()  # for check_dataset
         scan.warn_of_contradictions()
-        self._targets = [] if targets is None else _target_clips(found, targets, channel)
-        self._rate = rate or common_rate(self._clips + self._targets)
+        self._targets = [target_clips(found, manifest, target, channel) for target in target_list]
+        self._rate = rate or common_rate([*chain(self._clips, *self._targets)])
         self._extractor = (
             Waveform(self._rate)
             if features == "waveform"
@@ -101,7 +110,7 @@ class AudioDataset(Pickled, Dataset[Any]):
         )
         self.lengths: Array = self._extractor.count(sample_counts(self._clips, self._rate))
         self.durations: Array = np.array([clip.size / clip.header.rate for clip in self._clips])
-        self._check_pairs("samples" if features == "waveform" else "frames")
+        self._check_pairs(found, "samples" if features == "waveform" else "frames")
         self.labels = self._labels = self._read_labels(labels) if column is None else listed
         self._cache = (
             None if cache is None else FeatureCache(user_path(cache), self._extractor.describe())
@@ -113,7 +122,8 @@ class AudioDataset(Pickled, Dataset[Any]):
         return {
             "names": self._names,
             "clips": _encode_clips(self._clips),
-            "targets": _encode_clips(self._targets),
+            "targets": _encode_clips(self._targets[0] if self._targets else []),
+            "further_targets": [*map(_encode_clips, self._targets[1:])],
             "rate": self._rate,
             "features": self._extractor.encode(),
             "labels": self._labels,
@@ -125,7 +135,8 @@ class AudioDataset(Pickled, Dataset[Any]):
     def _decode(self, values: Values) -> None:
         self._names = values["names"]
         self._clips = _decode_clips(values["clips"])
-        self._targets = _decode_clips(values["targets"])
+        targets = [values["targets"], *values.get("further_targets", [])]
+        self._targets = [_decode_clips(clips) for clips in targets if clips]
         self._rate = values["rate"]
         self._extractor = decode_extractor(values["features"], self._rate)
         self._labels = values["labels"]
@@ -145,8 +156,7 @@ class AudioDataset(Pickled, Dataset[Any]):
         index = operator.index(index)
         clip = self._clips[index]
         item = [self._augmented(clip, self._augment) if self._augment else self._features(clip)]
-        if self._targets:
-            item.append(self._features(self._targets[index]))
+        item += [self._features(clips[index]) for clips in self._targets]
         if self._labels is not None:
             item.append(self._labels[index])
         return item[0] if len(item) == 1 else tuple(item)
@@ -170,14 +180,15 @@ class AudioDataset(Pickled, Dataset[Any]):
             )
         return self._extractor(changed)
 
-    def _check_pairs(self, unit: str) -> None:
-        target_lengths = self._extractor.count(sample_counts(self._targets, self._rate))
-        pairs = zip(self._clips, self.lengths, self._targets, target_lengths, strict=False)
-        unequal = [
-            f"{clip.path} has {frames} {unit}, and {target.path} has {other}"
-            for clip, frames, target, other in pairs
-            if frames != other
-        ]
+    def _check_pairs(self, found: AudioList, unit: str) -> None:
+        unequal = []
+        for clips in self._targets:
+            lengths = self._extractor.count(sample_counts(clips, self._rate))
+            unequal += [
+                f"{self._clips[at].path} has {self.lengths[at]} {unit}, and {clips[at].path} has "
+                f"{lengths[at]} ({found.where(at)})"
+                for at in np.flatnonzero(lengths != self.lengths).tolist()
+            ]
         refuse_all(unequal, "cannot be paired", "Trim each pair to one length.")
 
     def _read_labels(self, labels: Any) -> list[Any] | None:
@@ -217,14 +228,6 @@ def _check_augment(augment: Any, cache: Any) -> Augment:
     return augment  # type: ignore[no-any-return]
 
 
-def _target_clips(source: AudioList, targets: Location, channel: int | None) -> list[Clip]:
-    """The same segments and channels. A target that has only one channel gives that."""
-    twins = replace(source, paths=match_targets(source, targets))
-    clips = scan_clips(twins).clips()
-    is_mono = all(clip.header.channels == 1 for clip in clips)
-    return clips if channel is None or is_mono else scan_clips(twins, channel).clips()
-
-
 @public_in("seqbatch.audio")
 class MFCCDataset(AudioDataset):
     """An `AudioDataset` of (frames, numcep) MFCCs."""
@@ -238,7 +241,7 @@ class MFCCDataset(AudioDataset):
         format: str | None = None,
         root: Location | None = None,
         columns: Mapping[str, str | None] | None = None,
-        targets: Location | None = None,
+        targets: Targets = None,
         labels: Labels = None,
         samplerate: int | None = None,
         cache: Location | None = None,

@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import soundfile
 
 from seqbatch._arrays import Array
+from seqbatch._audio.decoded import DecodedRecordings
 from seqbatch._audio.headers import (
     Header,
     mp3_has_length_tag,
@@ -21,10 +23,17 @@ from seqbatch._audio.headers import (
 
 MAX_SECONDS = 6 * 3600  # of one clip; a segment of a longer file is fine
 _BLOCK = 2**16
+# libsndfile seeks exactly in these encodings, but for the last block of a PAF or SDS file.
+_SEEKABLE = re.compile(r"PCM_\w+|FLOAT|DOUBLE|[UA]LAW|(IMA|MS)_ADPCM|VORBIS|OPUS")
+_LONGEST_OGG_PAGE = 255 * 4096  # samples; libsndfile's seek is late in a Vorbis file's last page
+# Seconds. At low bit rates, Opus differs by 0.003 after a seek, for some seconds.
+_OPUS_SETTLES = 30
 _UNKNOWN = 2**62
 _STREAMED = range(0x7FFF0000, 2**32)  # sizes that a writer leaves when it cannot seek back
 # libsndfile shortens a truncated file in silence, but for these lines of its log.
 _SHORT = re.compile(r"^ *(?:data|SSND|riff|Riff size|Data Size) *: (\d+) \(should be (\d+)\)", re.M)
+
+_decoded = DecodedRecordings()
 
 
 class AudioFault(Exception):
@@ -146,16 +155,40 @@ def read_samples(path: str, header: Header, start: int, count: int) -> Array:
 
 
 def _decode(path: str, header: Header, start: int, count: int) -> Array:
+    status = os.stat(path)
+    key = path, status.st_size, status.st_mtime_ns
+    if not _decoded.has(key):
+        with _open_unchanged(path, header) as file:
+            place = _exact_seek(file, start)
+            if place is not None:
+                if place:
+                    file.seek(place)
+                _skip(file, start - place)
+                signal: Array = file.read(count, dtype="float64", always_2d=True)
+                return signal
+    return _decoded.read(key, partial(_open_unchanged, path, header), start, count)
+
+
+def _open_unchanged(path: str, header: Header) -> Any:
     file, known = _open(path)
-    with file:
-        if file.samplerate != header.rate or (known and file.frames != header.samples):
+    if file.samplerate != header.rate or (known and file.frames != header.samples):
+        with file:
             raise AudioFault(
                 f"has changed since its header was read: it had {header.samples:,} samples at "
                 f"{header.rate} Hz, and has {file.frames:,} at {file.samplerate} Hz"
             )
-        if start and known and file.format != "MP3" and soundfile.SoundFile.seekable(file):
-            file.seek(start)
-        else:
-            _skip(file, start)  # an MP3 seeks inexactly, and GSM or G.721 not at all
-        signal: Array = file.read(count, dtype="float64", always_2d=True)
-    return signal
+    return file
+
+
+def _exact_seek(file: Any, start: int) -> int | None:
+    """A place up to `start` from which it decodes as from its beginning; None if there is none."""
+    if not start:
+        return 0
+    is_exact = _SEEKABLE.fullmatch(file.subtype) and file.format not in ("PAF", "SDS")
+    if not is_exact or file.frames >= _UNKNOWN or not soundfile.SoundFile.seekable(file):
+        return None
+    if file.subtype == "VORBIS":
+        return max(min(start, int(file.frames) - _LONGEST_OGG_PAGE), 0)
+    if file.subtype == "OPUS":
+        return max(start - _OPUS_SETTLES * int(file.samplerate), 0)
+    return start

@@ -1,7 +1,6 @@
 """Which files a source names, and which target goes with each."""
 
 import os
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,15 @@ _UNDECODABLE = (".aac", ".amr", ".m4a", ".webm", ".wma")
 
 
 def list_source(
-    source: Any, label_column: str | None, *, format: Any, root: Any, columns: Any
-) -> tuple[AudioList, list[Any] | None]:
-    """The audio, and the labels in that column."""
+    source: Any,
+    label_column: str | None,
+    target_columns: list[str],
+    *,
+    format: Any,
+    root: Any,
+    columns: Any,
+) -> tuple[AudioList, Manifest | None]:
+    """The audio, and the manifest if it comes from one."""
     if isinstance(source, AudioList):
         return source, None
     if isinstance(source, str | os.PathLike):
@@ -28,9 +33,9 @@ def list_source(
                 "of paths."
             )
         if (file := manifest_at(path, format)) is not None:
-            manifest = open_manifest(file, label_column, format=format, root=root, columns=columns)
-            found = list_manifest(manifest)
-            return found, None if label_column is None else manifest.table.labels(label_column)
+            options = {"format": format, "root": root, "columns": columns}
+            manifest = open_manifest(file, label_column, targets=target_columns, **options)
+            return list_manifest(manifest), manifest
         found = list_files(path)
         unused = {"format": format, "root": root, "columns": columns}
     elif hasattr(source, "__iter__"):
@@ -79,13 +84,13 @@ def list_files(path: Path) -> AudioList:
 
 
 def list_manifest(manifest: Manifest) -> AudioList:
-    if manifest.audio is None:
+    if (found := manifest.audio_list()) is None:
         table = manifest.table
         raise table.file_error(
             f"no column names audio files among {table.listed(range(len(table.names)))}. Add a "
             "column 'path' with each file's name and suffix, or pass format= or columns=."
         )
-    return manifest.audio()
+    return found
 
 
 def find_audio(folder: Path) -> list[str]:
@@ -114,38 +119,3 @@ def find_audio(folder: Path) -> list[str]:
     if unusable:
         warn(f"Leaving out {counted(len(unusable), 'audio file')}. {advice}")
     return sorted(found, key=lambda path: path.split(os.sep))
-
-
-def match_targets(source: AudioList, targets: Any) -> list[str]:
-    """Each source file's twin in the folder `targets`, by relative path without the suffix."""
-    if not isinstance(targets, str | os.PathLike) or not os.path.isdir(
-        targets := user_path(targets)
-    ):
-        raise FileNotFoundError(
-            f"targets must be a folder, but {printable(targets):.200} is not one."
-        )
-    twins = defaultdict(list)
-    for path in find_audio(Path(targets)):
-        twins[_stem(path, targets)].append(path)
-    common = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in source.paths])
-    # A list or manifest has no folder of its own: try the paths' common one, and those above it.
-    roots = [source.folder] if source.folder else [common, *map(str, Path(common).parents)]
-    root = max(roots, key=lambda root: sum(_stem(path, root) in twins for path in source.paths))
-    found = [twins.get(_stem(path, root), []) for path in source.paths]
-    missing = [path for path, twin in zip(source.paths, found, strict=True) if not twin]
-    if missing:
-        raise ValueError(
-            f"{printable(targets)} has no target for {counted(len(missing), 'file')}: "
-            f"{first_few(missing, 20)}. Each needs a file with the same relative path and any "
-            "suffix."
-        )
-    doubled = [" and ".join(twin) for twin in found if len(twin) > 1]
-    if doubled:
-        raise ValueError(
-            f"Targets differ only in their suffix: {first_few(doubled)}. Keep one of each."
-        )
-    return [twin[0] for twin in found]
-
-
-def _stem(path: str, root: Any) -> str:
-    return os.path.splitext(os.path.relpath(path, root))[0]

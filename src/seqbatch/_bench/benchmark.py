@@ -19,7 +19,8 @@ from seqbatch._plan.lengths import as_lengths, public_lengths
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 from seqbatch._samples.reading import count_samples
-from seqbatch._scan.scan import scan_lengths
+from seqbatch._scan.measure import Measurer
+from seqbatch._scan.scan import find_lengths
 
 
 def benchmark(
@@ -86,7 +87,11 @@ def checked_lengths(dataset: Any, step: Any, lengths: Any, workers: int) -> Arra
     total = count_samples(dataset)
     if not callable(step):
         raise TypeError(f"step must be a function of one batch, but is a {type(step).__name__}.")
-    table = as_lengths(scan_lengths(dataset, num_workers=workers) if lengths is None else lengths)
+    if lengths is None:
+        measurer = Measurer(None, 0)
+        measurer.how_to_pass_key = " Here, that goes in lengths=scan_lengths(dataset, key=...)."
+        lengths = find_lengths(dataset, measurer, None, None, workers)
+    table = as_lengths(lengths)
     if len(table) != total:
         raise ValueError(
             f"lengths has {len(table):,} entries, but dataset has {total:,} samples. Pass one "

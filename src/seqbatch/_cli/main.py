@@ -104,6 +104,14 @@ def _parser() -> argparse.ArgumentParser:
             add("--cache", metavar="FOLDER", help="keep audio features here, filled before timing")
         add("--format", type=str.lower, metavar="NAME", help=f"a manifest's: {_FORMATS}")
         add("--root", metavar="FOLDER", help="the folder that a manifest's paths start from")
+        add(
+            "--columns",
+            type=_role,
+            action="append",
+            metavar="ROLE=NAME",
+            help="a table's column for path, start, end, duration or channel, once for each; "
+            "the path may be a template, like 'path=fold{fold}/{name}'",
+        )
         add("--samplerate", type=int, metavar="HZ", help="resample audio to this rate")
         add("--workers", "--num-workers", type=int, default=0, metavar="N", help="loader processes")
         add("--json", action="store_true", help="print one JSON object")
@@ -142,6 +150,13 @@ def _number(text: str) -> float:
         return int(text) if text.isdecimal() else float(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected a number, but got {text!r}") from None
+
+
+def _role(text: str) -> tuple[str, str | None]:
+    role, sign, name = text.partition("=")
+    if not sign:
+        raise argparse.ArgumentTypeError(f"expected ROLE=NAME, like channel=side, not {text!r}")
+    return role, name or None
 
 
 def _sizes(text: str) -> list[int]:

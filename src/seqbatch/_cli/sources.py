@@ -31,8 +31,8 @@ class Source:
     manifest: Manifest | None = None
 
     def audio(self) -> AudioList | None:
-        if self.manifest is not None and self.manifest.audio is not None:
-            return self.manifest.audio()
+        if self.manifest is not None:
+            return self.manifest.audio_list()
         return list_files(self.path) if self.folder else None
 
     def stated_lengths(self, args: Namespace) -> Column | None:
@@ -55,7 +55,9 @@ class Source:
 
 
 def open_source(text: str, args: Namespace) -> Source:
-    path, of_manifest = Path(text), {"format": args.format, "root": args.root}
+    path = Path(text)
+    columns = args.columns and dict(args.columns)
+    of_manifest = {"format": args.format, "root": args.root, "columns": columns}
     file = manifest_at(path, args.format) if text and path.exists() else None
     if file is not None and not is_npy(file):
         column = getattr(args, "column", None)

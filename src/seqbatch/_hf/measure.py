@@ -12,7 +12,8 @@ from seqbatch._hf.fields import AUDIO, mask_name, refuse_extra_axis
 from seqbatch._leaks.modes import seeded
 from seqbatch._messages import first_few
 from seqbatch._samples.values import has_parts, shape_of
-from seqbatch._scan.scan import scan_lengths
+from seqbatch._scan.measure import Measurer
+from seqbatch._scan.scan import find_lengths, scan_lengths
 
 _PROBES = 16
 
@@ -45,6 +46,13 @@ class OwnLength:
         )
 
 
+class _Unchecked(Measurer):
+    """The checks of lengths would advise a `key`, which `batch_by_length` does not take."""
+
+    def glimpse(self, sample: Any) -> None:
+        return None
+
+
 def has_label_sequence(sample: Any) -> bool:
     return isinstance(sample, Mapping) and has_parts(sample.get("labels"))
 
@@ -67,7 +75,8 @@ def require_measurable(first: Any, measure_first: Callable[[], Any]) -> None:
 def measure(dataset: Any, collated: CollatedLength) -> Array:
     """(N, 1), or (N, 2) with labels."""
     if _has_token_lists(dataset[0], collated.fields):
-        lengths = scan_lengths(dataset, key=collated.fields).reshape(len(dataset), -1)
+        lengths = find_lengths(dataset, _Unchecked(collated.fields, 0), None, None, 0)
+        lengths = lengths.reshape(len(dataset), -1)
         ranks = np.linspace(0, len(lengths) - 1, _PROBES).astype(int)
         some = np.argsort(lengths[:, 0], kind="stable")[ranks]
         key = quickest_key([dataset[index] for index in some.tolist()], collated)

@@ -1,6 +1,7 @@
 """The columns that several formats have: paths, times and channels."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,17 @@ TIME_WORDS = {
     "duration": {"duration", "dur", "length", "len"},
 }
 _NEUTRAL = {"time", "in", "at", "segment", "audio"}
+SIDES = ("A", "B")
 TIME_UNITS = ("seconds", "milliseconds", "samples")
 
 
-def path_columns(table: Table) -> list[int]:
-    """The likeliest, by their cells and then their names."""
-    head = enumerate(table.head)
+def path_columns(table: Table, targets: Sequence[str] = ()) -> list[int]:
+    """The likeliest, by their cells and then their names. `targets` are not the input."""
+    taken = {table.place(name) for name in targets}
+    head = [(at, cells) for at, cells in enumerate(table.head) if at not in taken]
     found = [at for at, cells in head if any(names.is_audio_file(str(cell)) for cell in cells)]
+    if targets and not found:  # a template of a target may name the input's own column
+        return path_columns(table)
     found = [at for at in found if names.is_path(table.names[at])] or found
     if len(found) > 1:
         found = [at for at in found if "target" not in names.words(table.names[at])] or found
@@ -74,4 +79,22 @@ def selected_channels(table: Table) -> list[tuple[int, ...] | None] | None:
             reason = f"channel_selector must be channel numbers, but is {text!r:.40}."
             raise table.file_error(reason, texts.index(text))
         chosen[text] = tuple(map(int, re.findall(r"\d+", text))) or None
+    return [chosen[text] for text in texts]
+
+
+def channel_column(table: Table, column: int) -> list[tuple[int, ...] | None]:
+    """Numbers from 0, or a telephone call's sides A and B."""
+    texts = [*map(str, table.cells(column)[0])]
+    chosen: dict[str, tuple[int, ...] | None] = {}
+    for text in dict.fromkeys(texts):
+        if text.upper() in SIDES:
+            chosen[text] = (SIDES.index(text.upper()),)
+        elif number := re.fullmatch(r"([0-9]{1,4})([.,]0)?", text):
+            chosen[text] = (int(number[1]),)
+        else:
+            reason = (
+                f"column {table.names[column]!r} must give a channel, as a number from 0 or as A "
+                f"or B, but holds {text!r:.40}. Correct or remove that row."
+            )
+            raise table.file_error(reason, texts.index(text))
     return [chosen[text] for text in texts]

@@ -1,6 +1,8 @@
 """Choose a manifest's reader: the one named, the one whose marks it has, or that of any table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,10 @@ from seqbatch._manifests.formats import (
     nemo,
     speechbrain,
 )
+from seqbatch._manifests.paths import WORKING_FOLDER, audio_cells, resolve
 from seqbatch._manifests.record import Manifest
+from seqbatch._manifests.table.table import Table
+from seqbatch._manifests.templates import fill, is_template, named_in
 from seqbatch._manifests.text import file_error
 from seqbatch._messages import printable
 
@@ -43,8 +48,9 @@ def open_manifest(
     format: str | None = None,
     root: Location | None = None,
     columns: Mapping[str, Any] | None = None,
+    targets: Sequence[str] = (),
 ) -> Manifest:
-    """`column` is one that the user will ask for, which helps to find the header."""
+    """`column` and `targets` are those that the user will ask for, to help find the header."""
     if format is not None:
         format = require_choice(f"format, for {printable(path)},", format, [*READERS])
     if columns is not None and format not in (None, "table"):
@@ -53,8 +59,11 @@ def open_manifest(
         )
     roles = any_table.check_roles(path, {} if columns is None else columns)
     wanted = [] if column is None else [*dict.fromkeys([column, *column.split(",")])]
-    wanted += [name for name in roles.values() if name is not None]
-    file = ManifestFile(path, wanted, as_root(root), roles, is_declared=format is not None)
+    wanted += [name for text in roles.values() if text is not None for name in named_in(text)]
+    target_names = [name for text in targets for name in named_in(text)]
+    file = ManifestFile(
+        path, wanted + target_names, as_root(root), roles, format is not None, target_names
+    )
     format = "table" if roles else format
     reader = READERS[format] if format else next(r for r in READERS.values() if r.recognises(file))
     if format and not reader.recognises(file):
@@ -62,7 +71,16 @@ def open_manifest(
             path, f"format={format!r} expects {reader.EXPECTS}. Name another format, or none."
         )
     manifest: Manifest = reader.read(file)
-    return manifest
+    return replace(manifest, paths_in=partial(_paths_in, file, manifest.table))
+
+
+def _paths_in(file: ManifestFile, table: Table, column: str) -> list[str]:
+    if is_template(column, table):
+        cells = fill(column, table)
+    else:
+        cells = audio_cells(table, table.find(column, "targets that are no folder"))
+    folders = [file.path.parent, WORKING_FOLDER]
+    return resolve(file, speechbrain.without_placeholders(cells), folders)
 
 
 def as_root(root: Location | None) -> Path | None:

@@ -18,7 +18,7 @@ _TRIED = 100  # paths, to tell which folder they start from
 
 def audio_cells(table: Table, column: int) -> list[str]:
     [cells] = table.cells(column)
-    if not all(cells) or (table.is_json and set(map(type, cells)) != {str}):
+    if not all(cells) or (table.is_typed and set(map(type, cells)) != {str}):
         row = next(row for row, cell in enumerate(cells) if not (isinstance(cell, str) and cell))
         reason = "this row names no plain audio file. Add its path, or remove it."
         raise NoPlainAudioError(str(table.file_error(reason, row)))

@@ -20,14 +20,14 @@ _TOO_LARGE = "it is over the limit of 4 GiB. Save its lengths as .npy."
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as .xlsx or .npz",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1": "a Parquet file",
+    b"PAR1": "a Parquet file, which cannot be read compressed or from a pipe",
     b"RIFF": "a recording (pass its folder instead)",
     b"fLaC": "a recording (pass its folder instead)",
 }
 
 
-def file_error(path: Path, reason: str, line: int | None = None) -> ValueError:
-    where = printable(path) + (f", line {line}" if line else "")
+def file_error(path: Path, reason: str, line: int | None = None, word: str = "line") -> ValueError:
+    where = printable(path) + (f", {word} {line}" if line else "")
     return ValueError(f"{where}: {reason}")
 
 

@@ -1,4 +1,4 @@
-"""A Hugging Face dataset's list lengths, from Arrow's offsets and without decoding a row."""
+"""Lengths from Arrow's columns, without decoding a row: of `datasets`, pyarrow and Parquet."""
 
 import sys
 from typing import Any
@@ -6,65 +6,114 @@ from typing import Any
 import numpy as np
 
 from seqbatch._arrays import Array
-from seqbatch._scan.measure import SAMPLES_LOOKED_AT, Measurer
+from seqbatch._samples.arrow import (
+    ArrowRows,
+    column_lengths,
+    has_lengths,
+    holds_numbers,
+    is_integer,
+    list_depth,
+)
+from seqbatch._scan.measure import Measurer
+
+_LOOKED_AT = 64  # rows
+_IN_FLOAT32 = ("numpy", "torch", "tensorflow", "jax")  # the formats of `datasets` that give that
 
 
 def arrow_lengths(dataset: Any, measurer: Measurer) -> Array | None:
-    base = getattr(sys.modules.get("datasets"), "Dataset", None)
-    if base is None or type(dataset) is not base or callable(measurer.key) or measurer.axis != 0:
+    """None where the rows must be read."""
+    if callable(measurer.key) or measurer.axis != 0:
         return None
-    if dataset.format["type"] == "custom":
+    if isinstance(dataset, ArrowRows):
+        return _of_table(dataset, measurer)
+    datasets = sys.modules.get("datasets")
+    if type(dataset) is getattr(datasets, "Dataset", None):
+        return _of_dataset(dataset, measurer, measurer.paths)
+    is_column = type(dataset) is getattr(datasets, "Column", None) and measurer.key is None
+    if is_column and type(dataset.source) is getattr(datasets, "Dataset", None):
+        return _of_dataset(dataset.source, Measurer(None, 0), (dataset.column_name,))
+    return None
+
+
+def _of_table(rows: ArrowRows, measurer: Measurer) -> Array | None:
+    schema = rows.schema
+    sequences = _sequence_columns(list(schema), is_formatted=False)
+    names = measurer.paths or (schema.names if len(schema) == 1 else sequences[:1])
+    if not _can_measure(schema, names):
+        return None
+    lengths = rows.measure(list(names))
+    return _after_a_look(
+        lengths, rows.head(_LOOKED_AT, _looked_at(schema, sequences, names)), measurer, names
+    )
+
+
+def _of_dataset(dataset: Any, measurer: Measurer, given: tuple[str, ...]) -> Array | None:
+    form = dataset.format
+    if form["type"] == "custom":
         return None  # a transform may change the lengths
-    import pyarrow
-    import pyarrow.compute
-
-    schema = dataset.data.schema
-    sequences = [] if measurer.paths else _sequence_columns(dataset, schema)
-    names = measurer.paths or sequences[:1]
-    if not names or not all(
-        name in schema.names and _depth(schema.field(name).type) for name in names
-    ):
+    table = dataset.data.table
+    shown = [field for field in table.schema if field.name in form["columns"]]
+    if form["output_all_columns"]:
+        shown += [field for field in table.schema if field.name not in form["columns"]]
+    sequences = _sequence_columns(shown, is_formatted=form["type"] is not None)
+    names = given or sequences[:1]
+    if not _can_measure(table.schema, names):
         return None
-    columns = [pyarrow.compute.list_value_length(dataset.data.column(name)) for name in names]
-    rows = getattr(dataset, "_indices", None)  # set by select, shuffle and filter
-    if rows is not None:
-        columns = [column.take(rows.column(0)) for column in columns]
-    if any(column.null_count for column in columns):
-        return None  # reading the rows will name the first
-    lengths = np.stack([column.to_numpy() for column in columns], axis=1).astype(np.int64)
-    if np.ptp(lengths) == 0 and _depth(schema.field(names[0]).type) > 1:
-        return None  # perhaps the wrong axis, which reading the rows will say
-    first_rows = dataset.data.slice(0, SAMPLES_LOOKED_AT)
-    sizes = [pyarrow.compute.list_value_length(first_rows[name]).to_pylist() for name in sequences]
-    for row in zip(*sizes, strict=True):
-        measurer.seen_shapes.append(
-            {n: (size or 0,) for n, size in zip(sequences, row, strict=True)}
-        )
-    return lengths[:, 0] if len(names) == 1 else lengths
+    chosen = getattr(dataset, "_indices", None)  # set by select, shuffle and filter
+    rows = None if chosen is None else chosen.column(0)
+    lengths = np.stack([column_lengths(table[name], name, rows) for name in names], axis=1)
+    if lengths.dtype.kind == "f" and form["type"] in _IN_FLOAT32:
+        lengths = lengths.astype(np.float32)
+    first = range(min(_LOOKED_AT, len(dataset))) if rows is None else rows[:_LOOKED_AT].to_pylist()
+    table = table.select(_looked_at(shown, sequences, names))
+    head = sys.modules["pyarrow"].concat_tables(table.slice(row, 1) for row in first)
+    return _after_a_look(lengths, head, measurer, names)
 
 
-def _sequence_columns(dataset: Any, schema: Any) -> list[str]:
+def _can_measure(schema: Any, names: Any) -> bool:
+    return bool(names) and all(
+        schema.names.count(name) == 1 and has_lengths(schema.field(name).type) for name in names
+    )
+
+
+def _sequence_columns(fields: list[Any], is_formatted: bool) -> list[str]:
     """In the order of a row's fields, as far as the schema can tell them."""
     import pyarrow.types as types
 
-    shown, found = set(dataset.format["columns"]), []
-    others = [field for field in schema if field.name not in shown]
-    fields = [field for field in schema if field.name in shown]
-    for field in fields + others * dataset.format["output_all_columns"]:
-        inner, depth = field.type, _depth(field.type)
+    found = []
+    for field in fields:
+        inner = field.type
+        depth = list_depth(inner)
         for _ in range(depth):
             inner = inner.value_type
         if types.is_nested(inner) or hasattr(inner, "storage_type"):
             break  # a sequence may lie within, or appear on decoding
-        if depth > 1 and dataset.format["type"] is not None:
+        if depth > 1 and is_formatted:
             break  # a format makes a ragged row a list of arrays
-        numeric = types.is_integer(inner) or types.is_floating(inner) or types.is_boolean(inner)
-        found += [field.name] * bool(numeric and depth)
+        if depth and holds_numbers(inner):
+            found.append(field.name)
     return found
 
 
-def _depth(column_type: Any) -> int:
-    import pyarrow.types as types
+def _looked_at(fields: Any, sequences: list[str], names: Any) -> list[str]:
+    integers = [field.name for field in fields if is_integer(field.type)]
+    return list(dict.fromkeys([*sequences, *integers, *names]))
 
-    tests = (types.is_list, types.is_large_list, types.is_fixed_size_list)
-    return 1 + _depth(column_type.value_type) if any(test(column_type) for test in tests) else 0
+
+def _after_a_look(lengths: Array, head: Any, measurer: Measurer, names: Any) -> Array | None:
+    """`head` is a table of the first rows, which the checks of the lengths get to see."""
+    if np.ptp(lengths) == 0 and list_depth(head.schema.field(names[0]).type) > 1:
+        return None  # perhaps the wrong axis, which reading the rows will say
+    for row in range(len(head)):
+        measurer.look_at({name: _stand_in(head[name][row]) for name in head.column_names})
+    return lengths[:, 0] if len(names) == 1 else lengths
+
+
+def _stand_in(cell: Any) -> Any:
+    """Its value, without making a Python object of each number in a list."""
+    depth = list_depth(cell.type)
+    if not (depth and cell.is_valid):
+        return cell.as_py()
+    if depth == 1:
+        return cell.values.to_numpy(zero_copy_only=False)
+    return np.broadcast_to(1.0, (len(cell), *np.shape(_stand_in(cell[0]) if len(cell) else ())))

@@ -102,7 +102,8 @@ def _probe(lengths: Array, dataset: Any, measurer: Measurer) -> Array | str:
         return "damaged"
     probes = min(_PROBES, max(2, len(lengths) // 8))
     for index in np.unique(np.linspace(0, len(lengths) - 1, probes).astype(int)).tolist():
-        measurer.seen_shapes.append(measurer.sequences(sample := dataset[index]))
+        sample = dataset[index]
+        measurer.look_at(sample)
         if not np.array_equal(measurer(sample, f"sample {index}"), lengths[index]):
             return f"stale: sample {index} has another length now"
     return lengths

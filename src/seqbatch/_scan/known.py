@@ -8,7 +8,7 @@ import numpy as np
 from seqbatch._arrays import Array
 from seqbatch._samples.reading import wraps
 from seqbatch._scan.arrow import arrow_lengths
-from seqbatch._scan.checks import warn_of_changed_items
+from seqbatch._scan.inherited import warn_of_changed_items
 from seqbatch._scan.measure import Measurer
 
 
@@ -19,9 +19,14 @@ class KnownLengths:
         self._measurer = measurer
         self._answers: dict[tuple[Any, int], tuple[Any, Any]] = {}
 
+    def of(self, dataset: Any) -> Array | None:
+        """All its lengths, if it has them itself."""
+        lengths: Array | None = self._once(self._own, dataset)
+        return lengths
+
     def parts(self, dataset: Any, places: Array, indices: Array) -> Iterator[tuple[Array, Array]]:
         """The `places` whose samples, at `indices`, have known lengths; and those lengths."""
-        if (lengths := self._once(self._own, dataset)) is not None:
+        if (lengths := self.of(dataset)) is not None:
             yield places, lengths[indices]
         elif wraps(dataset, "Subset"):
             yield from self.parts(dataset.dataset, places, self._once(_chosen, dataset)[indices])

@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from seqbatch._arguments import require_int
@@ -14,17 +15,18 @@ from seqbatch._samples.structure import (
     children,
     entries,
     field_name,
+    holds_lists,
     kind_of,
     spellings,
     walk,
 )
 from seqbatch._samples.values import Shape, needs_rule, shape_of
+from seqbatch._scan.glimpse import Glimpse, possible_real_lengths
 
 Key = str | int | tuple[str | int, ...] | list[str | int] | Callable[[Any], Any] | None
 Length = float | tuple[float, ...]
-Shapes = dict[Any, Shape]  # of a sample's sequences, by field
 
-SAMPLES_LOOKED_AT = 500  # samples whose other fields are looked at
+SAMPLES_LOOKED_AT = 200  # samples whose other fields are looked at
 
 
 class Measurer:
@@ -38,7 +40,8 @@ class Measurer:
             )
         self.key, self.axis = key, require_int("axis", axis, least=None)
         self.paths = tuple(map(str, paths)) if named else ()
-        self.seen_shapes: list[Shapes] = []  # of some samples, where there is no key
+        self.glimpses: list[Glimpse] = []  # of some samples
+        self.how_to_pass_key = ""  # a sentence, where the caller has no such argument
 
     def __call__(self, sample: Any, where: str) -> Length:
         return self.measure(sample, where)[0]
@@ -59,14 +62,22 @@ class Measurer:
         lengths = tuple(self._length(*pair, where) for pair in zip(values, shapes, strict=True))
         return (lengths[0] if len(lengths) == 1 else lengths), shapes[0]
 
-    def sequences(self, sample: Any) -> Shapes:
-        """Those among which it had to choose, with the length axis first. The first is measured."""
-        found = {}
-        for path, value in _sequences(sample) if self.key is None else ():
-            shape = shape_of(value) or ()
-            if path and -len(shape) <= self.axis < len(shape):
-                found[field_name(path)] = (shape[self.axis], *shape)
-        return found
+    def glimpse(self, sample: Any) -> Glimpse | None:
+        """None unless one of its sequences is measured, by default or by its name."""
+        if callable(self.key) or len(self.paths) > 1:
+            return None
+        with suppress(Exception):  # a hint is not worth an error, and measuring reports its own
+            [measured] = self.fields(sample, "")
+            sequences = {field_name(path): value for path, value in _sequences(sample)}
+            shapes = {name: shape_of(value) or () for name, value in sequences.items()}
+            name = next(name for name, value in sequences.items() if value is measured)
+            real_lengths = possible_real_lengths(sample, measured)
+            return Glimpse(name, shapes[name][self.axis], shapes, real_lengths)
+        return None
+
+    def look_at(self, sample: Any) -> None:
+        if (glimpse := self.glimpse(sample)) is not None:
+            self.glimpses.append(glimpse)
 
     def _length(self, value: Any, shape: Shape, where: str) -> float:
         if not shape:  # a field that is itself the length, such as a duration
@@ -125,6 +136,8 @@ def _look_up(sample: Any, path: str, where: str) -> Any:
         fields = [
             repr(field_name(at)) for at, kind, _ in walk(sample) if at and kind not in CONTAINERS
         ]
+        if holds_lists(sample):
+            fields = [*map(str, range(len(sample)))]
         raise ValueError(
             f"key names the field {path!r}, which {where} does not have. Its fields are: "
             f"{first_few(fields, 20) or 'none'}."
@@ -133,7 +146,7 @@ def _look_up(sample: Any, path: str, where: str) -> Any:
 
 
 def _follow(value: Any, path: str, top: bool = False) -> Any:
-    kind = kind_of(value, top)
+    kind = Kind.TUPLE if holds_lists(value) else kind_of(value, top)
     if kind in CONTAINERS:
         fields = children(value, kind)
         for name, rest in entries(path, spellings(fields, kind)):

@@ -8,12 +8,14 @@ import numpy as np
 from seqbatch._arguments import require_int
 from seqbatch._arrays import Array
 from seqbatch._atomic import Location, user_path
+from seqbatch._samples.arrow import as_rows
 from seqbatch._samples.reading import count_samples, summaries
 from seqbatch._samples.values import Shape
 from seqbatch._scan.cache import cached_lengths
-from seqbatch._scan.checks import warn_of_constant_axis, warn_of_other_fields
+from seqbatch._scan.glimpse import Glimpse
 from seqbatch._scan.known import KnownLengths
-from seqbatch._scan.measure import SAMPLES_LOOKED_AT, Key, Length, Measurer, Shapes
+from seqbatch._scan.measure import SAMPLES_LOOKED_AT, Key, Length, Measurer
+from seqbatch._scan.worth import warn_of_constant_axis, warn_of_poor_lengths
 
 
 def scan_lengths(
@@ -29,7 +31,8 @@ def scan_lengths(
 
     Args:
         dataset: anything with `__len__` and `__getitem__`. Without `key` and `axis`, its `.lengths`
-            is used where it has one, also inside `Subset` and `ConcatDataset`.
+            is used where it has one, also inside `Subset` and `ConcatDataset`. Also a pyarrow
+            table or column, or a Parquet file or its path.
         key: a field's name, position or dotted path; a tuple of them; or a function of the sample.
             A field or result that is a number is itself the length. None: the first sequence.
         axis: the field's length axis.
@@ -57,8 +60,28 @@ def find_lengths(
     workers = require_int("num_workers", num_workers, least=0)
     if cache_key is not None and (cache is None or not isinstance(cache_key, str)):
         raise TypeError("cache_key must be a string, and has no effect without cache. Pass both.")
-    everything = np.arange(count_samples(dataset))
-    known = list(KnownLengths(measurer).parts(dataset, everything, everything))
+    dataset = as_rows(dataset)
+    count_samples(dataset)
+    known = KnownLengths(measurer)
+    if (own := known.of(dataset)) is not None:
+        lengths = own.astype(np.float64 if own.dtype.kind == "f" else np.int64, copy=False)
+    else:
+        lengths = _scan_parts(dataset, known, measurer, cache, cache_key, workers)
+    warn_of_poor_lengths(measurer.glimpses, measurer, lengths.min() == lengths.max(), is_capped)
+    return lengths
+
+
+def _scan_parts(
+    dataset: Any,
+    known_lengths: KnownLengths,
+    measurer: Measurer,
+    cache: Location | None,
+    cache_key: str | None,
+    workers: int,
+) -> Array:
+    """Only the samples whose lengths no part of the dataset knows are read."""
+    everything = np.arange(len(dataset))
+    known = list(known_lengths.parts(dataset, everything, everything))
     unknown = np.delete(everything, np.concatenate([everything[:0], *(at for at, _ in known)]))
 
     def scan() -> Array:
@@ -66,11 +89,8 @@ def find_lengths(
         return _join(known + read, len(everything))
 
     if cache is None or not len(unknown):
-        lengths = scan()
-    else:
-        lengths = cached_lengths(user_path(cache), dataset, measurer, cache_key, scan)
-    warn_of_other_fields(measurer.seen_shapes, lengths.min() == lengths.max(), is_capped)
-    return lengths
+        return scan()
+    return cached_lengths(user_path(cache), dataset, measurer, cache_key, scan)
 
 
 def _join(parts: list[tuple[Array, Array]], count: int) -> Array:
@@ -94,7 +114,7 @@ class _MeasuredSamples:
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, place: int) -> tuple[Length, Shape, Shapes | None]:
+    def __getitem__(self, place: int) -> tuple[Length, Shape, Glimpse | None]:
         index = self._indices.item(place)
         try:
             sample = self._dataset[index]
@@ -104,20 +124,21 @@ class _MeasuredSamples:
                 "seqbatch.check_dataset(dataset) to list every such sample."
             ) from error
         is_looked_at = place % (1 + len(self) // SAMPLES_LOOKED_AT) == 0
-        others = self._measurer.sequences(sample) if is_looked_at else None
-        return *self._measurer.measure(sample, f"sample {index}"), others
+        glimpse = self._measurer.glimpse(sample) if is_looked_at else None
+        return *self._measurer.measure(sample, f"sample {index}"), glimpse
 
 
 def _read(dataset: Any, indices: Array, measurer: Measurer, workers: int) -> Array:
     selection = _MeasuredSamples(dataset, indices, measurer)
     lengths, shapes = [], set()
-    for length, shape, others in summaries(
+    for length, shape, glimpse in summaries(
         selection, _MeasuredSamples.__getitem__, workers, "Measuring"
     ):
         lengths.append(length)
         shapes.add(shape)
-        measurer.seen_shapes += [others] if others else []
+        if glimpse is not None:
+            measurer.glimpses.append(glimpse)
     if len({len(length) if isinstance(length, tuple) else 1 for length in lengths}) > 1:
         raise ValueError("key must give the same number of lengths for every sample, but does not.")
-    warn_of_constant_axis(shapes - {(0,)}, measurer.axis)
+    warn_of_constant_axis(shapes, measurer.axis)
     return np.array(lengths)

@@ -9,6 +9,7 @@ import numpy as np
 
 from seqbatch._arrays import Array
 from seqbatch._scan.measure import Length
+from seqbatch._scan.worth import warn_of_constant_axis, warn_of_poor_lengths
 from seqbatch._stream.config import StreamConfig
 from seqbatch._stream.duplicates import DuplicateWatch
 from seqbatch._stream.oversize import Oversize
@@ -17,6 +18,8 @@ from seqbatch._stream.snapshot import Snapshot
 from seqbatch._stream.splitting import Splitter
 from seqbatch._stream.state import worker_place
 from seqbatch._stream.workers import SharedState
+
+_LOOKED_AT = 32  # samples of the first buffer, for the checks of their lengths
 
 
 class Rounds:
@@ -41,6 +44,7 @@ class Rounds:
         self._to_split: dict[int, Any] = {}  # by place, the whole length of each such sample
         self._ready: deque[list[Any]] = deque()
         self._is_drained = False
+        self._has_checked_lengths = snapshot is not None
         self._next_snapshot = 1  # the samples read at which one is due
         self.batches = 0  # given so far
         self.released = 0  # a checksum of the samples in each batch that has been made
@@ -74,6 +78,21 @@ class Rounds:
         else:
             self._is_drained = True
         self._watch.compare(is_over=self._is_drained)
+        if not self._has_checked_lengths:
+            self._has_checked_lengths = True
+            self._check_lengths()
+
+    def _check_lengths(self) -> None:
+        """On the first buffer. One that is small and not the last may have one length by chance."""
+        if len(self._buffer) < _LOOKED_AT and not self._is_drained:
+            return
+        measurer = self._config.measurer
+        some = self._buffer[:: 1 + len(self._buffer) // _LOOKED_AT]
+        glimpses = [*filter(None, (measurer.glimpse(sample) for sample, _, _ in some))]
+        is_constant = len({length for _, length, _ in self._buffer}) == 1
+        warn_of_constant_axis({one.shapes[one.measured] for one in glimpses}, measurer.axis)
+        is_capped = self._config.options.max_tokens is not None
+        warn_of_poor_lengths(glimpses, measurer, is_constant, is_capped)
 
     def _hold(self, sample: Any, length: Length, place: int) -> bool:
         """Put it in the buffer, if it fits. One that will be split counts as its last piece."""

@@ -52,6 +52,8 @@ class _Cut:
 
     def of(self, value: Any, top: bool = False) -> Any:
         kind = structure.kind_of(value, top)
+        if structure.holds_lists(value) and any(item is self._measured for item in value):
+            kind = structure.Kind.TUPLE
         if kind in structure.CONTAINERS and value is not self._measured:
             fields = structure.children(value, kind).items()
             return structure.rebuild(value, kind, {name: self.of(part) for name, part in fields})

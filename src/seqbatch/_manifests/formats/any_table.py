@@ -1,5 +1,6 @@
 """Any table, whose columns' roles come from the user's `columns`, or else from their names."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from seqbatch._manifests.columns import (
     TIME_UNITS,
     TIME_WORDS,
+    channel_column,
     named_times,
     only_column,
     path_columns,
@@ -19,8 +21,10 @@ from seqbatch._manifests.paths import ROOT_ADVICE, audio_cells, resolve
 from seqbatch._manifests.record import AudioList, Manifest, Times
 from seqbatch._manifests.table import names
 from seqbatch._manifests.table.table import Table
+from seqbatch._manifests.templates import advice_on_subfolders, fill, is_template
+from seqbatch._messages import printable
 
-_ROLES = ("path", "start", "end", "duration")
+_ROLES = ("path", "start", "end", "duration", "channel")
 
 
 def check_roles(path: Path, columns: Any) -> dict[str, str | None]:
@@ -30,7 +34,7 @@ def check_roles(path: Path, columns: Any) -> dict[str, str | None]:
     if not are_named or columns.get("path", "") is None:
         raise ValueError(
             f"columns must map the roles {', '.join(_ROLES)} to the columns of {str(path)!r}, like "
-            f"{{'start': 'from', 'end': None}}, but is {columns!r:.200}. Only times can be None."
+            f"{{'start': 'from', 'end': None}}, but is {columns!r:.200}. The path cannot be None."
         )
     return {role: None if name is None else str(name) for role, name in columns.items()}
 
@@ -44,8 +48,9 @@ def read(file: ManifestFile) -> Manifest:
     given = {
         role: None if name is None else table.find(name, f"columns[{role!r}]")
         for role, name in file.columns.items()
+        if not (role == "path" and is_template(name, table))
     }
-    if "path" not in given and not path_columns(table):
+    if "path" not in file.columns and not path_columns(table):
         return Manifest(table, None)
     # Its numbers may be only labels or times.
     return Manifest(table, partial(_audio, file, given), bool(table.usual_length_columns()))
@@ -53,20 +58,35 @@ def read(file: ManifestFile) -> Manifest:
 
 def _audio(file: ManifestFile, given: dict[str, int | None]) -> AudioList:
     table = file.table
-    path = given["path"] if "path" in given else only_column(table, path_columns(table), "path")
+    path = given.get("path")
+    if "path" not in file.columns:
+        path = only_column(table, path_columns(table, file.targets), "path")
     start, end, duration = _time_columns(table, given)
-    assert path is not None
-    table.cells(*(at for at in (path, start, end, duration) if at is not None))
+    channel = given.get("channel")
+    table.cells(*(at for at in (path, start, end, duration, channel) if at is not None))
+    paths = resolve(
+        file, fill(file.columns["path"], table) if path is None else audio_cells(table, path)
+    )
     cuts = start is not None and end is None
     return AudioList(
-        resolve(file, audio_cells(table, path)),
+        paths,
         times(table, start),
         times(table, end),
         times(table, duration) if cuts or "duration" in given else _stated(table, duration),
         durations_cut=cuts,
-        channels=selected_channels(table),
-        advice=ROOT_ADVICE,
+        channels=selected_channels(table) if channel is None else channel_column(table, channel),
+        advice=_advice(file, path, paths[0]),
+        needs_starts=start is not None,
     )
+
+
+def _advice(file: ManifestFile, column: int | None, first_path: str) -> str:
+    advice = None
+    if column is not None and not os.path.exists(first_path):
+        advice = advice_on_subfolders(file.table, column, file.root or file.path.parent)
+    if advice is None and file.root is not None:
+        advice = f"The manifest's paths were taken to start from {printable(file.root)}."
+    return advice or ROOT_ADVICE
 
 
 def _time_columns(table: Table, given: dict[str, int | None]) -> list[int | None]:

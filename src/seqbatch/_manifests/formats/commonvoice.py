@@ -6,6 +6,7 @@ from seqbatch._manifests.columns import named_times
 from seqbatch._manifests.file import ManifestFile
 from seqbatch._manifests.paths import ROOT_ADVICE, audio_cells, in_subfolder
 from seqbatch._manifests.record import AudioList, Manifest
+from seqbatch._manifests.table.table import Table
 
 EXPECTS = "a table with the columns client_id, path and sentence"
 
@@ -19,11 +20,12 @@ def recognises(file: ManifestFile) -> bool:
 
 
 def read(file: ManifestFile) -> Manifest:
-    return Manifest(file.table, partial(_audio, file), bool(file.table.usual_length_columns()))
+    table = file.with_quoting("by cell")  # its releases mix escaped sentences with bare quotes
+    return Manifest(table, partial(_audio, file, table), bool(table.usual_length_columns()))
 
 
-def _audio(file: ManifestFile) -> AudioList:
-    cells = audio_cells(file.table, file.table.find("path"))
+def _audio(file: ManifestFile, table: Table) -> AudioList:
+    cells = audio_cells(table, table.find("path"))
     if "." not in cells[0]:  # the first releases leave out the suffix
         cells = [f"{cell}.mp3" for cell in cells]
     return AudioList(in_subfolder(file, "clips", cells), advice=ROOT_ADVICE)

@@ -30,7 +30,7 @@ def recognises(file: ManifestFile) -> bool:
 
 def read(file: ManifestFile) -> Manifest:
     if not _is_shapes(file):
-        return kaldi.read(file)
+        return kaldi.read(file, takes_first_channel=False)  # ESPnet reads all channels
     sizes = file.head[0].split()[1].partition(",")[2]
     file.data = (file.data + b"\n").replace(f",{sizes}\n".encode(), b"\n")  # as in most rows
     if b"," in file.data:

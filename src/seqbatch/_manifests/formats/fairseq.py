@@ -45,10 +45,11 @@ def recognises(file: ManifestFile) -> bool:
 
 def read(file: ManifestFile) -> Manifest:
     if _is_speech_to_text(file):
-        file.table.default_lengths = ["n_frames"]
-        return Manifest(file.table, partial(_slices, file))
+        table = file.with_quoting("none")
+        table.default_lengths = ["n_frames"]
+        return Manifest(table, partial(_slices, file, table))
     skip = 1 + file.data[: file.data.index(file.head[0].encode())].count(b"\n")
-    table = file.laid_out(TableLayout("\t", ["path", "samples"], skip))
+    table = file.laid_out(TableLayout("\t", ["path", "samples"], skip, quoting="none"))
     for name in filter(str.isidentifier, file.wanted):  # such as wrd, for train.wrd
         if labels := file.beside(f"{file.path.stem}.{name}"):
             table = table.with_column(name, labels.data.decode().removesuffix("\n").split("\n"))
@@ -68,9 +69,9 @@ def _whole_files(file: ManifestFile, table: Table) -> AudioList:
     return AudioList(resolve(file, cells, folders), durations=times(table, 1), advice=ROOT_ADVICE)
 
 
-def _slices(file: ManifestFile) -> AudioList:
+def _slices(file: ManifestFile, table: Table) -> AudioList:
     """`path:start:count` is a part of a recording, in samples."""
-    cells, audio_list = audio_cells(file.table, 1), AudioList([], advice=ROOT_ADVICE)
+    cells, audio_list = audio_cells(table, 1), AudioList([], advice=ROOT_ADVICE)
     if ":" in "".join(cells):
         parts = [found.groups("nan") for found in map(_SLICE.fullmatch, cells) if found]
         cells, *spans = map(list, zip(*parts, strict=True))
@@ -78,5 +79,5 @@ def _slices(file: ManifestFile) -> AudioList:
         audio_list = replace(audio_list, starts=starts, durations=counts, durations_cut=True)
     if not is_audio_file(cells[0]):
         reason = "this is a file of features or an archive. List plain audio files instead."
-        raise NoPlainAudioError(str(file.table.file_error(reason, 0)))
+        raise NoPlainAudioError(str(table.file_error(reason, 0)))
     return replace(audio_list, paths=resolve(file, cells, [file.path.parent, WORKING_FOLDER]))

@@ -1,7 +1,9 @@
 """Kaldi: files of an id and a value on each line, which belong together in one folder."""
 
 import re
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from seqbatch._manifests.table.table import Table
 
 EXPECTS = "wav.scp, segments, utt2dur or utt2num_frames, with an id first on each line"
 _LENGTHS = {"utt2dur": "duration", "reco2dur": "duration", "utt2num_frames": "num_frames"}
+_OVERRUN = 0.5  # seconds: the default --max-overshoot of extract-segments
+_TO_THE_END = re.compile(r"-1(\.0*)?([eE]\+?0+)?")
 _LABELS = {"speaker": "utt2spk"}
 _SEGMENT = re.compile(r"\S+\s+\S+\s+[\d.eE+-]+\s+[\d.eE+-]+(\s+\d+)?")
 _NO_FILE = re.compile(r"(\||:\d+(\[.*\])?)$", re.MULTILINE)  # a command, or a place in an archive
@@ -39,7 +43,15 @@ def recognises(file: ManifestFile) -> bool:
     return _kind(file) is not None
 
 
-def read(file: ManifestFile) -> Manifest:
+def read(file: ManifestFile, takes_first_channel: bool = True) -> Manifest:
+    manifest = _read(file)
+    if (audio := manifest.audio) is None:
+        return manifest
+    options: Any = {"takes_first_channel": takes_first_channel, "overrun": _OVERRUN}
+    return replace(manifest, audio=lambda: replace(audio(), advice=ROOT_ADVICE, **options))
+
+
+def _read(file: ManifestFile) -> Manifest:
     kind = _kind(file)
     if kind == "segments":
         return _segments(file, file, file.beside("wav.scp"))
@@ -48,7 +60,7 @@ def read(file: ManifestFile) -> Manifest:
     if file.name == "wav.scp" and (segments := file.beside("segments")):
         return _segments(file, segments, file)
     table = _with_labels(file, _pairs(file, "path"))
-    return Manifest(table, lambda: AudioList(_paths(file, table), advice=ROOT_ADVICE), False)
+    return Manifest(table, lambda: AudioList(_paths(file, table)), False)
 
 
 def _pairs(file: ManifestFile, name: str) -> Table:
@@ -70,7 +82,13 @@ def _are_pairs(text: str, cells: list[str]) -> bool:
 
 def _look_up(table: Table, column: int, other: Table) -> list[str]:
     """The value in another file of each id in a column."""
-    [ids], known = table.cells(column), dict(zip(*other.cells(0, 1), strict=True))
+    [ids] = table.cells(column)
+    keys, values = other.cells(0, 1)
+    known = dict(zip(keys, values, strict=True))
+    for row, key in enumerate(keys if len(known) < len(keys) else ()):
+        if known[key] != values[row]:
+            reason = f"{key!r:.80} has another value on a later line. Keep one."
+            raise other.file_error(reason, row)
     try:
         return [*map(known.__getitem__, ids)]
     except KeyError as error:
@@ -105,7 +123,8 @@ def _segments(file: ManifestFile, segments: ManifestFile, scp: ManifestFile | No
     columns = ["id", "recording", "start", "end", "channel"][: max(width, 4)]
     table = segments.laid_out(TableLayout(SPACE, columns, 0))
     table.cells(*range(len(columns)))
-    starts, ends = table.numbers(2), table.numbers(3, none=("-1", "-1.0", "-1.00", "-1.000"))
+    starts = table.numbers(2)
+    ends = table.numbers(3, none={*filter(_TO_THE_END.fullmatch, set(table.cells(3)[0]))})
     if (backward := ends <= starts).any():
         raise table.file_error(
             "this segment ends before it starts. Correct it.", int(backward.argmax())
@@ -122,9 +141,10 @@ def _segments_audio(
     file: ManifestFile, table: Table, scp: ManifestFile, starts: Times, ends: Times
 ) -> AudioList:
     recordings = _pairs(scp, "path")
-    found = Cells({"id": recordings.cells(0)[0], "path": _paths(file, recordings)}, (), scp.path)
+    columns = {"id": recordings.cells(0)[0], "path": _paths(file, recordings)}
+    found = Cells(columns, range(1, len(columns["id"]) + 1), scp.path)
     channels: list[tuple[int, ...] | None] | None = None
     if "channel" in table.names:
         channels = [(int(number),) for number in table.numbers(4).tolist()]
     paths = _look_up(table, 1, Table(found))
-    return AudioList(paths, starts, ends, channels=channels, advice=ROOT_ADVICE)
+    return AudioList(paths, starts, ends, channels=channels)

@@ -65,7 +65,7 @@ def _find_file(row: dict[str, Any]) -> str | None:
         if isinstance(channel, list):
             if not set(channel) <= set(held):
                 continue
-            row["channel_selector"] = [held.index(number) for number in channel]
+            row["channel_selector"] = sorted(held.index(number) for number in channel)
         elif channel is not None:
             if channel not in held:
                 continue
@@ -94,5 +94,6 @@ def _audio(file: ManifestFile, table: Table) -> AudioList:
         durations=times(table, table.place("duration")),
         durations_cut="start" in table.names,
         channels=selected_channels(table),
+        reflects=True,
         advice=ROOT_ADVICE,
     )

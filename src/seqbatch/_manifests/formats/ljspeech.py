@@ -24,7 +24,7 @@ def recognises(file: ManifestFile) -> bool:
 
 def read(file: ManifestFile) -> Manifest:
     names = ["id", "text", "normalized_text"][: 1 + max(line.count("|") for line in file.head)]
-    table = file.laid_out(TableLayout("|", names, 0, quotes_are_text=True))
+    table = file.laid_out(TableLayout("|", names, 0, quoting="none"))
     return Manifest(table, partial(_audio, file, table), has_lengths=False)
 
 

@@ -1,11 +1,15 @@
 """NeMo: JSON Lines. `duration` cuts the audio, even without an `offset`, unless it is 0."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from seqbatch._manifests.columns import named_times, selected_channels, times, without
 from seqbatch._manifests.file import ManifestFile
 from seqbatch._manifests.paths import ROOT_ADVICE, WORKING_FOLDER, audio_cells, resolve
 from seqbatch._manifests.record import AudioList, Manifest
+from seqbatch._manifests.table.json_rows import Chunk, as_cells
+from seqbatch._manifests.table.table import Table
+from seqbatch._messages import counted, printable, warn
 
 EXPECTS = "a JSON object with 'audio_filepath' on each line"
 _PATHS = ("audio_filepath", "audio_filename")
@@ -20,15 +24,37 @@ def recognises(file: ManifestFile) -> bool:
 
 
 def read(file: ManifestFile) -> Manifest:
-    table = file.table
+    table = _without_skipped(file) if b'"_skipme"' in file.data else file.table
     duration = table.place("duration")
     table.default_lengths = ["duration"]
     has_lengths = duration is not None and 0 not in table.cells(duration)[0]
-    return Manifest(table, partial(_audio, file), has_lengths)
+    return Manifest(table, partial(_audio, file, table), has_lengths)
 
 
-def _audio(file: ManifestFile) -> AudioList:
-    table = file.table
+def _without_skipped(file: ManifestFile) -> Table:
+    """NeMo leaves out a row whose `_skipme` is true, or gives a reason."""
+    skipped: list[int] = []
+
+    def kept_rows() -> Iterator[Chunk]:
+        assert file.json is not None
+        for lines, rows in file.json.chunks():
+            numbered = list(zip(lines, rows, strict=True))
+            skipped.extend(line for line, row in numbered if row.get("_skipme"))
+            if kept := [(line, row) for line, row in numbered if not row.get("_skipme")]:
+                yield [line for line, _ in kept], [row for _, row in kept]
+
+    table = Table(as_cells(kept_rows(), file.path, file.wanted), file.wanted)
+    if not table.names:
+        raise table.file_error("every row is marked with _skipme, so it has no samples.")
+    if skipped:
+        warn(
+            f"Leaving out {counted(len(skipped), 'row')} of {printable(file.path)} for _skipme, as "
+            f"NeMo does. The first is on line {skipped[0]}."
+        )
+    return table
+
+
+def _audio(file: ManifestFile, table: Table) -> AudioList:
     cells = audio_cells(table, next(table.find(name) for name in _PATHS if name in table.names))
     return AudioList(
         resolve(file, cells, [file.path.parent, WORKING_FOLDER]),

@@ -6,7 +6,14 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from seqbatch._manifests.columns import only_column, path_columns, times, without
+from seqbatch._manifests.columns import (
+    SIDES,
+    channel_column,
+    only_column,
+    path_columns,
+    times,
+    without,
+)
 from seqbatch._manifests.file import ManifestFile
 from seqbatch._manifests.paths import ROOT_ADVICE, WORKING_FOLDER, audio_cells, resolve
 from seqbatch._manifests.record import AudioList, Manifest, Times
@@ -65,26 +72,41 @@ def _flatten(name: str, row: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
-def _audio(file: ManifestFile, table: Table) -> AudioList:
-    path = table.place("wav")
-    path = only_column(table, path_columns(table), "path") if path is None else path
-    start, stop = table.place("start"), table.place("stop")
-    assert path is not None
-    table.cells(*(at for at in (path, start, stop) if at is not None))
-    cells = audio_cells(table, path)
+def without_placeholders(cells: list[str]) -> list[str]:
     if first := _PLACEHOLDER.match(cells[0]):
         cells = [cell.removeprefix(first[0]) for cell in cells]
     if {cell[:1] for cell in cells} & {"{", "$"}:
         cells = [_PLACEHOLDER.sub("", cell) for cell in cells]
+    return cells
+
+
+def _sides(table: Table) -> list[tuple[int, ...] | None] | None:
+    """The Switchboard recipe names each segment's side of the call, as A or B."""
+    column = table.place("channel")
+    if column is None or not any(str(cell).upper() in SIDES for cell in table.head[column]):
+        return None
+    return channel_column(table, column)
+
+
+def _audio(file: ManifestFile, table: Table) -> AudioList:
+    path = table.place("wav")
+    path = only_column(table, path_columns(table, file.targets), "path") if path is None else path
+    start, stop = table.place("start"), table.place("stop")
+    assert path is not None
+    table.cells(*(at for at in (path, start, stop) if at is not None))
+    cells = without_placeholders(audio_cells(table, path))
     starts, stops = (
         None if at is None else Times(table.numbers(at, none=("", None, "-1", -1)), "samples")
         for at in (start, stop)
     )
     duration = table.place(table.default_lengths[0]) if table.default_lengths else None
+    sides = _sides(table)
     return AudioList(
         resolve(file, cells, [file.path.parent, WORKING_FOLDER]),
         starts,
         without(stops, starts.values if starts else 0),
         times(table, duration, "seconds"),
+        channels=sides,
+        mono_serves_all=sides is not None,
         advice=ROOT_ADVICE,
     )

@@ -7,15 +7,23 @@ from typing import Any
 
 class Cells:
     delimiter = None
+    row_word = "line"
 
     def __init__(
-        self, columns: dict[str, list[Any]], lines: Sequence[int], path: Path, is_json: bool = False
+        self,
+        columns: dict[str, list[Any]],
+        lines: Sequence[int],
+        path: Path,
+        is_typed: bool = False,
     ) -> None:
         self.names, self._columns = [*columns], [*columns.values()]
-        self._lines, self.path, self.is_json = lines, path, is_json
+        self._lines, self.path, self.is_typed = lines, path, is_typed
 
     def columns(self, which: list[int], most: int | None = None) -> list[list[Any]]:
         return [self._columns[at] if most is None else self._columns[at][:most] for at in which]
+
+    def list_columns(self) -> list[int]:
+        return []
 
     def line_of(self, row: int) -> int:
         return self._lines[row]

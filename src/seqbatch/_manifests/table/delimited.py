@@ -3,9 +3,10 @@
 import csv
 import re
 import warnings
+from array import array
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import chain, islice, repeat
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,22 @@ import numpy as np
 from seqbatch._arrays import Array
 from seqbatch._manifests.table.layout import SPACE, Line, TableLayout, is_blank, is_comment, split
 from seqbatch._manifests.table.numbers import dot_may_group
-from seqbatch._manifests.table.quotes import Quotes, csv_rows, find_quotes
+from seqbatch._manifests.table.quotes import (
+    Quotes,
+    csv_rows,
+    find_quotes,
+    has_only_plain_quotes,
+    unescape,
+)
 from seqbatch._manifests.text import file_error, lines_of
 
 _SUMMARY = re.compile(r"((grand )?total|sum|average|mean):?", re.IGNORECASE)
-_BLOCK = 2**16  # bytes that are split at a time
+_BLOCK = 2**16  # bytes that are split into lines at a time
 
 
 class Delimited:
-    is_json = False
+    is_typed = False
+    row_word = "line"
 
     def __init__(self, data: bytes, path: Path, layout: TableLayout) -> None:
         self.path, self.names, self.delimiter = path, layout.names, layout.delimiter
@@ -30,6 +38,8 @@ class Delimited:
         for _ in range(layout.skip):
             start = data.find(b"\n", start) + 1 or len(data)
         self._body = data[start:].rstrip(b"\n")
+        self._lines = array("q")  # of the first rows, as far as errors have named them
+        self._unnumbered = self._rows()
 
     @cached_property
     def _quotes(self) -> Quotes:
@@ -43,7 +53,12 @@ class Delimited:
         return found
 
     def line_of(self, row: int) -> int:
-        return next(islice(self._rows(), row, None))[0]
+        while len(self._lines) <= row:
+            self._lines.append(next(self._unnumbered)[0])
+        return self._lines[row]
+
+    def list_columns(self) -> list[int]:
+        return []
 
     def _rows(self) -> Iterator[Line]:
         width, line, cells = len(self.names), 0, [""]
@@ -85,6 +100,8 @@ class Delimited:
                 continue
             if self._quotes is Quotes.TEXT:
                 yield number, [cell.strip() for cell in line.split(delimiter)]
+            elif self._quotes is Quotes.ESCAPED:
+                yield number, [unescape(cell.strip()) for cell in line.split(delimiter)]
             else:
                 yield number, split(line.rstrip("\n"), delimiter)
 
@@ -98,58 +115,49 @@ class Delimited:
         return not (has_odd_line or self._is_summary(last or [""]))
 
     def quick_columns(self, which: list[int]) -> list[list[Any]] | None:
-        """None unless every line is a plain row."""
-        if not (self._body and self._has_only_samples) or self._quotes is Quotes.AROUND_CELLS:
+        table = self._parse_quickly(dict.fromkeys(which, "O"))
+        if table is None:
             return None
-        found: list[list[str]] = [[] for _ in which]
-        width = len(self.names)
-        for cells in self._csv_blocks() if self._quotes is Quotes.CSV else self._blocks():
-            if cells is None:
-                return None
-            for column, at in zip(found, which, strict=True):
-                column += map(str.strip, cells[at::width])
+        found = [[*map(str.strip, table[f"c{at}"].tolist())] for at in which]
+        if self._quotes is Quotes.ESCAPED and b'""' in self._body:
+            return [[*map(unescape, cells)] for cells in found]
         return found
 
-    def _blocks(self) -> Iterator[list[str] | None]:
-        """The cells of some rows, end to end, or None where a row has too many or too few."""
-        body, start, delimiter = self._body, 0, self.delimiter or "\n"
-        while start < len(body):
-            stop = body.find(b"\n", start + _BLOCK) + 1 or len(body) + 1
-            text, start = body[start : stop - 1].decode(), stop
-            text = text.replace("\t", SPACE) if delimiter == SPACE else text
-            gaps = set(map(str.count, text.split("\n"), repeat(delimiter)))
-            cells = text.replace("\n", delimiter).split(delimiter)
-            is_plain = gaps == {len(self.names) - 1} and (delimiter != SPACE or all(cells))
-            yield cells if is_plain else None
-
-    def _csv_blocks(self) -> Iterator[list[str] | None]:
-        options: dict[str, Any] = {"skipinitialspace": True, "strict": True}
-        reader = csv.reader(lines_of(self._body), delimiter=self.delimiter or ",", **options)
-        try:
-            while rows := list(islice(reader, 128)):
-                is_plain = set(map(len, rows)) == {len(self.names)}
-                yield [*chain.from_iterable(rows)] if is_plain else None
-        except csv.Error:
-            yield None
-
     def quick_numbers(self, which: list[int]) -> Array | None:
-        """The columns through NumPy's parser, or None unless every line is a plain row."""
-        if not self._has_only_samples or self._quotes is Quotes.TEXT:
+        # Where 1.234 might be 1234, only integers are taken here.
+        are_whole = {at: dot_may_group(self.names[at], self.delimiter) for at in which}
+        table = self._parse_quickly({at: "i8" if are_whole[at] else "f8" for at in which})
+        return None if table is None else np.stack([table[f"c{at}"] for at in which], axis=1)
+
+    def _parse_quickly(self, types: dict[int, str]) -> Array | None:
+        """Those columns through NumPy's parser, or None unless every line is a plain row."""
+        body = self._body
+        if not (body and self._has_only_samples) or self._quotes is Quotes.AROUND_CELLS:
             return None
-        # Naming every column makes NumPy check each row's width. Where 1.234 might be 1234, only
-        # integers are taken here.
-        types = {
-            at: "i8" if dot_may_group(self.names[at], self.delimiter) else "f8" for at in which
-        }
+        is_csv = self._quotes is Quotes.CSV
+        if is_csv and not has_only_plain_quotes(body, self.delimiter or ","):
+            return None
+        delimiter = self.delimiter or "\0"  # which no file has
+        if delimiter == SPACE:
+            body = body.replace(b"\t", b" ")
+            if b"  " in body or b"\n " in body or b" \n" in body or body != body.strip():
+                return None
+        # Naming every column makes NumPy check each row's width.
         dtype = [(f"c{at}", types.get(at, "U1")) for at in range(len(self.names))]
-        delimiter, body = None if self.delimiter == SPACE else self.delimiter, self._body
+        lines = chain.from_iterable(_blocks_of_lines(body))
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about a file without rows
                 warnings.simplefilter("error", DeprecationWarning)  # old NumPy would cut a float
-                table = np.loadtxt(lines_of(body), dtype, None, delimiter, quotechar='"', ndmin=1)
+                return np.loadtxt(
+                    lines, dtype, None, delimiter, quotechar='"' if is_csv else None, ndmin=1
+                )
         except (ValueError, DeprecationWarning):
             return None
-        if b'"' in body and len(table) != body.count(b"\n") + 1:
-            return None  # a quote may have swallowed rows
-        return np.stack([table[f"c{at}"] for at in which], axis=1) if len(table) else None
+
+
+def _blocks_of_lines(body: bytes) -> Iterator[list[str]]:
+    start = 0
+    while start < len(body):
+        stop = body.find(b"\n", start + _BLOCK) + 1 or len(body) + 1
+        yield body[start : stop - 1].decode().split("\n")
+        start = stop

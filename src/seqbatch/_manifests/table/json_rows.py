@@ -109,7 +109,7 @@ def as_cells(chunks: Iterable[Chunk], path: Path, wanted: list[str]) -> Cells:
         lines.extend(numbers)
     for column in columns.values():
         column += repeat(None, len(lines) - len(column))
-    return Cells(columns, lines, path, is_json=True)
+    return Cells(columns, lines, path, is_typed=True)
 
 
 def _is_bulky(name: str, cells: list[Any], wanted: list[str]) -> bool:

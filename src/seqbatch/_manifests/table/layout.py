@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 from seqbatch._manifests.table import names
 from seqbatch._manifests.table.numbers import looks_numeric
@@ -26,7 +27,8 @@ class TableLayout:
     names: list[str]  # "1", "2", ... where there is no header
     skip: int  # lines before the data
     has_header: bool = False
-    quotes_are_text: bool = False
+    # Between tabs or bars: as the file shows, never special, or as each cell by itself shows.
+    quoting: Literal["by file", "none", "by cell"] = "by file"
 
 
 def is_blank(line: str) -> bool:

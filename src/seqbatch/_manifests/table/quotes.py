@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from enum import Enum
 
-from seqbatch._manifests.table.layout import SPACE, Line, TableLayout, is_blank, is_comment
+from seqbatch._manifests.table.layout import SPACE, Line, TableLayout, is_blank, is_comment, unquote
 from seqbatch._manifests.table.numbers import looks_numeric
 from seqbatch._manifests.text import lines_of
 
@@ -15,6 +15,7 @@ _QUOTED = r'"[^"]*(?:""[^"]*)*"'
 class Quotes(Enum):
     NONE = "there are none"
     TEXT = "they are part of the text, as in transcripts"
+    ESCAPED = "they are text too, but for a cell in quotes that has doubled ones inside"
     AROUND_CELLS = "they stand around cells, each on one line"
     CSV = "a cell in quotes may hold anything"
 
@@ -28,7 +29,7 @@ def find_quotes(body: bytes, layout: TableLayout) -> Quotes:
         return Quotes.AROUND_CELLS
     if delimiter in ",;":
         return Quotes.CSV
-    if layout.quotes_are_text or not re.search(rb'[\t|\n] *"', b"\n" + body):
+    if layout.quoting == "none" or not re.search(rb'[\t|\n] *"', b"\n" + body):
         return Quotes.TEXT
     quoted, is_written, has_bare_text = re.compile(_QUOTED), False, False
     for line in lines_of(body):
@@ -36,15 +37,31 @@ def find_quotes(body: bytes, layout: TableLayout) -> Quotes:
         if is_blank(line) or (len(cells) != width and is_comment(cells[0])):
             continue
         if len(cells) != width:
-            return Quotes.CSV if _is_csv(body, delimiter, width) else Quotes.TEXT
+            return Quotes.CSV if _is_csv(body, delimiter, width) else Quotes.ESCAPED
         for cell in cells:
             if quoted.fullmatch(cell):
-                is_written |= '""' in cell[1:-1]
+                is_written |= layout.quoting == "by file" and '""' in cell[1:-1]
             elif '"' in cell:
-                return Quotes.TEXT
+                return Quotes.ESCAPED
             else:
                 has_bare_text = has_bare_text or not (cell == "" or looks_numeric(cell))
-    return Quotes.CSV if is_written or not has_bare_text else Quotes.TEXT
+    return Quotes.CSV if is_written or not has_bare_text else Quotes.ESCAPED
+
+
+def unescape(cell: str) -> str:
+    """A cell under `Quotes.ESCAPED`.
+
+    >>> [unescape(cell) for cell in ('"Say ""no"" now"', '"No."')]
+    ['Say "no" now', '"No."']
+    """
+    return unquote(cell) if '""' in cell[1:-1] and re.fullmatch(_QUOTED, cell) else cell
+
+
+def has_only_plain_quotes(body: bytes, delimiter: str) -> bool:
+    """Whether each quote belongs to a cell that is in quotes from end to end, on one line."""
+    inside = f"[^{re.escape(delimiter)}\\n]"
+    cell = rf'"(?<!{inside}")[^"\n]*(?:""[^"\n]*)*"(?!{inside})'
+    return b'"' not in re.sub(cell.encode(), b"", body)
 
 
 def _is_csv(body: bytes, delimiter: str, width: int) -> bool:

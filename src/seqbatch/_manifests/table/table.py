@@ -14,6 +14,7 @@ from seqbatch._manifests.table import names
 from seqbatch._manifests.table.cells import Cells
 from seqbatch._manifests.table.delimited import Delimited
 from seqbatch._manifests.table.numbers import CellError, looks_numeric, parse_column
+from seqbatch._manifests.table.parquet import Parquet
 from seqbatch._manifests.text import file_error
 from seqbatch._messages import first_few
 from seqbatch._plan.lengths import MAX_LENGTH
@@ -28,15 +29,19 @@ class Column:
 
 
 class Table:
-    def __init__(self, body: Cells | Delimited, wanted: Sequence[str] = ()) -> None:
+    def __init__(self, body: Cells | Delimited | Parquet, wanted: Sequence[str] = ()) -> None:
         """The `wanted` columns are read along with the first that are asked for."""
         self.path, self.names, self._body, self._wanted = body.path, body.names, body, wanted
-        self.is_json = body.is_json
+        self.is_typed = body.is_typed  # its cells are values, as in JSON, and not all text
         self.default_lengths: list[str] = []  # the columns that the file's format has them in
         self._read: dict[int, list[Any]] = {}
 
     def file_error(self, reason: str, row: int | None = None) -> ValueError:
-        return file_error(self.path, reason, None if row is None else self._body.line_of(row))
+        line = None if row is None else self._body.line_of(row)
+        return file_error(self.path, reason, line, self._body.row_word)
+
+    def where(self, row: int) -> str:
+        return f"{self._body.row_word} {self._body.line_of(row)}"
 
     @cached_property
     def head(self) -> list[list[Any]]:
@@ -108,13 +113,18 @@ class Table:
     def _length_columns(self) -> list[int]:
         if self.default_lengths:
             return [*map(self.find, self.default_lengths)]
-        found = self.usual_length_columns()
+        found = self.usual_length_columns() or self._body.list_columns()
+        # An empty one is an error that names it, and no reason to take another.
+        heads = enumerate(self.head)
+        found = found or [
+            at for at, cells in heads if not cells and names.is_length(self.names[at])
+        ]
         if not found:
             found = [at for at in self._numeric() if not names.is_row_number(self.names[at])]
             found = [at for at in found if not names.is_setting(self.names[at])] or found
             if len(found) == 1 and names.is_never_length(self.names[found[0]]):
                 found = []
-        if self.is_json and self.names == [str(at + 1) for at in found]:
+        if self.is_typed and self.names == [str(at + 1) for at in found]:
             return found  # a list of pairs
         if len(found) > 1:
             raise self.file_error(
@@ -134,12 +144,14 @@ class Table:
         else:
             is_one = any(names.same_name(column, name) for name in self.names)
             columns = [self.find(part.strip()) for part in column.split("\0" if is_one else ",")]
-        values = None if self._read.keys() & columns else self._body.quick_numbers(columns)
+        is_read = self._read.keys() & columns and not isinstance(self._body, Parquet)
+        values = None if is_read else self._body.quick_numbers(columns)
         if values is None or not (values.min() >= 0 and values.max() < MAX_LENGTH):
             self.cells(*columns)
             values = np.stack([self.numbers(at) for at in columns], axis=1)
         values = values[:, 0] if len(columns) == 1 else values
-        lengths = values.astype(np.int64) if (values == np.floor(values)).all() else values
+        is_whole = values.dtype.kind != "f" or (values == np.floor(values)).all()
+        lengths = values.astype(np.int64 if is_whole else np.float64, copy=False)
         return Column(lengths, ", ".join(self.names[at] for at in columns))
 
     def numbers(self, column: int, none: Collection[Any] = ()) -> Array:
@@ -159,10 +171,10 @@ class Table:
         """Numbers if every cell spells one plainly; otherwise the cells as they are."""
         column = self.find(name, "labels")
         [cells] = self.cells(column)
-        if (empty := None if self.is_json else "") in cells:
+        if (empty := None if self.is_typed else "") in cells:
             reason = f"column {self.names[column]!r} is empty. Add the label, or remove the row."
             raise self.file_error(reason, cells.index(empty))
-        if self.is_json or not isinstance(cells[0], str):
+        if self.is_typed or not isinstance(cells[0], str):
             return cells
         if all(map(re.compile(r"-?(0|[1-9]\d{0,17})").fullmatch, cells)):
             return [*map(int, cells)]

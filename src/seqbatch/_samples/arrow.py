@@ -1,0 +1,167 @@
+"""Arrow tables and Parquet files as datasets, and the lengths in their columns."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqbatch._arrays import Array
+from seqbatch._atomic import user_path
+from seqbatch._messages import printable
+
+
+class BadLengthError(ValueError):
+    """`row` counts from 0."""
+
+    def __init__(self, reason: str, row: int) -> None:
+        super().__init__(f"sample {row}: {reason}")
+        self.reason = reason
+        self.row = row
+
+
+def is_parquet(path: Path) -> bool:
+    if not path.is_file():
+        return False  # a pipe can be read only once
+    with path.open("rb") as file:
+        start = file.read(256)
+    return start.startswith(b"PAR1") and b"\0" in start
+
+
+def open_parquet(path: Path) -> "ArrowRows":
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise ImportError(
+            f"{printable(path)} is a Parquet file, which needs pyarrow. Run: pip install pyarrow"
+        ) from None
+    try:
+        return ArrowRows(pyarrow.parquet.ParquetFile(path))
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{printable(path)} cannot be read ({error}). Copy it again.") from None
+
+
+def as_rows(dataset: Any) -> Any:
+    """pyarrow's tables and columns, and a Parquet file's path, become `ArrowRows`."""
+    if isinstance(dataset, str | os.PathLike) and is_parquet(user_path(dataset)):
+        return open_parquet(user_path(dataset))
+    if not type(dataset).__module__.startswith("pyarrow"):
+        return dataset
+    pyarrow = sys.modules["pyarrow"]
+    if isinstance(dataset, pyarrow.Array | pyarrow.ChunkedArray):
+        return ArrowRows(pyarrow.table({"values": dataset}))
+    if isinstance(dataset, pyarrow.Table | pyarrow.RecordBatch):
+        return ArrowRows(pyarrow.table(dataset))
+    return ArrowRows(dataset) if hasattr(dataset, "read_row_group") else dataset
+
+
+class ArrowRows:
+    """A `pyarrow.Table`, or a `ParquetFile`, of which one row group is in memory at a time."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._is_file = hasattr(source, "read_row_group")
+        self.schema = source.schema_arrow if self._is_file else source.schema
+        if self._is_file:
+            groups = map(source.metadata.row_group, range(source.num_row_groups))
+            self._edges = np.cumsum([0, *(group.num_rows for group in groups)])
+        else:
+            self._edges = np.array([0, len(source)])
+        self._last_read: tuple[int, Any] | None = None
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def __getitem__(self, index: int) -> Any:
+        group = int(np.searchsorted(self._edges, index, side="right")) - 1
+        if self._last_read is None or self._last_read[0] != group:
+            self._last_read = group, self._group(group, self.schema.names)
+        return self._last_read[1].slice(index - self._edges[group], 1).to_pylist()[0]
+
+    def groups(self, names: list[str]) -> Iterator[Any]:
+        return (self._group(group, names) for group in range(len(self._edges) - 1))
+
+    def head(self, count: int, names: list[str]) -> Any:
+        """A table of up to that many first rows."""
+        if not self._is_file:
+            return self._source.select(names).slice(0, count)
+        return sys.modules["pyarrow"].table(next(self._source.iter_batches(count, columns=names)))
+
+    def measure(self, names: list[str]) -> Array:
+        """The lengths in those columns, as (N, k)."""
+        parts = []
+        for first, group in zip(self._edges.tolist(), self.groups(names), strict=False):
+            columns = [column_lengths(group[name], name, first_row=first) for name in names]
+            parts.append(np.stack(columns, axis=1) if len(columns) > 1 else columns[0][:, None])
+        return np.concatenate(parts)
+
+    def _group(self, number: int, names: list[str]) -> Any:
+        names = list(dict.fromkeys(names))
+        if self._is_file:
+            return self._source.read_row_group(number, columns=names)
+        return self._source.select(names)
+
+
+def list_depth(column_type: Any) -> int:
+    import pyarrow.types as types
+
+    tests = (types.is_list, types.is_large_list, types.is_fixed_size_list)
+    is_list = any(test(column_type) for test in tests)
+    return 1 + list_depth(column_type.value_type) if is_list else 0
+
+
+def is_integer(column_type: Any) -> bool:
+    return bool(sys.modules["pyarrow"].types.is_integer(column_type))
+
+
+def holds_numbers(column_type: Any) -> bool:
+    import pyarrow.types as types
+
+    return any(
+        test(column_type) for test in (types.is_integer, types.is_floating, types.is_boolean)
+    )
+
+
+def has_lengths(column_type: Any) -> bool:
+    """Whether its cells are numbers, strings or lists."""
+    return _measuring(column_type) is not None
+
+
+def _measuring(column_type: Any) -> Any:
+    import pyarrow
+    import pyarrow.compute as compute
+    import pyarrow.types as types
+
+    if types.is_dictionary(column_type):
+        inner = _measuring(column_type.value_type)
+        return inner and (lambda column: inner(column.cast(column_type.value_type)))
+    if list_depth(column_type):
+        return compute.list_value_length
+    if types.is_string(column_type) or types.is_large_string(column_type):
+        return compute.utf8_length
+    if str(column_type) == "string_view":  # as from Polars
+        return lambda column: compute.utf8_length(column.cast(pyarrow.large_string()))
+    if types.is_binary(column_type) or types.is_large_binary(column_type):
+        return compute.binary_length
+    if types.is_integer(column_type) or types.is_floating(column_type):
+        return lambda column: column
+    return None
+
+
+def column_lengths(column: Any, name: str, rows: Any = None, first_row: int = 0) -> Array:
+    """Those of its cells, or of the cells in `rows`. A number is itself the length."""
+    lengths = _measuring(column.type)(column)
+    if rows is not None:
+        lengths = lengths.take(rows)
+    values: Array = lengths.to_numpy()
+    if len(values) and not (values.min() >= 0 and values.max() < np.inf):  # a null is NaN here
+        row = int(((values >= 0) & (values < np.inf)).argmin())
+        found = f"holds {values[row]}" if lengths[row].is_valid else "is null"
+        raise BadLengthError(
+            f"column {name!r} {found}, where a length is needed: a list, a string or a finite "
+            "number, not negative. Correct or remove that row.",
+            first_row + row,
+        )
+    return values
