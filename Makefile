@@ -44,6 +44,7 @@ gpu:
 	$(GPU)/bin/pip install --quiet --no-compile -e ".[test]"
 	$(GPU)/bin/python -m pytest -m gpu
 	PYTHONPATH=examples $(GPU)/bin/python -m benchmarks.jobs --device cuda
+	PYTHONPATH=examples $(GPU)/bin/python -m benchmarks.flat_attention --device cuda
 
 # An old pip takes twice as long to find the packages.
 $(BIN)/python:

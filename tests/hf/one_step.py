@@ -46,7 +46,7 @@ TASKS = {  # the model, its samples, and the options of Trainer and of batch_by_
 def arguments(folder, accumulate=20, kind=transformers.TrainingArguments, **options):
     sgd = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1}
     quiet = {"use_cpu": True, "save_strategy": "no", "disable_tqdm": True, "bf16": False}
-    return kind(str(folder), gradient_accumulation_steps=accumulate, **sgd, **quiet, **options)
+    return kind(str(folder), gradient_accumulation_steps=accumulate, **sgd | quiet | options)
 
 
 def error_after(trainer, twin, batch):

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +91,7 @@ class ArrowRows:
 
     def measure(self, names: list[str]) -> Array:
         """The lengths in those columns, as (N, k)."""
-        parts = []
-        for first, group in zip(self._edges.tolist(), self.groups(names), strict=False):
-            columns = [column_lengths(group[name], name, first_row=first) for name in names]
-            parts.append(np.stack(columns, axis=1) if len(columns) > 1 else columns[0][:, None])
-        return np.concatenate(parts)
+        return measure_columns(self.groups(names), self.schema, names, len(self))
 
     def _group(self, number: int, names: list[str]) -> Any:
         names = list(dict.fromkeys(names))
@@ -150,14 +146,28 @@ def _measuring(column_type: Any) -> Any:
     return None
 
 
-def column_lengths(column: Any, name: str, rows: Any = None, first_row: int = 0) -> Array:
-    """Those of its cells, or of the cells in `rows`. A number is itself the length."""
-    lengths = _measuring(column.type)(column)
-    if rows is not None:
-        lengths = lengths.take(rows)
-    values: Array = lengths.to_numpy()
-    if len(values) and not (values.min() >= 0 and values.max() < np.inf):  # a null is NaN here
-        row = int(((values >= 0) & (values < np.inf)).argmin())
+def measure_columns(
+    tables: Iterable[Any], schema: Any, names: Sequence[str], count: int, rows: Any = None
+) -> Array:
+    """(count, k), for tables one after another, or for those `rows` of one."""
+    is_floating = sys.modules["pyarrow"].types.is_floating
+    are_whole = not any(is_floating(schema.field(name).type) for name in names)
+    lengths = np.empty((count, len(names)), np.int64 if are_whole else np.float64)
+    first = 0
+    for table in tables:
+        for number, name in enumerate(names):
+            column = _measuring(table[name].type)(table[name])
+            values = _checked(column if rows is None else column.take(rows), name, first)
+            lengths[first : first + len(values), number] = values
+        first += len(table)
+    return lengths
+
+
+def _checked(lengths: Any, name: str, first_row: int) -> Array:
+    values: Array = lengths.to_numpy()  # in which a null is NaN
+    is_signed = values.dtype.kind == "i"  # so it cannot be too large for the result
+    if len(values) and not (values.min() >= 0 and (is_signed or values.max() < 2**63)):
+        row = int(((values >= 0) & (values < 2**63)).argmin())
         found = f"holds {values[row]}" if lengths[row].is_valid else "is null"
         raise BadLengthError(
             f"column {name!r} {found}, where a length is needed: a list, a string or a finite "

@@ -8,11 +8,11 @@ import numpy as np
 from seqbatch._arrays import Array
 from seqbatch._samples.arrow import (
     ArrowRows,
-    column_lengths,
     has_lengths,
     holds_numbers,
     is_integer,
     list_depth,
+    measure_columns,
 )
 from seqbatch._scan.measure import Measurer
 
@@ -61,7 +61,7 @@ def _of_dataset(dataset: Any, measurer: Measurer, given: tuple[str, ...]) -> Arr
         return None
     chosen = getattr(dataset, "_indices", None)  # set by select, shuffle and filter
     rows = None if chosen is None else chosen.column(0)
-    lengths = np.stack([column_lengths(table[name], name, rows) for name in names], axis=1)
+    lengths = measure_columns([table], table.schema, names, len(dataset), rows)
     if lengths.dtype.kind == "f" and form["type"] in _IN_FLOAT32:
         lengths = lengths.astype(np.float32)
     first = range(min(_LOOKED_AT, len(dataset))) if rows is None else rows[:_LOOKED_AT].to_pylist()
@@ -102,9 +102,10 @@ def _looked_at(fields: Any, sequences: list[str], names: Any) -> list[str]:
 
 def _after_a_look(lengths: Array, head: Any, measurer: Measurer, names: Any) -> Array | None:
     """`head` is a table of the first rows, which the checks of the lengths get to see."""
-    if np.ptp(lengths) == 0 and list_depth(head.schema.field(names[0]).type) > 1:
+    if list_depth(head.schema.field(names[0]).type) > 1 and np.ptp(lengths) == 0:
         return None  # perhaps the wrong axis, which reading the rows will say
-    for row in range(len(head)):
+    is_sequence = list_depth(head.schema.field(names[0]).type) > 0
+    for row in range(len(head) if is_sequence else 0):
         measurer.look_at({name: _stand_in(head[name][row]) for name in head.column_names})
     return lengths[:, 0] if len(names) == 1 else lengths
 

@@ -67,7 +67,8 @@ def find_lengths(
         lengths = own.astype(np.float64 if own.dtype.kind == "f" else np.int64, copy=False)
     else:
         lengths = _scan_parts(dataset, known, measurer, cache, cache_key, workers)
-    warn_of_poor_lengths(measurer.glimpses, measurer, lengths.min() == lengths.max(), is_capped)
+    if measurer.glimpses:
+        warn_of_poor_lengths(measurer.glimpses, measurer, lengths.min() == lengths.max(), is_capped)
     return lengths
 
 
