@@ -72,7 +72,7 @@ CASES = [  # the model, its class after AutoModelFor, its samples and batch_by_l
     ("distilbert/distilgpt2", "CausalLM", causal, {"max_tokens": 96, "packed": True}),
     ("dslim/bert-base-NER", "TokenClassification", tagged, {"max_tokens": 128}),
     ("google-t5/t5-small", "Seq2SeqLM", translated, {"max_tokens": 300}),
-    ("openai/whisper-tiny", "SpeechSeq2Seq", transcribed, {"max_tokens": 6000}),
+    ("openai/whisper-tiny", "SpeechSeq2Seq", transcribed, {"max_tokens": 20}),
     ("facebook/wav2vec2-base-960h", "CTC", spelled, {"max_tokens": 32_000}),
     ("facebook/wav2vec2-base-960h", "CTC", spelled, {"max_tokens": 32_000, "batch_size": 1}),
 ]

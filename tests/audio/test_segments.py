@@ -1,11 +1,16 @@
 """A segment is that slice of the whole file, in every format, and costs about its own decoding."""
 
+import hashlib
+import os
+
 import numpy as np
 import pytest
 import soundfile
 from torch.utils.data import DataLoader
 
 from seqbatch._audio import decode, decoded
+from seqbatch._audio.cache import entry_name
+from seqbatch._audio.clips import Clip
 from seqbatch.audio import AudioDataset
 
 
@@ -108,3 +113,11 @@ def test_forked_workers_do_not_share_a_decoder(tmp_path):
     items = [*DataLoader(dataset, batch_size=None, num_workers=2)][1:] + [*dataset][1:]
     for item, (start, stop) in zip(items, SPANS * 2, strict=True):
         np.testing.assert_array_equal(item, whole[start:stop])
+
+
+@pytest.mark.parametrize(("suffix", "is_kept"), [("wav", True), ("ogg", False)])
+def test_a_cache_entry_of_release_0_2_is_kept_unless_its_seek_was_inexact(suffix, is_kept):
+    clip = Clip(f"/a.{suffix}", None, 5, 9, None)
+    key = (os.path.abspath(clip.path), 1, 2, 5, 9, None, "settings")
+    digest = hashlib.sha256(ascii(key).encode()).hexdigest()
+    assert (entry_name(clip, 1, 2, "settings") == f"{digest[:2]}/{digest[2:40]}.v1") == is_kept

@@ -335,3 +335,28 @@ def test_a_collator_that_masks_at_random_passes_and_all_is_left_as_found(tmp_pat
 def test_the_trial_adds_nothing_to_a_trainers_metrics(tmp_path):
     trainer = hf.batch_by_length(preference_trainer(tmp_path), 40)
     assert not any(trainer._metrics.values())
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_collator_may_change_its_samples(tmp_path, is_stream):
+    def popping(samples):
+        labels = torch.tensor([sample.pop("labels") for sample in samples])
+        for sample in samples:
+            sample["input_ids"].append(9)
+        return {**PAD(samples), "labels": labels}
+
+    rows = relabelled(lambda n, ids: n % 2)
+    dataset = datasets.Dataset.from_list(rows)
+    dataset = dataset.to_iterable_dataset() if is_stream else dataset
+    model = bert("BertForSequenceClassification")
+    trainer = Trainer(model, arguments(tmp_path), train_dataset=dataset, data_collator=popping)
+    assert error_of(trainer, popping(copy.deepcopy(rows))) < 1e-4
+
+
+def test_samples_that_are_padded_already_get_a_warning(tmp_path):
+    rows = [{"input_ids": [5, 6, 0, 0], "attention_mask": [1, 1, 0, 0], "label": 1}] * 4
+    trainer = Trainer(
+        bert("BertForSequenceClassification"), arguments(tmp_path), train_dataset=rows
+    )
+    with pytest.warns(UserWarning, match="padded already"):
+        hf.batch_by_length(trainer, 20)

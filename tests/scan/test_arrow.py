@@ -110,6 +110,7 @@ def test_a_bad_cell_names_its_row(tmp_path, capsys, good, bad, found):
         ({"id": [1, 2], "duration": [0.5, 2], "ids": [[1], [2]]}, [], 2.5),
         ({"label": [1, 2], "ids": [[1, 2, 3], [2]]}, [], 4),
         ({"frames": [7, 7], "text": ["ab", "c"]}, ["--column", "text"], 3),
+        ({"duration": ["10.25", "2"]}, [], 12.25),
     ],
 )
 def test_the_command_plans_from_parquet(tmp_path, capsys, columns, option, total):

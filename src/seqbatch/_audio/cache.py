@@ -17,6 +17,7 @@ from seqbatch._messages import printable, warn
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sIIQII")  # mark, version, bytes in a number, frames, columns, CRC-32
 _MARK = b"seqbatch"
+_SOUGHT_INEXACTLY = (".caf", ".oga", ".ogg", ".opus")  # by 0.2.0, whose entries must not be used
 
 
 class FeatureCache:
@@ -54,6 +55,8 @@ class FeatureCache:
 
 
 def entry_name(clip: Clip, size: int, modified: int, settings: str) -> str:
+    if clip.start and clip.path.lower().endswith(_SOUGHT_INEXACTLY):
+        settings += ", exact"
     key = (
         os.path.abspath(clip.path),
         size,

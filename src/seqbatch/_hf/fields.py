@@ -1,6 +1,6 @@
 """What a field's name means to the models of transformers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,18 @@ def is_causal(model: Any) -> bool:
 def name_of(trainer: Any) -> str:
     """That of its model's class."""
     return type(trainer.accelerator.unwrap_model(trainer.model)).__name__
+
+
+def copied(sample: Any) -> Any:
+    """With its lists, as some collators pop a sample's labels or append to its tokens."""
+    if not isinstance(sample, Mapping):
+        return sample
+    return {name: [*value] if type(value) is list else value for name, value in sample.items()}
+
+
+def collate_copies(collator: Callable[[list[Any]], Any], samples: Iterable[Any]) -> Any:
+    """For samples that will be used again."""
+    return collator([*map(copied, samples)])
 
 
 def as_dicts(samples: Iterable[Any]) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ import numpy as np
 from seqbatch._arrays import Array
 from seqbatch._collate.collator import Collate
 from seqbatch._hf.counts import input_size
-from seqbatch._hf.fields import AUDIO, mask_name, refuse_extra_axis
+from seqbatch._hf.fields import AUDIO, collate_copies, mask_name, refuse_extra_axis
 from seqbatch._leaks.modes import seeded
 from seqbatch._messages import first_few
 from seqbatch._samples.values import has_parts, shape_of
@@ -27,7 +27,7 @@ class CollatedLength:
 
     def __call__(self, sample: Any) -> tuple[int, ...]:
         with seeded(0):  # a collator that masks at random must not move training's random state
-            batch = self._collate([sample])
+            batch = collate_copies(self._collate, [sample])
         if (size := input_size(batch)) is None:
             raise ValueError("its batches have no input_ids")
         return (size, batch["labels"].numel()) if "labels" in self.fields else (size,)

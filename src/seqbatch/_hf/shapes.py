@@ -9,7 +9,7 @@ from torch.nn import functional
 from seqbatch._collate.collator import Collate
 from seqbatch._collate.width import Shapes, SharedWidth
 from seqbatch._hf.counts import input_size
-from seqbatch._hf.fields import AUDIO, is_image_field, mask_name
+from seqbatch._hf.fields import AUDIO, collate_copies, is_image_field, mask_name
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class FixedShapes:
     def __init__(self, collate: Collate, extremes: list[Any], shapes: Shapes) -> None:
         self._collate = collate
         self.shapes = shapes
-        together = collate(extremes)
-        each_alone = [collate([sample]) for sample in extremes]
+        together = collate_copies(collate, extremes)
+        each_alone = [collate_copies(collate, [sample]) for sample in extremes]
         mask = together.get("attention_mask")
         self._pads_left = mask is not None and not mask[..., 0].all()
         self._paddings = _find_paddings(together, each_alone, self._pads_left)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from seqbatch._collate.collator import Collate
 from seqbatch._hf.attention import call_by_groups
 from seqbatch._hf.counts import count_rows
+from seqbatch._hf.fields import collate_copies
 from seqbatch._hf.flat import FLAT_COLUMNS
 from seqbatch._hf.indexed import examples_of, reader
 from seqbatch._hf.loader import require_fit, sampler_loader
@@ -76,7 +77,7 @@ def require_trainer(trainer: Any, caller: str) -> None:
 def rows_per_sample(trainer: Any, collator: Collate, sample: Any) -> int:
     """Two for a pair of answers. The documents of a flat batch count as samples."""
     with undisturbed(trainer), suppress(Exception):  # training will report its own errors
-        batch = collator([sample])
+        batch = collate_copies(collator, [sample])
         return int(count_rows({**batch, "position_ids": None})) or 1
     return 1
 

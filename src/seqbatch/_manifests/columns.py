@@ -25,7 +25,7 @@ def path_columns(table: Table, targets: Sequence[str] = ()) -> list[int]:
     taken = {table.place(name) for name in targets}
     head = [(at, cells) for at, cells in enumerate(table.head) if at not in taken]
     found = [at for at, cells in head if any(names.is_audio_file(str(cell)) for cell in cells)]
-    if targets and not found:  # a template of a target may name the input's own column
+    if targets and not found:  # a folder of targets may have the name of the input's column
         return path_columns(table)
     found = [at for at in found if names.is_path(table.names[at])] or found
     if len(found) > 1:

@@ -60,10 +60,9 @@ def open_manifest(
     roles = any_table.check_roles(path, {} if columns is None else columns)
     wanted = [] if column is None else [*dict.fromkeys([column, *column.split(",")])]
     wanted += [name for text in roles.values() if text is not None for name in named_in(text)]
-    target_names = [name for text in targets for name in named_in(text)]
-    file = ManifestFile(
-        path, wanted + target_names, as_root(root), roles, format is not None, target_names
-    )
+    wanted += [name for text in targets for name in named_in(text)]
+    target_columns = [text for text in targets if named_in(text) == [text]]  # and no templates
+    file = ManifestFile(path, wanted, as_root(root), roles, format is not None, target_columns)
     format = "table" if roles else format
     reader = READERS[format] if format else next(r for r in READERS.values() if r.recognises(file))
     if format and not reader.recognises(file):

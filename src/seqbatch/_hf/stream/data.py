@@ -24,6 +24,7 @@ from seqbatch._hf.trial.examples import Examples, choose_examples
 from seqbatch._internals import trainer as internals
 from seqbatch._loop.even_steps import StatefulEvenSteps
 from seqbatch._loop.loss_weights import with_loss_weights
+from seqbatch._sampling.samplers import BucketSampler
 from seqbatch._stream.base import Stream
 from seqbatch._stream.stream import BinPackStream, BucketStream
 
@@ -65,14 +66,15 @@ class StreamedData:
 
     def _check_arguments(self) -> None:
         trainer = self._trainer
-        taken = inspect.signature(self._kind).parameters.keys() - {"source", "max_tokens"}
-        for name, value in self.batching.options.items():
-            if name not in taken - {"key", "axis"} and value not in (None, False):
+        of_samplers = inspect.signature(BucketSampler).parameters.keys()
+        needs_index = of_samplers - inspect.signature(BucketStream).parameters.keys()
+        options = dict(self.batching.options)
+        for name in sorted(needs_index & options.keys()):
+            if (value := options.pop(name)) is not None and value is not False:
                 raise TypeError(
                     f"{name} needs a dataset with an index, but trainer.train_dataset is a stream. "
                     "Leave it out, or load the data without streaming."
                 )
-        options = {name: value for name, value in self.batching.options.items() if name in taken}
         self.batching = replace(self.batching, options=options)
         if trainer.args.max_steps <= 0:
             raise ValueError(
@@ -116,7 +118,8 @@ class StreamedData:
         return partial(self._loader, collator, columns)
 
     def _stream(self, source: Any, batching: Batching) -> Any:
-        return self._kind(source, max_tokens=batching.max_tokens, key=self._key, **batching.options)
+        options = {"key": self._key, **batching.options}
+        return self._kind(source, max_tokens=batching.max_tokens, **options)
 
     def _loader(self, collator: Collate | None, columns: tuple[str, ...]) -> _Batches:
         trainer = self._trainer

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from seqbatch._hf.fields import copied
 from seqbatch._hf.loader import loader_options
 from seqbatch._internals.trainer import is_split_by_node
 from seqbatch._leaks.modes import seeded
@@ -51,12 +52,7 @@ class _Looking(IterableDataset[_Look]):
     def _first_samples(self, seed: int) -> list[Any]:
         with seeded(seed):
             source = copy.copy(self._source)  # so that its own position stays where it is
-            return [_copied(sample) for sample in islice(source, SAMPLES)]
-
-
-def _copied(sample: Any) -> Any:
-    """A source may fill one dict again and again."""
-    return dict(sample) if isinstance(sample, Mapping) else sample
+            return [*map(copied, islice(source, SAMPLES))]  # it may fill one dict again and again
 
 
 def _each_field(describe: Any, samples: list[Any]) -> list[list[Any]]:

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from seqbatch._collate.collator import Collate
 from seqbatch._hf.counts import is_flat
-from seqbatch._hf.fields import LOSS_MASKS
+from seqbatch._hf.fields import LOSS_MASKS, collate_copies
 from seqbatch._hf.flat import FlatCollator
 from seqbatch._hf.measure import CollatedLength, measure
 from seqbatch._hf.trial.running import undisturbed
@@ -28,7 +28,7 @@ _EVALUATION_FACTOR = 2  # without gradients, this many times the cap takes about
 def makes_flat_batches(collator: Collate, samples: list[Any]) -> bool:
     """By the batch, as the collator may be anyone's."""
     try:
-        batch = collator([samples[0], samples[-1]])
+        batch = collate_copies(collator, [samples[0], samples[-1]])
         return is_flat(batch) and bool((batch["position_ids"][:, 1:] == 0).any())
     except Exception:  # the trainer will meet it too, where its own traceback says more
         return isinstance(collator, FlatCollator)
@@ -91,7 +91,7 @@ def warn_of_unused_masks(trainer: Any, first: Any, given: Any, collator: Collate
     """`first` is a sample with all its fields, and `given` the same as the collator gets it."""
     for name in sorted(LOSS_MASKS & first.keys()) if isinstance(first, Mapping) else ():
         with undisturbed(trainer):
-            labels = collator([given]).get("labels")
+            labels = collate_copies(collator, [given]).get("labels")
         trained = (labels[0, 1:] >= 0).sum() if getattr(labels, "ndim", 0) == 2 else 0
         if trained > np.count_nonzero(first[name][1:]):
             warn(

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from seqbatch._collate.collator import Collate
-from seqbatch._hf.fields import is_causal, is_encoder_decoder, is_image_field, refuse_extra_axis
+from seqbatch._hf.fields import (
+    collate_copies,
+    is_causal,
+    is_encoder_decoder,
+    is_image_field,
+    refuse_extra_axis,
+)
 from seqbatch._hf.flat import FLAT_COLUMNS, FlatAfter, FlatCollator, PaddedLikeFlat
 from seqbatch._hf.padded import TokenCollator
 from seqbatch._hf.repairs import PaddedAfter
@@ -86,7 +92,7 @@ def _pad_token_id(trainer: Any, model: Any) -> int:
 
 def _error_of(collator: Collate, samples: list[Any]) -> Exception | None:
     try:
-        collator(copy.deepcopy(samples))  # some collators change their samples
+        collate_copies(collator, samples)
     except Exception as error:
         return error
     return None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from seqbatch._collate.collator import Collate
 from seqbatch._hf.counts import count_labels, is_flat
-from seqbatch._hf.fields import IGNORED, is_causal, is_encoder_decoder
+from seqbatch._hf.fields import IGNORED, collate_copies, is_causal, is_encoder_decoder
 from seqbatch._hf.padded import decoder_inputs
 from seqbatch._hf.repairs import ShiftedLabels, WithoutStartToken
 from seqbatch._hf.trial.collating import Collators
@@ -27,7 +27,7 @@ def with_one_start_token(trainer: Any, collators: Collators, samples: list[Any])
 
     def is_doubled(collator: Collate) -> bool:
         with undisturbed(trainer):
-            batch = collator(samples)
+            batch = collate_copies(collator, samples[-1:])
         if "decoder_input_ids" not in batch:
             batch = decoder_inputs(model, batch.get("labels"))
         inputs = batch.get("decoder_input_ids", torch.empty(0, 0))
@@ -53,7 +53,7 @@ def with_next_token_labels(
     if not is_causal(model):
         return collators, False
     with undisturbed(trainer):
-        batches = [collators.training([sample]) for sample in samples]
+        batches = [collate_copies(collators.training, [sample]) for sample in samples]
     batch = next(filter(_has_token_labels, reversed(batches)), None)
     is_unshifted = False
     with suppress(Exception):  # the trial of the loss reports a model that cannot run

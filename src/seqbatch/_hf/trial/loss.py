@@ -11,20 +11,19 @@ from torch import Tensor
 
 from seqbatch._collate.collator import Collate
 from seqbatch._hf.counts import Count, count_labels, count_rows, count_tokens, is_flat
-from seqbatch._hf.fields import name_of
+from seqbatch._hf.fields import collate_copies, name_of
 from seqbatch._hf.trial import running
 from seqbatch._hf.weights import LossShape
 from seqbatch._messages import warn
 
-_FLOAT32_ERROR = 3e-5  # relative, by which a fitting count may miss the loss
+_FLOAT32_ERROR = 5e-6  # relative, by which a fitting count may miss the loss
 
 
 def find_loss_shape(trainer: Any, collator: Collate, samples: list[Any], shifts: bool) -> LossShape:
     """Each sample's loss is weighted by each likely count, to see which gives that of the batch."""
     with running.undisturbed(trainer):
-        together = collator(samples)
-        each_alone = [collator([sample]) for sample in samples]
-    of_labels = _label_counts(trainer, together, shifts)
+        each_alone = [collate_copies(collator, [sample]) for sample in samples]
+    of_labels = _label_counts(trainer, each_alone[-1], shifts)
     items = next(iter(of_labels), None)
     counts: list[Count] = [
         *of_labels,
@@ -32,10 +31,11 @@ def find_loss_shape(trainer: Any, collator: Collate, samples: list[Any], shifts:
         partial(count_tokens, 0),
         partial(count_tokens, 1),
     ]
-    rows = _split_rows(together, len(samples))
-    parts = rows or each_alone
     try:
         with running.running_model(trainer), running.finding_precision(trainer.model) as dtypes:
+            together = collate_copies(collator, samples)
+            rows = _split_rows(together, len(samples))
+            parts = rows or each_alone
             losses = [float(running.loss_and_logits(trainer, one, items)[0]) for one in parts]
             whole = float(running.loss_and_logits(trainer, together, items)[0])
             leak = _effect_of_padding(trainer, rows[0], each_alone[0], items) if rows else 0.0

@@ -13,7 +13,7 @@ from torch import Tensor
 from seqbatch._bench.accelerators import is_out_of_memory
 from seqbatch._collate.collator import Collate
 from seqbatch._hf.attention import attending_by_groups
-from seqbatch._hf.fields import name_of
+from seqbatch._hf.fields import collate_copies, name_of
 from seqbatch._hf.flat import BOUNDARY_FIELDS, FlatCollator
 from seqbatch._hf.trial import running
 from seqbatch._internals.trainer import is_sharded_later
@@ -92,12 +92,12 @@ def _gap_in_fitting_row(
 
 def _gap(trainer: Any, collator: Collate, samples: list[Any], attention: Attention) -> float:
     """Between the logits of the row's longest document, and those that it gets alone."""
-    row = running.for_model(trainer, collator(samples))
+    row = running.for_model(trainer, collate_copies(collator, samples))
     width = row["position_ids"].shape[1]
     edges = np.r_[0, np.flatnonzero(row["position_ids"][0, 1:].numpy(force=True) == 0) + 1, width]
     number = len(edges) - 2 - int(np.diff(edges)[::-1].argmax())  # the last of the longest
     start, stop = edges[number : number + 2].tolist()
-    alone = running.for_model(trainer, collator(samples[-1:]))
+    alone = running.for_model(trainer, collate_copies(collator, samples[-1:]))
     for name in ("position_ids", *BOUNDARY_FIELDS):
         alone.pop(name, None)
     for name in alone:
@@ -131,7 +131,9 @@ def _second_reads_first(trainer: Any, collator: Collate) -> bool:
     samples = [{"input_ids": tokens, "labels": tokens} for tokens in _TOKENS]
     batch = FlatCollator()(samples)
     with suppress(Exception):  # it may need other fields
-        batch = own if len((own := collator(samples))["input_ids"]) == 1 else batch
+        own = collator(samples)
+        if len(own["input_ids"]) == 1:
+            batch = own
     first = len(_TOKENS[0])
     second = np.arange(len(_TOKENS[1])) + first - batch["input_ids"].shape[1]
     embedded = []

@@ -43,7 +43,7 @@ def _is_in_samples(table: Table, found: list[str]) -> bool:
     for start, stop, duration in zip(*spans, strict=False):
         if not re.fullmatch(r"-?\d+(\.0)? -?\d+(\.0)?", f"{start} {stop}"):
             return False
-        seconds = float(re.sub(r"\D.*", "", duration) or 0)
+        seconds = float(re.sub(r"\D.*", "", str(duration)) or 0)
         if not 0 < float(stop) - float(start) < seconds + 2:
             return True
     return False

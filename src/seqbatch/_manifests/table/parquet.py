@@ -4,8 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from seqbatch._arrays import Array
+from seqbatch._manifests.table.numbers import looks_numeric
 from seqbatch._manifests.text import file_error
 from seqbatch._samples.arrow import BadLengthError, has_lengths, list_depth, open_parquet
+
+_HEAD = 200
 
 
 class Parquet:
@@ -41,9 +44,14 @@ class Parquet:
         return row + 1
 
     def quick_numbers(self, which: list[int]) -> Array | None:
-        """The lengths of lists and strings too."""
+        """The lengths of lists and strings too. None for strings that spell numbers."""
         if not all(has_lengths(self._rows.schema.field(at).type) for at in which):
             return None
+        for cells in self.columns(which, _HEAD):
+            if 2 * sum(isinstance(cell, str) and looks_numeric(cell) for cell in cells) > len(
+                cells
+            ):
+                return None
         try:
             return self._rows.measure([self.names[at] for at in which])
         except BadLengthError as error:
