@@ -37,11 +37,13 @@ class Classifier(nn.Module):
 def load(folder):
     """Training and test lists of (features, digit), standardised by the training set."""
     dataset = MFCCDataset(folder, labels=lambda path: int(path.name[0]))
-    training, test = [], []
+    training = []
+    test = []
     for index, path in enumerate(dataset.paths):
         (test if int(path.stem.rpartition("_")[2]) < 5 else training).append(dataset[index])
     frames = np.concatenate([features for features, _ in training])
-    mean, deviation = frames.mean(axis=0), frames.std(axis=0)
+    mean = frames.mean(axis=0)
+    deviation = frames.std(axis=0)
     return [[((x - mean) / deviation, digit) for x, digit in part] for part in (training, test)]
 
 

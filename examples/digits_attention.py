@@ -22,7 +22,8 @@ class Classifier(nn.Module):
             *(nn.Conv1d(64, 64, 3, stride=2, padding=1), nn.GroupNorm(8, 64), nn.ReLU()),
         )
         self.lstm = nn.LSTM(64, 48, bidirectional=True)
-        self.score, self.head = nn.Linear(96, 1), nn.Linear(2 * 96, 10)
+        self.score = nn.Linear(96, 1)
+        self.head = nn.Linear(2 * 96, 10)
 
     def forward(self, features):
         shorter = run_layers(self.front, features.transpose(1, 2)).transpose(1, 2)

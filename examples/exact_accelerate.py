@@ -18,7 +18,8 @@ def main():
     """Returns the validation loss."""
     torch.manual_seed(0)
     accelerator = Accelerator()  # with gradient_accumulation_steps, it would divide the loss again
-    dataset, model = make_dataset(), Copier()
+    dataset = make_dataset()
+    model = Copier()
     training = StepSampler(scan_lengths(dataset), 24, micro_batches=ACCUMULATE)
     held_out = BucketSampler(scan_lengths(dataset[:31]), 4, shuffle=False)
     loaders = [

@@ -23,7 +23,9 @@ class WeightedLoader(DataLoader):
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model, self.dataset, self.losses = Copier(), make_dataset(), []
+        self.model = Copier()
+        self.dataset = make_dataset()
+        self.losses = []
         self.held_out = BucketSampler(scan_lengths(self.dataset[:31]), 4, shuffle=False)
 
     def train_dataloader(self):
@@ -44,7 +46,8 @@ class Module(lightning.LightningModule):
         self.log("running", each.mean(), sync_dist=True, batch_size=float(len(each)))
 
     def on_validation_epoch_end(self):
-        losses, self.losses = self.losses, []
+        losses = self.losses
+        self.losses = []
         if not self.trainer.sanity_checking:  # which makes only a part of the pass
             losses = self.held_out.gather(losses)
             self.log("exact", sum(losses) / len(losses), sync_dist=True)

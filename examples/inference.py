@@ -14,7 +14,8 @@ def token_log_probabilities(model, sequences, pad_token_id, max_tokens=1024):
     """For each sequence of tokens, a tensor with a score for every token after its first."""
 
     def score(tokens):
-        inputs, targets = tokens.slice(None, -1), tokens.slice(1)
+        inputs = tokens.slice(None, -1)
+        targets = tokens.slice(1)
         logits = model(inputs.data, attention_mask=inputs.mask.long()).logits
         scores = logits.log_softmax(dim=-1).gather(2, targets.data[..., None])
         return targets.with_data(scores[..., 0])

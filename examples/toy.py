@@ -25,7 +25,8 @@ class Copier(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.lstm, self.head = nn.LSTM(4, 16), nn.Linear(16, 4)
+        self.lstm = nn.LSTM(4, 16)
+        self.head = nn.Linear(16, 4)
 
     def forward(self, batch):
         output, _ = run_rnn(self.lstm, batch["steps"])

@@ -16,7 +16,9 @@ from seqbatch import BucketSampler, PadCollator
 class Module(lightning.LightningModule):
     def __init__(self, num_workers=0):
         super().__init__()
-        self.model, self.dataset, self.num_workers = Copier(), make_dataset(), num_workers
+        self.model = Copier()
+        self.dataset = make_dataset()
+        self.num_workers = num_workers
         self.sampler = BucketSampler.from_dataset(self.dataset, batch_size=8)
         self.steps = 0  # batches taken from the current iterator
 

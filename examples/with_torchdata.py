@@ -17,7 +17,8 @@ def make_loader():
 
 
 if __name__ == "__main__":
-    loader, seen = make_loader(), []
+    loader = make_loader()
+    seen = []
     for steps, batch in enumerate(loader, 1):
         seen += batch["index"].tolist()
         if steps == 5:

@@ -20,16 +20,24 @@ def user_path(path: Location) -> Path:
 
 def check_writable(path: Path, guard: Guard | None = None) -> None:
     """Raise what `atomic_write` is bound to raise, before the work that makes the contents."""
-    real, reason = Path(os.path.realpath(path)), None
-    if os.path.exists(real):
-        # Renaming over it would work, where writing to it would not.
-        reason = "It is not a plain file" if not real.is_file() else guard and guard(real)
-        reason = reason or (None if os.access(real, os.W_OK) else "It is read-only")
-    folder = next(parent for parent in real.parents if os.path.exists(parent))
-    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
-        reason = reason or "Its folder cannot be written"
+    reason = _why_not_writable(Path(os.path.realpath(path)), guard)
     if reason:
         raise PermissionError(errno.EACCES, reason, os.fspath(path))
+
+
+def _why_not_writable(real: Path, guard: Guard | None) -> str | None:
+    if os.path.exists(real):
+        if not real.is_file():
+            return "It is not a plain file"
+        if guard and (reason := guard(real)):
+            return reason
+        # Renaming over a read-only file would work, so that is checked here.
+        if not os.access(real, os.W_OK):
+            return "It is read-only"
+    folder = next(parent for parent in real.parents if os.path.exists(parent))
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        return "Its folder cannot be written"
+    return None
 
 
 @contextmanager

@@ -181,7 +181,7 @@ def test_batches_are_cut_to_hold_the_minimum():
         ({"cost": lambda n: n * 9, "max_tokens": 30}, "sample 2 has cost 45"),
         ({"min_batch_size": 3}, "over batch_size"),
         ({"min_batch_size": 2, "oversize": "alone"}, "alone"),
-        ({"min_batch_size": 2}, "3 samples would be in 2"),
+        ({"min_batch_size": 2}, "3 samples must go into 2 batches, so one would fall below"),
         ({"min_batch_size": 2, "max_tokens": 9}, "no room.* 1 sample: 2"),
         ({"min_batch_size": 2, "boundaries": [3]}, "1 sample in bucket 1 of boundaries"),
         ({"min_batch_size": 2, "batch_size": 3, "rank": 0, "world_size": 2}, "on 2 ranks"),

@@ -1,1 +1,1 @@
-"""From audio files to MFCC features. Only `dataset` imports torch."""
+"""From audio files to waveforms and features. Only `dataset` imports torch."""

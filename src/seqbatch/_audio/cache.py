@@ -17,14 +17,16 @@ from seqbatch._messages import printable, warn
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sIIQII")  # mark, version, bytes in a number, frames, columns, CRC-32
 _MARK = b"seqbatch"
-_SOUGHT_INEXACTLY = (".caf", ".oga", ".ogg", ".opus")  # by 0.2.0, whose entries must not be used
+# Release 0.2.0 may have cached the wrong samples for segments of these, so they get another key.
+_SOUGHT_INEXACTLY = (".caf", ".oga", ".ogg", ".opus")
 
 
 class FeatureCache:
     def __init__(self, folder: Path, settings: str) -> None:
         if os.path.exists(folder) and not folder.is_dir():
             raise ValueError(f"cache must be a folder, but {printable(folder)} is a file.")
-        self._folder, self._settings = folder.absolute(), settings
+        self._folder = folder.absolute()
+        self._settings = settings
 
     @property
     def folder(self) -> Path:
@@ -81,8 +83,8 @@ def decode(data: bytes) -> Array | None:
         return None
     mark, version, size, frames, columns, checksum = _HEADER.unpack_from(data)
     body = memoryview(data)[_HEADER.size :]
-    sound = (mark, version, checksum) == (_MARK, FORMAT_VERSION, zlib.crc32(body))
-    if not sound or size not in (4, 8) or len(body) != size * frames * (columns or 1):
+    is_intact = (mark, version, checksum) == (_MARK, FORMAT_VERSION, zlib.crc32(body))
+    if not is_intact or size not in (4, 8) or len(body) != size * frames * (columns or 1):
         return None
     values = np.frombuffer(body, f"<f{size}").astype(f"=f{size}")
     return values.reshape(frames, columns) if columns else values

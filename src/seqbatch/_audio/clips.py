@@ -63,7 +63,8 @@ class ClipScan:
 
 
 def scan_clips(audio_list: AudioList, channel: int | None = None) -> ClipScan:
-    by_path, here = scan_headers([*dict.fromkeys(audio_list.paths)]), os.getcwd()
+    by_path = scan_headers([*dict.fromkeys(audio_list.paths)])
+    here = os.getcwd()
     headers = [by_path[path] for path in audio_list.paths]
     sizes = np.array([header[:2] if isinstance(header, Header) else (1, 1) for header in headers])
     starts, stops, stated = _spans(audio_list, *sizes.T)
@@ -87,10 +88,11 @@ def scan_clips(audio_list: AudioList, channel: int | None = None) -> ClipScan:
     }
     if channel is None and audio_list.takes_first_channel and not audio_list.channels:
         _warn_of_unread_channels(by_path)
-    is_missing = any(
-        isinstance(h, AudioFault) and not os.path.exists(p) for p, h in by_path.items()
-    )
-    return ClipScan(found, contradicted, f" {audio_list.advice}".rstrip() * is_missing)
+    advice = ""
+    failed = [path for path, header in by_path.items() if isinstance(header, AudioFault)]
+    if audio_list.advice and not all(map(os.path.exists, failed)):
+        advice = f" {audio_list.advice}"
+    return ClipScan(found, contradicted, advice)
 
 
 def _warn_of_unread_channels(headers: dict[str, Header | AudioFault]) -> None:
@@ -111,7 +113,9 @@ def _spans(
         np.full(len(rates), math.nan) if times is None else times.in_samples(rates)
         for times in (audio_list.starts, audio_list.ends, audio_list.durations)
     )
-    slack, has_start, starts = SLACK * rates, ~np.isnan(starts), np.nan_to_num(starts)
+    slack = SLACK * rates
+    has_start = ~np.isnan(starts)
+    starts = np.nan_to_num(starts)
     cuts = audio_list.durations_cut & (has_start | (durations < totals - slack))
     stops = np.where(cuts, starts + durations, ends)
     unplaced = np.flatnonzero(~has_start & ~np.isnan(ends))
@@ -122,11 +126,11 @@ def _spans(
         )
         warn(str(audio_list.table.file_error(reason, int(unplaced[0]))))
     stops = np.where(np.isnan(stops), totals, stops)
-    off = np.minimum(abs(durations - totals), abs(durations - stops + starts)) > slack
+    is_contradicted = np.minimum(abs(durations - totals), abs(durations - stops + starts)) > slack
     return (
         starts.tolist(),
         stops.tolist(),
-        {at: durations[at] for at in np.flatnonzero(off).tolist()},
+        {at: durations[at] for at in np.flatnonzero(is_contradicted).tolist()},
     )
 
 
@@ -167,13 +171,16 @@ def _channels(
             f"has {counted(len(among), 'channel')}, so channel={channel} is out of range (they "
             "count from 0; without channel, all are averaged)"
         )
-    return listed or None if channel is None else (among[channel],)
+    if channel is not None:
+        return (among[channel],)
+    return listed or None
 
 
 def refuse_all(faults: list[str], what: str, advice: str) -> None:
     if faults:
         lines = [printable(fault) for fault in faults[:_MOST_LISTED]]
-        lines += [f"and {len(faults) - _MOST_LISTED:,} more"] * (len(faults) > _MOST_LISTED)
+        if len(faults) > _MOST_LISTED:
+            lines.append(f"and {len(faults) - _MOST_LISTED:,} more")
         raise UnusableAudioError(
             "\n  ".join([f"{counted(len(faults), 'audio file')} {what}. {advice}", *lines])
         )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import Dataset
+from typing_extensions import Unpack
 
 from seqbatch._arguments import optional_int, require_choice
 from seqbatch._arrays import Array
@@ -25,7 +26,7 @@ from seqbatch._audio.clips import (
 from seqbatch._audio.features import Extractor, Waveform, decode_extractor
 from seqbatch._audio.files import list_source
 from seqbatch._audio.headers import Header
-from seqbatch._audio.options import make_feature_options
+from seqbatch._audio.options import DatasetKeywords, make_feature_options
 from seqbatch._audio.targets import read_targets, target_clips
 from seqbatch._manifests.record import AudioList
 from seqbatch._messages import printable
@@ -41,8 +42,7 @@ class AudioDataset(Pickled, Dataset[Any]):
     """Audio files as waveforms or features, with `.lengths` from their headers alone.
 
     An item is the audio, or a tuple of it, each target and the label where those are given.
-    Every file that cannot be read is reported at construction, in one error. `.durations` has the
-    items' seconds, `.labels` their labels and `.paths` their files.
+    Every file that cannot be read is reported at construction, in one error.
 
     Args:
         source: a folder (searched recursively, sorted), a list of paths, or a manifest.
@@ -60,7 +60,20 @@ class AudioDataset(Pickled, Dataset[Any]):
         labels: a function of each file's `Path`, a sequence, or a manifest's column.
         samplerate: resample to this rate. Without it, all files must have the same.
         cache: a folder that keeps computed features.
-        options: those of `mfcc`, as far as the features have them.
+        options: how the features are computed. "waveform" takes none, and "logmel" all but
+            `numcep`, `ceplifter` and `appendEnergy`.
+        winlen: a frame's length in seconds; 0.025 by default.
+        winstep: the seconds from one frame to the next; 0.01.
+        numcep: the number of cepstral coefficients; 13.
+        nfilt: the number of mel filters; 26.
+        nfft: the FFT's size; 512, or the next power of two that holds a frame.
+        lowfreq: the lowest filter's lower edge in Hz; 0.
+        highfreq: the highest filter's upper edge in Hz; half the sample rate.
+        preemph: the factor of the pre-emphasis filter, or 0 for none; 0.97.
+        ceplifter: the cepstral lifter's parameter, or 0 for none; 22.
+        appendEnergy: whether the log energy replaces the first coefficient; True.
+        winfunc: a function from a frame's size to its window, such as `numpy.hamming`; none.
+        dtype: the features', `numpy.float32` or `numpy.float64`.
     """
 
     _ENCODED = (
@@ -82,7 +95,7 @@ class AudioDataset(Pickled, Dataset[Any]):
         labels: Labels = None,
         samplerate: int | None = None,
         cache: Location | None = None,
-        **options: Any,
+        **options: Unpack[DatasetKeywords],
     ) -> None:
         checked = make_feature_options(
             options, require_choice("features", features, ("waveform", "mfcc", "logmel"))
@@ -98,7 +111,8 @@ class AudioDataset(Pickled, Dataset[Any]):
         )
         listed = manifest.table.labels(column) if manifest and column is not None else None
         scan = scan_clips(found, channel)
-        self._names, self._clips = found.paths, scan.clips()
+        self._names = found.paths
+        self._clips = scan.clips()
         self._contradictions = scan.contradictions()  # for check_dataset
         scan.warn_of_contradictions()
         self._targets = [target_clips(found, manifest, target, channel) for target in target_list]
@@ -111,7 +125,8 @@ class AudioDataset(Pickled, Dataset[Any]):
         self.lengths: Array = self._extractor.count(sample_counts(self._clips, self._rate))
         self.durations: Array = np.array([clip.size / clip.header.rate for clip in self._clips])
         self._check_pairs(found, "samples" if features == "waveform" else "frames")
-        self.labels = self._labels = self._read_labels(labels) if column is None else listed
+        self._labels = self._read_labels(labels) if column is None else listed
+        self.labels = self._labels
         self._cache = (
             None if cache is None else FeatureCache(user_path(cache), self._extractor.describe())
         )
@@ -230,7 +245,33 @@ def _check_augment(augment: Any, cache: Any) -> Augment:
 
 @public_in("seqbatch.audio")
 class MFCCDataset(AudioDataset):
-    """An `AudioDataset` of (frames, numcep) MFCCs."""
+    """An `AudioDataset` of (frames, numcep) MFCCs.
+
+    Args:
+        source: a folder (searched recursively, sorted), a list of paths, or a manifest.
+        augment: `augment(signal, samplerate)` changes the input's waveform, but not its length.
+        channel: the one to read, from 0. By default they are averaged.
+        format: the manifest's format, where its own marks do not tell.
+        root: the folder that the manifest's paths start from.
+        columns: a table's columns for "path", "start", "end", "duration" and "channel".
+        targets: a second folder, or a manifest's column of files; or a list of them.
+        labels: a function of each file's `Path`, a sequence, or a manifest's column.
+        samplerate: resample to this rate. Without it, all files must have the same.
+        cache: a folder that keeps computed features.
+        options: how the features are computed.
+        winlen: a frame's length in seconds; 0.025 by default.
+        winstep: the seconds from one frame to the next; 0.01.
+        numcep: the number of cepstral coefficients; 13.
+        nfilt: the number of mel filters; 26.
+        nfft: the FFT's size; 512, or the next power of two that holds a frame.
+        lowfreq: the lowest filter's lower edge in Hz; 0.
+        highfreq: the highest filter's upper edge in Hz; half the sample rate.
+        preemph: the factor of the pre-emphasis filter, or 0 for none; 0.97.
+        ceplifter: the cepstral lifter's parameter, or 0 for none; 22.
+        appendEnergy: whether the log energy replaces the first coefficient; True.
+        winfunc: a function from a frame's size to its window, such as `numpy.hamming`; none.
+        dtype: the features', `numpy.float32` or `numpy.float64`.
+    """
 
     def __init__(
         self,
@@ -245,7 +286,7 @@ class MFCCDataset(AudioDataset):
         labels: Labels = None,
         samplerate: int | None = None,
         cache: Location | None = None,
-        **options: Any,
+        **options: Unpack[DatasetKeywords],
     ) -> None:
         super().__init__(
             source,

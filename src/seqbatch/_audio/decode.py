@@ -57,10 +57,12 @@ class _LongerFile(io.RawIOBase):
     def __init__(self, path: str) -> None:
         with open(path, "rb") as file:
             self._data = file.read()
-        self._size, self._place = 64 * len(self._data), 0
+        self._size = 64 * len(self._data)
+        self._place = 0
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._place = offset + (0, self._place, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._place, os.SEEK_END: self._size}
+        self._place = origins[whence] + offset
         return self._place
 
     def readinto(self, buffer: Any) -> int:
@@ -129,7 +131,8 @@ def _libsndfile_header(path: str) -> Header:
 
 def _skip(file: Any, most: int) -> int:
     """Decode and discard up to `most` samples; return how many there were."""
-    block, count = np.empty((_BLOCK, file.channels), np.float32), 0
+    block = np.empty((_BLOCK, file.channels), np.float32)
+    count = 0
     while count < most and (read := len(file.read(min(_BLOCK, most - count), out=block))):
         count += read
     return count
@@ -181,7 +184,7 @@ def _open_unchanged(path: str, header: Header) -> Any:
 
 
 def _exact_seek(file: Any, start: int) -> int | None:
-    """A place up to `start` from which it decodes as from its beginning; None if there is none."""
+    """A position at or before `start` to which libsndfile can seek exactly, or None."""
     if not start:
         return 0
     is_exact = _SEEKABLE.fullmatch(file.subtype) and file.format not in ("PAF", "SDS")

@@ -21,7 +21,7 @@ _BLOCK = 120 * 512  # whole blocks of PAF and SDS, whose last one cannot be read
 
 
 class _Recording:
-    """It is decoded as far as it has been asked for."""
+    """One recording, decoded into a temporary file as far as it has been read."""
 
     def __init__(self, file: Any) -> None:
         self._file = file
@@ -47,7 +47,7 @@ class _Recording:
 
 
 class DecodedRecordings:
-    """The most recently used."""
+    """An LRU cache of decoded recordings."""
 
     def __init__(self) -> None:
         self._begin()

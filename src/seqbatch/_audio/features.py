@@ -9,13 +9,14 @@ import numpy as np
 import scipy.fft
 import scipy.sparse
 from python_speech_features import get_filterbanks
+from typing_extensions import Unpack
 
 from seqbatch._arguments import require_positive
 from seqbatch._arrays import Array
 from seqbatch._audio.clips import average_channels
 from seqbatch._audio.native.job import FLOOR, Job
 from seqbatch._audio.native.launch import FFT_SIZES, Launcher
-from seqbatch._audio.options import FeatureOptions, framing, make_feature_options
+from seqbatch._audio.options import FeatureKeywords, FeatureOptions, framing, make_feature_options
 from seqbatch._native.kernel import Kernel, require_close
 from seqbatch._native.threads import Worker
 
@@ -26,13 +27,32 @@ _DESCRIBED = ("numcep", "nfilt", "lowfreq", "highfreq", "preemph", "ceplifter", 
 
 
 def mfcc(
-    signal: Any, samplerate: float = 16000, *, dtype: Any = np.float32, **options: Any
+    signal: Any,
+    samplerate: float = 16000,
+    *,
+    dtype: Any = np.float32,
+    **options: Unpack[FeatureKeywords],
 ) -> Array:
     """The (frames, numcep) features of an (n,) or (n, channels) signal.
 
-    The options are python_speech_features': `winlen`, `winstep`, `numcep`, `nfilt`, `nfft`,
-    `lowfreq`, `highfreq`, `preemph`, `ceplifter`, `appendEnergy` and `winfunc`. Channels are
-    averaged, integers are not rescaled, and `nfft` grows to hold the window.
+    The results are those of python_speech_features, and so are the options' names.
+
+    Args:
+        signal: an array or tensor. Channels are averaged, and integers are not rescaled.
+        samplerate: the signal's, in Hz.
+        dtype: the result's, `numpy.float32` or `numpy.float64`.
+        options: how the features are computed.
+        winlen: a frame's length in seconds; 0.025 by default.
+        winstep: the seconds from one frame to the next; 0.01.
+        numcep: the number of cepstral coefficients; 13.
+        nfilt: the number of mel filters; 26.
+        nfft: the FFT's size; 512, or the next power of two that holds a frame.
+        lowfreq: the lowest filter's lower edge in Hz; 0.
+        highfreq: the highest filter's upper edge in Hz; half the sample rate.
+        preemph: the factor of the pre-emphasis filter, or 0 for none; 0.97.
+        ceplifter: the cepstral lifter's parameter, or 0 for none; 22.
+        appendEnergy: whether the log energy replaces the first coefficient; True.
+        winfunc: a function from a frame's size to its window, such as `numpy.hamming`; none.
 
     >>> mfcc(np.sin(np.arange(16000.0))).shape
     (99, 13)
@@ -116,8 +136,10 @@ class Extractor:
     """Options and a sample rate, prepared once and applied to many mono signals."""
 
     def __init__(self, options: FeatureOptions, samplerate: float, cepstral: bool = True) -> None:
-        self.framing = frame = framing(options, samplerate)
-        self.dtype, self._samplerate = np.dtype(options.dtype), samplerate
+        frame = framing(options, samplerate)
+        self.framing = frame
+        self.dtype = np.dtype(options.dtype)
+        self._samplerate = samplerate
         self._options = replace(options, winfunc=None)  # a lambda would not pickle
         band = (options.lowfreq, options.highfreq)
         self._filters = _filters(options.nfilt, frame.nfft, samplerate, *band, self.dtype)
@@ -141,7 +163,7 @@ class Extractor:
             *(self._samplerate, self.framing.window, self.framing.hop, self.framing.nfft),
             *(getattr(self._options, name) or 0 for name in _DESCRIBED),
         )
-        kind = "logmel " * (self._cosines is None)
+        kind = "logmel " if self._cosines is None else ""
         return f"{kind}{[float(number) for number in numbers]} {self.dtype.name} {taper}"
 
     def count(self, samples: Array) -> Array:
@@ -157,7 +179,7 @@ class Extractor:
             return self.launcher().run(_KERNEL.worker, signal)
         return self.by_scipy(signal)
 
-    # No attribute, as a length cache knows a dataset by all the attributes that it can reach.
+    # Not kept in an attribute, which would change the dataset's fingerprint in a length cache.
     @lru_cache(maxsize=32)  # noqa: B019
     def launcher(self) -> Launcher:
         preemphasis = self._options.preemph
@@ -187,7 +209,8 @@ class Extractor:
 
     def _frames(self, signal: Array) -> Array:
         """Overlapping views of the pre-emphasised signal."""
-        window, hop = self.framing.window, self.framing.hop
+        window = self.framing.window
+        hop = self.framing.hop
         count = int(self.framing.count(len(signal)))
         padded = np.zeros(max((count - 1) * hop + window, len(signal)), self.dtype)
         padded[0] = signal[0]
@@ -200,7 +223,7 @@ class Extractor:
 
 
 def _check_kernel(worker: Worker) -> None:
-    """With a partial vector of frames, of samples and of outputs, and both kinds of FFT pass."""
+    """Compare with SciPy, at sizes that leave partial vectors and need both kinds of FFT pass."""
     extractor = Extractor(FeatureOptions(nfft=256, numcep=17, winfunc=np.hamming), 8000)
     for dtype in (np.float32, np.float64):
         signal = np.random.default_rng(0).uniform(-1, 1, 1601).astype(dtype)
@@ -213,7 +236,8 @@ _KERNEL = Kernel("MFCC", Job, "seqbatch._audio.native.kernel.features", _check_k
 def decode_extractor(values: dict[str, Any] | None, samplerate: float) -> Extractor | Waveform:
     if values is None:
         return Waveform(samplerate)
-    options, taper = FeatureOptions(**values["options"]), values["taper"]
+    options = FeatureOptions(**values["options"])
+    taper = values["taper"]
     if taper is not None:
         options = replace(options, winfunc=lambda _: taper)
     return Extractor(options, samplerate, values["cepstral"])

@@ -1,4 +1,4 @@
-"""Which files a source names, and which target goes with each."""
+"""List the audio files of a folder, a manifest or a list of paths."""
 
 import os
 from pathlib import Path
@@ -59,7 +59,10 @@ def list_source(
 
 
 def manifest_at(path: Path, format: Any) -> Path | None:
-    """A folder stands for its Kaldi or LJ Speech manifest, if it has no audio or that is asked."""
+    """The manifest that `path` names, or None if it names audio.
+
+    A folder means its Kaldi or LJ Speech manifest if it holds no audio, or if `format` says so.
+    """
     if not path.is_dir():
         return None if is_audio_file(path.name) else path
     file = path / ("metadata.csv" if format == "ljspeech" else "wav.scp")
@@ -99,7 +102,9 @@ def find_audio(folder: Path) -> list[str]:
     def fail(error: OSError) -> None:
         raise error
 
-    found, unusable, entered = [], [], set()
+    found = []
+    unusable = []
+    entered = set()
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         if (real := os.path.realpath(parent)) in entered:
             folders.clear()

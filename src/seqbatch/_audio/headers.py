@@ -22,7 +22,8 @@ def plain_wav_header(path: str) -> Header | None:
     Opening a file with libsndfile costs about as much as a short clip's features.
     """
     with open(path, "rb", buffering=0) as file:
-        head, size = file.read(_PEEK), file.seek(0, os.SEEK_END)
+        head = file.read(_PEEK)
+        size = file.seek(0, os.SEEK_END)
     if len(head) < 44 or head[:4] != b"RIFF" or head[8:16] != b"WAVEfmt ":
         return None
     length, encoding, channels, rate, _, block, bits = struct.unpack_from("<IHHIIHH", head, 16)
@@ -45,11 +46,15 @@ def mp3_has_length_tag(path: str) -> bool:
         head = file.read(10)
         skip = 0
         if head[:3] == b"ID3" and len(head) == 10:
+            # The ID3 tag's size is big-endian, with seven bits in each byte.
             skip = 10 + sum(byte << 7 * place for place, byte in enumerate(head[:5:-1]))
         file.seek(skip)
         frame = file.read(64)
     at = max(frame.find(b"Xing"), frame.find(b"Info"))
-    return 0 <= at <= len(frame) - 12 and bool(frame[at + 7] & 1) and any(frame[at + 8 : at + 12])
+    if not 0 <= at <= len(frame) - 12:
+        return False
+    has_frame_count = bool(frame[at + 7] & 1)
+    return has_frame_count and any(frame[at + 8 : at + 12])
 
 
 def nist_sample_count(path: str) -> int:

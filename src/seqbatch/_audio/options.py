@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -12,6 +12,28 @@ from seqbatch._arguments import optional_int, require_bool, require_int, require
 
 _MAX_NFFT = 2**20
 _OF_CEPSTRA = ("numcep", "ceplifter", "appendEnergy")
+
+
+class FeatureKeywords(TypedDict, total=False):
+    """The types of `mfcc`'s `**options`, for editors and type checkers."""
+
+    winlen: float
+    winstep: float
+    numcep: int
+    nfilt: int
+    nfft: int | None
+    lowfreq: float
+    highfreq: float | None
+    preemph: float
+    ceplifter: float
+    appendEnergy: bool
+    winfunc: Callable[[int], Any] | None
+
+
+class DatasetKeywords(FeatureKeywords, total=False):
+    """The same for a dataset, which takes `dtype` among them."""
+
+    dtype: Any
 
 
 @dataclass(frozen=True)
@@ -43,8 +65,11 @@ class Framing:
 
 
 def make_feature_options(given: Mapping[str, Any], features: str = "mfcc") -> FeatureOptions:
-    known = [option.name for option in fields(FeatureOptions)] * (features != "waveform")
-    known = [name for name in known if features == "mfcc" or name not in _OF_CEPSTRA]
+    known = [option.name for option in fields(FeatureOptions)]
+    if features == "waveform":
+        known = []
+    elif features == "logmel":
+        known = [name for name in known if name not in _OF_CEPSTRA]
     for name in given:
         if name not in known:
             raise TypeError(
@@ -56,10 +81,9 @@ def make_feature_options(given: Mapping[str, Any], features: str = "mfcc") -> Fe
     require_positive("winstep", options.winstep)
     optional_int("nfft", options.nfft)
     require_bool("appendEnergy", options.appendEnergy)
-    if (
-        require_int("numcep", options.numcep) > require_int("nfilt", options.nfilt)
-        and features == "mfcc"
-    ):
+    numcep = require_int("numcep", options.numcep)
+    nfilt = require_int("nfilt", options.nfilt)
+    if features == "mfcc" and numcep > nfilt:
         raise ValueError(
             f"numcep={options.numcep} is more than nfilt={options.nfilt}, and there is one "
             "coefficient for each filter. Raise nfilt, or lower numcep."

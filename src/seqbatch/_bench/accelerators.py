@@ -17,7 +17,7 @@ class Accelerators:
 
     api: Any = None  # `torch.cuda` or `torch.accelerator`, which have the same functions
     indices: tuple[int, ...] = ()
-    is_unreported: bool = False  # there is one, but its kind may keep no statistics
+    is_unreported: bool = False  # there is an accelerator, but torch reports no memory for it
 
     def synchronize(self) -> None:
         if (xla := sys.modules.get("torch_xla")) is not None:
@@ -27,7 +27,9 @@ class Accelerators:
         for index in self.indices or [None]:
             try:
                 self.api.synchronize(index)
-            except RuntimeError:  # some kinds cannot, but to read a value back waits too
+            except (
+                RuntimeError
+            ):  # some backends cannot synchronise, so wait by reading a value back
                 if self.api is torch.cuda:
                     raise
                 device = self.api.current_accelerator() if index is None else index

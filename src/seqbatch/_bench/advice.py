@@ -1,21 +1,23 @@
 """What a run's errors mean for its advice, in plain words."""
 
 import math
+from itertools import compress
 
 from seqbatch._bench.estimate import Estimate
 from seqbatch._bench.result import BAND, Row, by_rule, eligible, speed
 from seqbatch._bench.threads import threads_wait
 from seqbatch._messages import counted, first_few
 
-_UNSURE = 0.1  # two errors of a speed-up, from which on the user is told
+_UNSURE = 0.1  # warn when twice a speed-up's standard error is above this
 _NOISY = 0.2  # the standard deviation of one timing, or the share of the time lost to stalls
 _WAITING = 1 / 3
 
 
 def fallback(rows: list[Row], found: Estimate, default: int) -> Row | None:
-    """The eligible row nearest the default, if the run is too vague to show that any is better."""
+    """The eligible row nearest the default, if the timings are too noisy to prefer another."""
     usual = min(eligible(rows), key=lambda row: abs(math.log(row.bucket_size / default)))
-    fastest, chosen = max(eligible(rows), key=speed), by_rule(rows)
+    fastest = max(eligible(rows), key=speed)
+    chosen = by_rule(rows)
 
     def error(row: Row) -> float:
         return found.error_between(rows.index(row), rows.index(usual))
@@ -35,22 +37,25 @@ def notes(
             "The run was too short or too noisy to tell the best rows apart, so the one nearest "
             "the sampler's default is recommended."
         )
-    if own := [r.bucket_size for r, own in zip(rows, found.from_own_timings, strict=True) if own]:
+    misfits = [row.bucket_size for row in compress(rows, found.from_own_timings)]
+    if misfits:
         said.append(
-            f"With bucket size {first_few(own, 12)}, a step's time does not follow smoothly from "
-            "its batch's shape, as with a cliff in memory or a recompilation. Each such row is "
-            "reported from its own timings."
+            f"With bucket size {first_few(misfits, 12)}, a step's time does not follow smoothly "
+            "from its batch's shape, as with a cliff in memory or a recompilation. Each such row "
+            "is reported from its own timings."
         )
     if (waiting := (instead or by_rule(rows)).data_wait or 0) > _WAITING:
         said.append(
             f"Loading is the bottleneck: {waiting:.0%} of the time is spent waiting for data, "
             "which no bucket size changes. Add workers, or cache the samples."
         )
-    return said + ([] if instead and instead is not rows[-1] else _on_gain(rows))
+    if instead is None or instead is rows[-1]:
+        said += _on_gain(rows)
+    return said
 
 
 def on_new_shapes(rows: list[Row], delay: float | None) -> list[str]:
-    """`delay` is the seconds that a shape's first step takes more, if that is much."""
+    """`delay` is the extra seconds of a shape's first step, or None if negligible."""
     if delay is None:
         return []
     costs = (f"{delay * (row.shapes or 0):,.1f} s for {row.bucket_size:,}" for row in rows)

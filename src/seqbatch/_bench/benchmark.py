@@ -42,12 +42,17 @@ def benchmark(
     `step` really runs, so give it a model that you can throw away.
 
     Args:
-        lengths: by default `scan_lengths(dataset)`.
-        batch_size, max_tokens, oversize, cost: as in `BucketSampler`.
-        num_workers: the DataLoader's.
-        bucket_sizes: by default from a full sort upward, with the sampler's default among them.
-        collate_fn: by default `PadCollator()`.
-        seconds: the total for all rows, counted from the end of the first step.
+        dataset: a map-style dataset.
+        step: a function that trains on one batch.
+        lengths: each sample's length; by default `scan_lengths(dataset)`.
+        batch_size: the most samples in a batch.
+        max_tokens: the cap on a batch's count × longest length; for pairs, one or one for each.
+        oversize: for a sample over `max_tokens`: "error", a batch "alone", or "skip".
+        cost: a function from lengths to what `max_tokens` counts in their place.
+        bucket_sizes: those to time; by default from a full sort upward, with the sampler's default.
+        collate_fn: the DataLoader's; by default `PadCollator()`.
+        num_workers: the DataLoader's worker processes.
+        seconds: the time for all rows together, counted from the end of the first step.
 
     >>> dataset = [np.ones(1 + n % 50) for n in range(200)]
     >>> step = lambda batch: batch.data.sum()
@@ -83,7 +88,7 @@ def benchmark(
 
 
 def checked_lengths(dataset: Any, step: Any, lengths: Any, workers: int) -> Array:
-    """The given ones, or else the dataset's, once these three are seen to fit together."""
+    """Check the arguments, and return the given lengths or else the dataset's."""
     total = count_samples(dataset)
     if not callable(step):
         raise TypeError(f"step must be a function of one batch, but is a {type(step).__name__}.")

@@ -47,7 +47,8 @@ class BucketSizes:
         self._lengths = lengths
         self._options = options
         self._cost = cost
-        self.default, total = int(batcher.bucket_size), len(lengths)
+        self.default = int(batcher.bucket_size)
+        total = len(lengths)
         if bucket_sizes is None:
             full_sort = (
                 total // batcher.fewest_batches if options.max_tokens else options.batch_size

@@ -10,8 +10,8 @@ from seqbatch._bench import noise
 from seqbatch._bench.model import counts, fit, guess_coefficients, widths
 from seqbatch._bench.noise import Timings
 
-_MISFIT = 0.15  # a row that is this far from the model, noise aside, is not described by it
-_PRIOR_NOISE = 0.1  # counts as one timing, as a handful can agree by luck
+_MISFIT = 0.15  # a row with a larger systematic error is estimated from its own timings
+_PRIOR_NOISE = 0.1  # a prior with the weight of one timing, as a few timings can agree by luck
 _REFITS = 4
 # A machine whose speed drifts does not slow all work alike: page faults and arithmetic have their
 # own slow spells, longer than a run. So the time that padding takes is unsure by this many times
@@ -40,7 +40,8 @@ class Estimate:
 
 def estimate(row_terms: list[Array], timings: Timings) -> Estimate:
     """`row_terms` has each row's `cost_terms`. Every row needs at least one timing."""
-    terms, seconds = _at(timings, row_terms), np.maximum(timings.seconds, _INSTANT)
+    terms = _at(timings, row_terms)
+    seconds = np.maximum(timings.seconds, _INSTANT)
     expected = np.maximum(terms @ fit(terms, seconds, median=True), _INSTANT)
     excess = np.log(seconds / expected)
     slowdown = np.exp(noise.slowdown(excess, timings))
@@ -49,7 +50,7 @@ def estimate(row_terms: list[Array], timings: Timings) -> Estimate:
     found, costs = _rows(row_terms, evened[~stalls])
     drift = noise.drift(np.log(seconds / _at(timings, costs))[~stalls], found.noise)
     stalled = float(np.sum(seconds - expected * slowdown, where=stalls) / seconds.sum())
-    # Whether stalls and lesser delays will go on is unknown. Two errors cover either case.
+    # Stalls may or may not recur in training. Two standard errors cover either case.
     common = drift + stalled / 2 + found.noise**2 / 4
     per_sample = found.seconds / [counts(own).mean() for own in row_terms]
     uneven = min(_UNEVEN_DRIFT * drift, _MOST_UNEVEN) * (1 - per_sample.min() / per_sample)
@@ -66,20 +67,19 @@ def _at(timings: Timings, by_row: list[Array]) -> Array:
 
 
 def _rows(row_terms: list[Array], timings: Timings) -> tuple[Estimate, list[Array]]:
-    """The model's figure for each row, moved toward the row's own as far as they truly differ.
+    """Each row's estimate: its own timings, shrunk toward the shared model (empirical Bayes).
 
     Also gives the cost of each of each row's batches.
     """
     terms = _at(timings, row_terms)
     coefficients = fit(terms, timings.seconds, median=False)
     costs = [np.maximum(own @ coefficients, _INSTANT) for own in row_terms]
-    expected, modelled = _at(timings, costs), np.array([own.mean() for own in costs])
+    expected = _at(timings, costs)
+    modelled = np.array([own.mean() for own in costs])
     excess = np.log(timings.seconds / expected)
-    scatter, spare = (
-        noise.scatter(excess, timings),
-        max(len(excess) - int((coefficients > 0).sum()), 0),
-    )
-    variance = (scatter**2 * spare + _PRIOR_NOISE**2) / (spare + 1)
+    scatter = noise.scatter(excess, timings)
+    degrees_of_freedom = max(len(excess) - int((coefficients > 0).sum()), 0)
+    variance = (scatter**2 * degrees_of_freedom + _PRIOR_NOISE**2) / (degrees_of_freedom + 1)
     misfits = np.array(
         [
             _misfits(excess[places], _shares(own, timings.batch[places]), variance)
@@ -88,28 +88,30 @@ def _rows(row_terms: list[Array], timings: Timings) -> tuple[Estimate, list[Arra
     )
     if misfits.any():
         costs = _with_cliffs(row_terms, terms, timings.seconds)
-    own, unsure = _own(costs, timings, variance)
-    off = own / modelled - 1
-    model_error = max(float(np.mean(off**2 - 2 * unsure)), 0.0)  # twice, as rows are few
-    trust = np.where(misfits, 1, model_error / (model_error + unsure))
+    measured, variances = _own(costs, timings, variance)
+    off = measured / modelled - 1
+    model_error = max(float(np.mean(off**2 - 2 * variances)), 0.0)  # twice, as rows are few
+    trust = np.where(misfits, 1, model_error / (model_error + variances))
 
     # The model's figure is a weighted sum of the timings, and the weights give its error.
     scale = np.maximum(terms.max(axis=0), 1e-300)
     means = np.array([own.mean(axis=0) for own in row_terms]) / scale / modelled[:, None]
     weights = (1 - trust[:, None]) * means @ np.linalg.pinv(terms / scale / expected[:, None], 1e-6)
-    covariance = variance * weights @ weights.T + np.diag(trust * unsure)
+    covariance = variance * weights @ weights.T + np.diag(trust * variances)
     return Estimate(modelled * (1 + trust * off), covariance, misfits, scatter), costs
 
 
 def _with_cliffs(row_terms: list[Array], terms: Array, seconds: Array) -> list[Array]:
-    """Costs with a free factor for each width. All rows together show where a cliff lies."""
+    """Costs with a free factor for each width, for a step whose time jumps at some width."""
     order = np.argsort(widths(terms), kind="stable")
-    terms, seconds = terms[order], seconds[order]
+    terms = terms[order]
+    seconds = seconds[order]
     coefficients = guess_coefficients(terms)
     for refit in reversed(range(_REFITS)):
         ratios = seconds / np.maximum(terms @ coefficients, _INSTANT)
         factors = ndimage.median_filter(ratios, 5, mode="nearest")
-        coefficients = fit(terms, seconds / factors, median=False) if refit else coefficients
+        if refit:
+            coefficients = fit(terms, seconds / factors, median=False)
     return [
         np.maximum(own @ coefficients, _INSTANT) * np.interp(widths(own), widths(terms), factors)
         for own in row_terms
@@ -118,10 +120,12 @@ def _with_cliffs(row_terms: list[Array], terms: Array, seconds: Array) -> list[A
 
 def _own(costs: list[Array], timings: Timings, variance: float) -> tuple[Array, Array]:
     """Each row's mean batch by its own timings, and the variance. `costs` fills in between."""
-    means, variances = [], []
+    means = []
+    variances = []
     for own, places in zip(costs, timings.by_row(), strict=True):
         timed = timings.batch[places]
-        ratios, shares = timings.seconds[places] / own[timed], _shares(own, timed)
+        ratios = timings.seconds[places] / own[timed]
+        shares = _shares(own, timed)
         jumps = np.diff(np.log(ratios)) * (shares[1:] + shares[:-1]) / 2
         means.append(own.mean() * (shares @ ratios))
         variances.append(max(jumps @ jumps / 2, variance * (shares @ shares)))
@@ -136,6 +140,6 @@ def _shares(costs: Array, timed: Array) -> Array:
 
 
 def _misfits(excess: Array, shares: Array, variance: float) -> bool:
-    """Noise leaves neighbours in width unrelated, where a wrong model puts both on one side."""
+    """Whether the residuals are autocorrelated in order of width, which noise would not cause."""
     together = float(shares[1:] @ (excess[1:] * excess[:-1]))
     return together > _MISFIT**2 + 3 * variance * float(np.linalg.norm(shares))

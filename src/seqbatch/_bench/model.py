@@ -8,7 +8,7 @@ from seqbatch._plan.batches import Batches
 
 _TERMS_IN_COLUMN = 5
 _REFITS = 12
-_CLOSE = 0.02  # a relative error under this counts as squared, and a larger one as it is
+_CLOSE = 0.02  # the threshold of the Huber loss on relative errors
 
 
 def cost_terms(batches: Batches, lengths: Array) -> Array:
@@ -16,7 +16,8 @@ def cost_terms(batches: Batches, lengths: Array) -> Array:
     count = batches.sizes
     terms = [np.ones(len(batches)), count]
     for column in lengths.T[:, :, None]:
-        padded, real = batches.padded_sizes(column), batches.real_sizes(column)
+        padded = batches.padded_sizes(column)
+        real = batches.real_sizes(column)
         width = padded / count
         # The last two are attention, and the backward pass through a PackedSequence.
         terms += [width, padded, real, width * padded, width * real]
@@ -48,14 +49,17 @@ def guess_coefficients(terms: Array) -> Array:
 
 
 def fit(terms: Array, seconds: Array, *, median: bool) -> Array:
-    """Each term's seconds, none negative, with least relative error: squared, or for `median` not.
+    """Each term's seconds, by non-negative least squares on the relative error.
+
+    With `median`, the fit is reweighted to minimise the absolute error, which ignores outliers.
 
     >>> terms = np.array([[1.0, n] for n in range(1, 9)])
     >>> fit(terms, np.array([3, 5, 7, 90, 11, 13, 15, 17.0]), median=True).round(1).tolist()
     [1.0, 2.0]
     """
     scale = np.maximum(terms.max(axis=0), 1e-300)
-    terms, weights = terms / scale, 1 / seconds
+    terms = terms / scale
+    weights = 1 / seconds
     for _ in range(_REFITS):
         # The solver gets the triangle of a QR, whose size is that of the terms alone.
         weighted = np.column_stack([terms, seconds]) * weights[:, None]

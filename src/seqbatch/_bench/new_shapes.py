@@ -7,11 +7,12 @@ import numpy as np
 
 from seqbatch._arrays import Array
 
-_SLOWER = 1.03  # times the second step; oneDNN's set-up for a shape costs an LSTM about 1.1
-_MUCH_SLOWER = 2.0  # which the user is told of
+# Ratios of a shape's first step to its second.
+_SLOWER = 1.03  # oneDNN's set-up for a shape costs an LSTM about 1.1
+_MUCH_SLOWER = 2.0  # from here on, the result has a note
 _LEAST_DELAY = 1e-3  # seconds
 _LEAST_TRIED = 3
-_DECIDING = 8  # the first shapes, as torch.compile gives up on the later ones
+_DECIDING = 8  # only the first shapes count, as torch.compile stops recompiling after eight
 
 
 class NewShapes:

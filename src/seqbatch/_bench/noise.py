@@ -1,6 +1,7 @@
 """Timings, and how to tell the machine's noise in them from the step's own cost.
 
-`excess` is the logarithm of each timing over what the model expects.
+`excess` is the logarithm of each timing over what the model expects. A stall is one slow timing,
+which is noise. A cliff is a width from which the step is really slower.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from scipy import ndimage
 
 from seqbatch._arrays import Array
 
-_STALL = 4.0  # a stall is slower than its like by this many standard deviations,
+_STALL = 4.0  # a stall is slower than similar batches by this many standard deviations,
 _LEAST_STALL = 0.25  # and by this much
 _BY_CHANCE = 0.01  # how often, in a whole run, stalls may line up and pass for a cliff
 _PACE_WINDOW = 15  # timings, at least
@@ -41,7 +42,7 @@ def _differences(excess: Array, timings: Timings) -> Array:
 
 
 def _typical(deviations: Array) -> float:
-    """A standard deviation, from the median."""
+    """A robust standard deviation, from the median absolute deviation."""
     return float(np.median(abs(deviations)) / 0.6745)
 
 
@@ -55,7 +56,7 @@ def scatter(excess: Array, timings: Timings) -> float:
 def slowdown(excess: Array, timings: Timings) -> Array:
     """How slow the machine was at each timing, if knowing that explains any of the noise."""
     rounds = max(np.bincount(timings.row).max() // 2, 1)
-    window = max(_PACE_WINDOW, len(excess) // min(rounds, 40)) | 1
+    window = max(_PACE_WINDOW, len(excess) // min(rounds, 40)) | 1  # odd, to have a centre
     slowness: Array = ndimage.median_filter(excess, window, mode="mirror")
     helps = scatter(excess - slowness, timings) < scatter(excess, timings)
     return slowness if helps and len(excess) > 2 * window else np.zeros_like(excess)

@@ -31,7 +31,8 @@ def draw(
     below.plot(sizes, [row.repeat_rate for row in rows], "^-", color="C2", label="repeat rate")
     below.yaxis.set_major_formatter(PercentFormatter(1))
     below.set(xscale="log", xlabel="bucket size (the largest is plain shuffling)")
-    below.set_xticks(sizes, [f"{size:,}" for size in sizes], rotation=30 * (len(sizes) > 6))
+    rotation = 30 if len(sizes) > 6 else 0
+    below.set_xticks(sizes, [f"{size:,}" for size in sizes], rotation=rotation)
     below.minorticks_off()
     for axes in (above, below):
         if marked is not None:

@@ -15,21 +15,37 @@ BAND = 0.03  # rows within this share of the fastest count as equally fast
 @public_in("seqbatch.bench")
 @dataclass(frozen=True)
 class Row(Pickled):
-    """One bucket size. The measured fields are None where the row ran out of memory."""
+    """One bucket size's figures. The measured ones are None where the row ran out of memory.
+
+    Attributes:
+        bucket_size: the samples that are sorted together.
+        batches: the batches in an epoch.
+        padding: the share of the padded size that is padding.
+        repeat_rate: the share of a sample's batch-mates that are with it again in the next epoch.
+        samples_per_second: the throughput.
+        spread: the standard error of `samples_per_second`.
+        speedup: the throughput over that of plain shuffling.
+        tokens_per_second: the throughput without padding, in the unit of the lengths.
+        data_wait: the share of the time that was spent waiting for a batch.
+        peak_memory: the most bytes in use, on an accelerator.
+        out_of_memory: whether a step ran out of memory.
+        speedup_spread: the standard error of `speedup`.
+        shapes: the number of different batch shapes in an epoch.
+    """
 
     bucket_size: int
     batches: int
     padding: float
     repeat_rate: float
     samples_per_second: float | None = None
-    spread: float | None = None  # the standard error of samples_per_second
-    speedup: float | None = None  # over plain shuffling
-    tokens_per_second: float | None = None  # real ones, in the unit of the lengths
-    data_wait: float | None = None  # the share of the time spent waiting for a batch
-    peak_memory: int | None = None  # bytes, on an accelerator
+    spread: float | None = None
+    speedup: float | None = None
+    tokens_per_second: float | None = None
+    data_wait: float | None = None
+    peak_memory: int | None = None
     out_of_memory: bool = False
-    speedup_spread: float | None = None  # the standard error of speedup
-    shapes: int | None = None  # the different ones in an epoch, by the lengths
+    speedup_spread: float | None = None
+    shapes: int | None = None
 
 
 def speed(row: Row) -> float:
@@ -51,18 +67,29 @@ def by_rule(rows: list[Row]) -> Row:
 @public_in("seqbatch.bench")
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Result(ResultTable, Pickled):
-    """`rows` by rising bucket size, the `recommended` one, `notes` on the run, and `save`.
+    """What `benchmark` returns. It prints as a table, with a line to paste.
 
-    `lengths` are the samples' own, to hand to `BucketSampler`.
+    Attributes:
+        rows: a `Row` for each bucket size, in rising order. The last is plain shuffling.
+        notes: sentences on what may have spoiled the run, and on the bottleneck.
+        lengths: the samples' lengths, to hand to `BucketSampler`.
+        unit: the unit of the lengths.
+        samples: the number of samples.
+        total_length: the sum of their lengths.
+        batch_size: as given to `benchmark`.
+        max_tokens: as given to `benchmark`.
+        oversize: as given to `benchmark`.
+        has_cost: whether `benchmark` was given a `cost`.
+        source: the command's SOURCE, or "".
     """
 
     rows: list[Row]
     notes: list[str] = field(default_factory=list)
-    unit: str = "tokens"  # of the lengths
-    has_cost: bool = False  # `max_tokens` counts the user's `cost`
-    # These are no fields, so that `dataclasses.asdict` stays small, and fit for JSON.
+    unit: str = "tokens"
+    has_cost: bool = False
+    # These are not dataclass fields, so that `dataclasses.asdict` stays small, and fit for JSON.
     lengths: InitVar[Array | None] = None
-    _fallback: InitVar[int | None] = None  # the bucket size, where the run was too vague
+    _fallback: InitVar[int | None] = None  # the bucket size, where the run was too noisy
     _call: InitVar[str | None] = None  # the start of the line to paste
     _caption: InitVar[str | None] = None  # to show above the table
     _MARK: ClassVar[str] = "recommended"
@@ -108,10 +135,10 @@ class Result(ResultTable, Pickled):
         )
 
     def _footer(self) -> list[str]:
-        given, row = vars(self), self.recommended
-        call = (
-            given["_call"] or f"BucketSampler({'result.' * (given['lengths'] is not None)}lengths"
-        )
+        given = vars(self)
+        row = self.recommended
+        lengths = "lengths" if given["lengths"] is None else "result.lengths"
+        call = given["_call"] or f"BucketSampler({lengths}"
         why = "the most random row within 3% of the fastest that repeats at most 25%"
         if given["_fallback"]:
             why = self._why

@@ -99,7 +99,8 @@ class ResultTable:
     def _as_csv(self) -> str:
         # A spreadsheet would run a name that starts like a formula.
         source = printable(self.source)
-        source = "'" * source.lstrip().startswith(tuple("=+-@")) + source
+        if source.lstrip().startswith(tuple("=+-@")):
+            source = f"'{source}"
         shared = {"source": source, "format_version": FORMAT_VERSION}
         rows = [{**asdict(row), self._MARK: row is self._marked(), **shared} for row in self.rows]
         text = io.StringIO()
@@ -111,7 +112,11 @@ class ResultTable:
         return text.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .csv or .json file, or a .png, .svg or .pdf plot (which needs matplotlib)."""
+        """Write the table or its plot, atomically.
+
+        Args:
+            path: a .csv or .json file, or a .png, .svg or .pdf plot, which needs matplotlib.
+        """
         suffix = check_output(user_path(path))
         with atomic_write(user_path(path)) as file:
             if suffix == ".csv":

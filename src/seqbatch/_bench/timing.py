@@ -17,7 +17,7 @@ from seqbatch._plan.batches import Batches
 from seqbatch._plan.result import BatchPlan
 from seqbatch._samples.reading import start_loader
 
-_GOLDEN = 0.6180339887  # successive multiples fill the gaps that the earlier ones left
+_GOLDEN = 0.6180339887  # its multiples, modulo 1, are a low-discrepancy sequence
 _ROUNDS = 200  # aimed for; a slow step gets fewer
 _ROUNDS_WITH_WORKERS = 10  # each turn must first fill their queue
 _ENOUGH_TIMINGS = range(12, 50_000)
@@ -72,12 +72,13 @@ class RowTimer:
         self._batches = Batches(np.concatenate([b.indices for b in pooled]), np.cumsum(sizes))
         terms = cost_terms(self._batches, lengths)
         self._order = np.argsort(widths(terms), kind="stable")
-        self.terms, self.runner = terms[self._order], runner
+        self.terms = terms[self._order]
+        self.runner = runner
         self._shapes = shapes(self.terms)
         self.shapes_in_epoch = len(np.unique(shapes(terms[: len(plans[0])]), axis=0))
         self.mean_count = float(self._batches.sizes.mean())
         self.mean_length = float(lengths[pooled[0].indices].sum(axis=1, dtype=float).mean())
-        # Batches are chosen in proportion to their likely cost, so that a heavy tail gets its due.
+        # Importance sampling: batches are chosen by their likely cost, to cover a heavy tail.
         self._likely = self.terms @ guess_coefficients(self.terms)
         self._reach = np.cumsum(self._likely) / self._likely.sum()
         self._rng = np.random.default_rng(0)
@@ -162,8 +163,10 @@ def measure(timers: list[RowTimer], seconds: float) -> None:
         for timer in timers:
             if timer.runner not in started:
                 timer.start()
-                started += [timer.runner] * (not timer.out_of_memory)
-        began, rng = time.perf_counter(), np.random.default_rng(0)
+                if not timer.out_of_memory:
+                    started.append(timer.runner)
+        began = time.perf_counter()
+        rng = np.random.default_rng(0)
 
         def time_left() -> float:
             spent = time.perf_counter() - began
@@ -171,12 +174,14 @@ def measure(timers: list[RowTimer], seconds: float) -> None:
             return seconds - spent
 
         _try_extremes(timers)
-        workers = bool(timers[0].runner.lead_in)
-        turn = time_left() / len(timers) / (_ROUNDS_WITH_WORKERS if workers else _ROUNDS)
+        has_workers = bool(timers[0].runner.lead_in)
+        rounds = _ROUNDS_WITH_WORKERS if has_workers else _ROUNDS
+        least_turns = 2 if has_workers else 1  # the waits' variance needs two
+        turn = time_left() / len(timers) / rounds
         while running := [timer for timer in timers if not timer.out_of_memory]:
             for place in rng.permutation(len(running)):
                 count = sum(len(timer.timed) for timer in running)
-                covered = all(len(m.turns) > workers or m.out_of_memory for m in running)
+                covered = all(len(one.turns) >= least_turns or one.out_of_memory for one in running)
                 is_over = time_left() <= 0 and count in _ENOUGH_TIMINGS
                 if covered and (is_over or count >= _ENOUGH_TIMINGS.stop):
                     return
@@ -184,7 +189,10 @@ def measure(timers: list[RowTimer], seconds: float) -> None:
 
 
 def _try_extremes(timers: list[RowTimer]) -> None:
-    """Largest first. Where no peak of memory is to be read, one that passes vouches for less."""
+    """Run each row's extreme batches, largest first.
+
+    On a CPU, which has no peak to read, a batch is skipped if a larger one has passed.
+    """
     trials = [(timer, place) for timer in timers for place in timer.extremes()]
     passed: list[Array] = []
     for timer, place in sorted(trials, key=lambda trial: -trial[0].terms[trial[1]].sum()):

@@ -21,11 +21,11 @@ class Samples:
         self.longest_first = np.argsort(-self._sizes, kind="stable")
 
     def two_short(self) -> Array:
-        """Not empty, unless all are."""
+        """The two shortest samples that are not empty, if there are any."""
         return self.longest_first[: np.count_nonzero(self._sizes) or None][-2:]
 
     def longest_in_each_column(self) -> Array:
-        """And at least two, as batch norm cannot train on one."""
+        """The longest sample of each column. At least two, as batch norm cannot train on one."""
         return self._batch_of(self.longest_first, max(self.lengths.shape[1], 2))
 
     def small_batches(self) -> list[Array]:
@@ -46,7 +46,7 @@ class Samples:
         total = len(own)
         fitting = budget * (1 + 1e-12) // np.maximum(own, budget / total / 2)  # despite rounding
         caps = np.clip(fitting, 1, total)
-        # With each sample as the costliest of a batch, the most that the batch can hold and spend.
+        # For each sample, the count and total cost of the fullest batch in which it is costliest.
         order = np.argsort(-own, kind="stable")
         counts = np.minimum(caps[order], np.arange(total, 0, -1)).astype(np.int64)
         counts = counts[: counts.argmax() + 1]

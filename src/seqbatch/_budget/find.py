@@ -32,8 +32,7 @@ def find_budget(
 ) -> Budget:
     """The largest `max_tokens`, and a `cost`, with which every batch of `dataset` fits in memory.
 
-    The result has `lengths`, `max_tokens` and `cost` for a `BucketSampler`, the `peak_memory` of
-    the heaviest step, and `notes`. In a process group, call it on every rank: all get one budget.
+    In a process group, call it on every rank: all get one budget.
 
     Args:
         dataset: the samples, of which some are read.
@@ -41,8 +40,12 @@ def find_budget(
             throw away or reload. It must not communicate with other ranks.
         memory: the bytes that a step may take, beyond what stays between steps. On an accelerator,
             the default is nine tenths of what is free after the first step. A CPU has no default.
-        lengths: by default `scan_lengths(dataset)`.
-        collate_fn: by default `PadCollator()`.
+        lengths: each sample's length; by default `scan_lengths(dataset)`.
+        collate_fn: makes a batch of a list of samples; by default `PadCollator()`.
+
+    Returns:
+        A budget, with `lengths`, `max_tokens` and `cost` for a `BucketSampler`, the `peak_memory`
+            of the heaviest step in bytes, and `notes`. It prints as the line to paste.
 
     >>> dataset = [np.ones(1 + n % 50, np.float32) for n in range(500)]
     >>> budget = find_budget(dataset, lambda batch: batch.data.repeat(1, 250), memory=1e6)

@@ -10,10 +10,10 @@ from seqbatch._budget.costs import Costs, Trial, fit_costs
 from seqbatch._budget.extremes import Samples
 
 _AIM = 0.965  # of the memory, which leaves room for the batches that are not run
-_GOOD = (0.945, 0.985)  # the share that the heaviest batch should take
-_LEVEL = 0.8  # and the lightest, of the heaviest
+_GOOD = (0.945, 0.985)  # the share of the memory that the heaviest batch should take
+_LEVEL = 0.8  # the least that the lightest extreme batch should take, over the heaviest
 _FITS = 3
-_AFTER_FAILURE = 0.7  # of a batch that ran out of memory, what is tried next
+_AFTER_FAILURE = 0.7  # the factor on the budget after a batch runs out of memory
 _BISECTIONS = 16
 
 
@@ -57,7 +57,7 @@ class Search:
         return costs, budget if is_good else self._allowed_by(latest, costs)
 
     def lower(self, costs: Costs, budget: float) -> tuple[Costs, float]:
-        """Until every extreme batch fits."""
+        """Lower the budget, or flatten the costs, until every extreme batch fits."""
         while True:
             budget = max(budget, costs.least_budget)
             failed = [trial for trial in self.extremes(costs, budget) if trial.peak > self._memory]

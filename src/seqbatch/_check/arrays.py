@@ -55,12 +55,13 @@ def _notes_on_rules(field: Field, foreign: Field) -> Iterator[Finding]:
         field.where(lambda info: info.ragged_axes),
         "is a list whose parts differ in length. The collator below pads those too.",
     )
-    palette = " Palette images give their indices; for colours, add channels=3."
+    palette = ""
+    if field.having("mode", "P"):
+        palette = " Palette images give their indices; for colours, add channels=3."
     yield (
         foreign,
         f"is {first_few(foreign.tally(lambda info: info.needs_rule))}, which stays in a list "
-        "without a rule. The collator below makes it a tensor."
-        f"{palette * bool(field.having('mode', 'P'))}",
+        f"without a rule. The collator below makes it a tensor.{palette}",
     )
 
 
@@ -174,9 +175,15 @@ def _shapes(field: Field) -> str:
 def _describe(field: Field, regular: Field) -> str:
     spans = []
     for sizes in zip(*(info.shape for info in regular.infos), strict=True):
-        low, high = min(map(abs, sizes)), max(map(abs, sizes))
+        low = min(map(abs, sizes))
+        high = max(map(abs, sizes))
         spans.append(str(low) if low == high else f"{low}..{high}")
     dtypes = field.tally(lambda info: dtype_name(info.dtype or torch.get_default_dtype()))
     named = [name if len(dtypes) == 1 else f"{name} ({count:,})" for name, count in dtypes.items()]
-    shape = f"({', '.join(spans)}{',' * (len(spans) == 1)})" if spans else "number"
+    if not spans:
+        shape = "number"
+    elif len(spans) == 1:
+        shape = f"({spans[0]},)"
+    else:
+        shape = f"({', '.join(spans)})"
     return f"{shape}  {', '.join(named)}"

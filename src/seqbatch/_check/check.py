@@ -33,15 +33,22 @@ _NUMERIC = (Kind.SEQUENCE, Kind.NUMBER)
 def check_dataset(dataset: Any, *, num_workers: int = 0, allow_nan: Iterable[Any] = ()) -> Report:
     """List, by index, every sample that raises or would break or spoil a batch.
 
-    The report has `ok`, `problems` and `notes` (each with `field`, `indices` and `message`),
-    `lengths` and `collator()`, and prints as a summary. `allow_nan` names the fields in which NaN
-    is no problem; `(None,)` is a sample that has no fields.
+    Args:
+        dataset: a map-style dataset. Each sample is read once.
+        num_workers: the processes that read it.
+        allow_nan: the fields in which NaN is no problem. `(None,)` is a sample that has no fields.
+
+    Returns:
+        A report that prints as a summary. It has `ok`; `problems` and `notes`, each with `field`,
+            `indices` and `message`; `lengths`; and `collator()`, which gives a `PadCollator` with
+            the rules that this data calls for.
 
     >>> report = check_dataset([np.ones((5, 2)), np.ones((7, 2)), np.ones(4)])
     >>> report.ok, report.problems[0].indices
     (False, [2])
     """
-    total, may_have_nan = count_samples(dataset), field_names("allow_nan", allow_nan)
+    total = count_samples(dataset)
+    may_have_nan = field_names("allow_nan", allow_nan)
     fields: dict[FieldPath, Field] = defaultdict(Field)
     failures: dict[str, tuple[str, list[int]]] = {}
     for index, found in enumerate(summaries(dataset, observe, num_workers, "Checking")):
@@ -77,7 +84,9 @@ class _Checker:
     def __init__(
         self, fields: dict[FieldPath, Field], total: int, may_have_nan: set[FieldPath]
     ) -> None:
-        self._fields, self._total, self._may_have_nan = fields, total, may_have_nan
+        self._fields = fields
+        self._total = total
+        self._may_have_nan = may_have_nan
         self._children: dict[FieldPath, list[FieldPath]] = defaultdict(list)
         for path in filter(None, fields):
             self._children[path[:-1]].append(path)
@@ -122,13 +131,12 @@ class _Checker:
         )
         alike = _fitting(usual)
         odd = field.where(lambda info: info.kind not in alike)
+        hint = f" {optional_hint(path)}" if odd.having("kind", Kind.NONE) else ""
         self._report(
             path,
             odd.indices(),
             f"is {first_few(odd.tally(lambda info: info.kind.value))}, where other samples have "
-            f"{usual.value}. Return the same kind of value from every sample."
-            + f" {optional_hint(path)}"
-            * bool(odd.having("kind", Kind.NONE)),
+            f"{usual.value}. Return the same kind of value from every sample.{hint}",
         )
         field = field.where(lambda info: info.kind in alike)
         if usual in CONTAINERS:
@@ -148,7 +156,8 @@ class _Checker:
         allowed[members] = True
         for inner in self._children[path]:
             child = self._fields[inner].within(allowed)
-            present, hint = child.indices(), f" {optional_hint(inner)}" * (kind is Kind.MAPPING)
+            present = child.indices()
+            hint = f" {optional_hint(inner)}" if kind is Kind.MAPPING else ""
             if 2 * len(present) < len(members):
                 self._report(
                     inner, present, f"is extra: most samples lack it. Remove it from these.{hint}"

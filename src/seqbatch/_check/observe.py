@@ -27,7 +27,7 @@ def observe(
 
 
 def _lone_float(value: Any) -> float | None:
-    """Only those of other samples can show what rounding would do to it."""
+    """A field's one float64, which is compared with other samples' for lost precision."""
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     is_one = isinstance(value, np.ndarray) and value.size == 1 and value.dtype == np.float64
     return float(np.ravel(np.asarray(value))[0]) if is_one or isinstance(value, float) else None

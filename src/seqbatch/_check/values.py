@@ -40,11 +40,14 @@ def choose_dtype(
 ) -> tuple[torch.dtype, bool]:
     """The dtype that keeps every value, and whether every batch would get it without a rule."""
     dtypes = [dtype for dtype in field.tally(lambda info: info.dtype) if dtype is not None]
-    common = usual = promote(dtypes)
+    usual = promote(dtypes)
+    common = usual
     if common.is_floating_point or common.is_complex:
         fine = field.where(lambda info: info.float_bits > 32)
-        fine = field if loses_steps(np.sort(field.numbers)) else fine
-        common = torch.promote_types(common, torch.float64) if fine.infos else common
+        if loses_steps(np.sort(field.numbers)):
+            fine = field
+        if fine.infos:
+            common = torch.promote_types(common, torch.float64)
         if common != usual:
             notes.append(
                 (

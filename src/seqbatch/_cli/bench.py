@@ -54,7 +54,8 @@ def run(args: Namespace) -> int:
                 synthesise_speech(Path(folder))
             source = open_source(folder if args.source is None else args.source, args)
             dataset, column = _data(source, args)
-            collator = PadCollator(axis=(args.axis if source.dataset is not None else 0) or 0)
+            has_axis = source.dataset is not None and args.axis
+            collator = PadCollator(axis=args.axis if has_axis else 0)
             print(f"Timing {trained}, for {args.seconds:g} seconds.")
             result = benchmark(
                 dataset,
@@ -92,7 +93,9 @@ def _call(source: Source, column: Column, args: Namespace) -> str:
     if source.dataset is not None and args.column:
         key = tuple(args.column.split(","))
         call += f", key={key if len(key) > 1 else key[0]!r}"
-    return call + f", axis={args.axis}" * bool(source.dataset is not None and args.axis)
+    if source.dataset is not None and args.axis:
+        call += f", axis={args.axis}"
+    return call
 
 
 def _unit(column: Column) -> str | None:
@@ -112,7 +115,8 @@ def _device(name: str | None) -> torch.device:
 
 def _data(source: Source, args: Namespace) -> tuple[Any, Column]:
     """A dataset, of bare sequences for the stand-in, and its lengths in the source's own unit."""
-    audio_list, obstacle = None, None
+    audio_list = None
+    obstacle = None
     try:
         audio_list = source.audio()  # first, so that a manifest is parsed once
     except NoPlainAudioError as error:
@@ -146,7 +150,8 @@ class _Sequences:
     """The measured fields of a user's dataset. The built-in models have no use for the others."""
 
     def __init__(self, dataset: Any, measurer: Measurer) -> None:
-        self._dataset, self._measurer = dataset, measurer
+        self._dataset = dataset
+        self._measurer = measurer
 
     def __len__(self) -> int:
         return len(self._dataset)

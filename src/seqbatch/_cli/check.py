@@ -40,7 +40,9 @@ class _EachFileAlone:
 
     def __init__(self, audio_list: AudioList) -> None:
         scan = scan_clips(audio_list)
-        self.paths, self._found, self._advice = audio_list.paths, scan.found, scan.advice
+        self.paths = audio_list.paths
+        self._found = scan.found
+        self._advice = scan.advice
         self._contradictions = scan.contradictions()
 
     def __len__(self) -> int:
@@ -48,5 +50,5 @@ class _EachFileAlone:
 
     def __getitem__(self, index: int) -> Any:
         if isinstance(clip := self._found[index], str):
-            raise ValueError(clip + (self._advice and f".{self._advice}".rstrip(".")))
+            raise ValueError(f"{clip}.{self._advice}".rstrip(".") if self._advice else clip)
         return mfcc(read_clip(clip, clip.header.rate), clip.header.rate)

@@ -21,12 +21,10 @@ def closing_line(
     result: Result, options: PlanOptions, model: str, seconds: float, **loading: Any
 ) -> str:
     """`loading` has the `dataset`, `collate_fn` and `workers` that gave `result`."""
-    has_kernel, size = why_no_numba() is None, result.recommended.bucket_size
-    print(
-        "Timing the usual recipe against the recommended row."
-        + " The kernel is compiled at its first use." * has_kernel,
-        file=sys.stderr,
-    )
+    has_kernel = why_no_numba() is None
+    size = result.recommended.bucket_size
+    compiling = " The kernel is compiled at its first use." if has_kernel else ""
+    print(f"Timing the usual recipe against the recommended row.{compiling}", file=sys.stderr)
     lengths = as_lengths(vars(result)["lengths"])
     candidates = list(BucketSizes(lengths, options, [size]))
     timers = [

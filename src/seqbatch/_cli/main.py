@@ -48,7 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _explain(error: Exception) -> str:
-    text, kind = str(error).strip(), type(error).__name__
+    text = str(error).strip()
+    kind = type(error).__name__
     if "Original Traceback" in text:  # torch wraps a worker's error in its traceback
         text = text.rpartition(f"{kind}: ")[2]
     if isinstance(error, OSError) and error.filename and error.strerror:

@@ -49,7 +49,9 @@ class Training:
 
     def __init__(self, kind: str, device: torch.device, route: str | None = None) -> None:
         # It stands in for the user's model, which pays for padding. The native route does not.
-        self._kind, self._device, self._route = kind, device, route or NOT_NATIVE
+        self._kind = kind
+        self._device = device
+        self._route = route or NOT_NATIVE
         self._models: dict[int, tuple[_Model, torch.optim.Optimizer]] = {}
 
     def __call__(self, batch: Any) -> None:

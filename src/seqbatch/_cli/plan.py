@@ -47,7 +47,7 @@ def run(args: Namespace) -> int:
         )
         for size, count, padding, repeats in figures
     ]
-    name = column.name + " (summed)" * (lengths.shape[1] > 1)
+    name = f"{column.name} (summed)" if lengths.shape[1] > 1 else column.name
     above = "" if args.json else histogram(lengths.sum(axis=1), name) + "\n"
     show(PlanTable(rows=rows, source=args.source, **describe(lengths, options)), args, above)
     return 0
@@ -60,11 +60,13 @@ def histogram(lengths: Array, name: str) -> str:
     if is_whole:
         step = -(-(top + 1 - low) // _BINS)
         starts = np.arange(low, min(top + step, high) + 1, step)
+        ends = [*(starts[1:] - 1), high]
+        form = ",.0f"
     else:
         starts = np.unique(np.linspace(low, top, _BINS + 1))
+        ends = [*starts[1:], high]
+        form = ",.2f" if top >= 1 else ".3g"
     counts = np.bincount(np.searchsorted(starts, lengths, "right") - 1, minlength=len(starts))
-    ends = [*(starts[1:] - is_whole), high]
-    form = ",.0f" if is_whole else ",.2f" if top >= 1 else ".3g"
     spans = [f"{start:{form}} - {end:{form}}" for start, end in zip(starts, ends, strict=True)]
     width = max(map(len, spans))
     title = f"Lengths ({printable(name.strip())})" if name.strip(" 0123456789") else "Lengths"

@@ -38,7 +38,7 @@ _Rules = dict[str, Any]  # by what is left of each one's dotted path; "" is this
 
 @dataclass(frozen=True)
 class _Optional:
-    """Stands among the rules for a field that samples may lack."""
+    """Wraps the rule of a field that samples may lack."""
 
     rule: Rule | None
     name: Any
@@ -56,7 +56,7 @@ class PadCollator(Pickled):
             the list of that field's values. One rule instead of a dict is for the whole sample.
         pad_value: fills the padding, except in bool fields and those whose name ends in "mask".
         axis: a sample's length axis or axes; 0 unless given.
-        side: "right" or "left".
+        side: where the padding goes, "right" or "left".
         multiple_of: rounds the padded width up.
         skip_none: leave out samples that are None.
         optional: fields that may be None or absent. Such a sample has an empty row, or under the
@@ -99,7 +99,8 @@ class PadCollator(Pickled):
         shapes: Iterable[tuple[int, int]] | None = None,
     ) -> None:
         self._fields = dict(fields) if isinstance(fields, Mapping) else fields
-        self._rules, self._optional = _read_rules(fields), field_names("optional", optional)
+        self._rules = _read_rules(fields)
+        self._optional = field_names("optional", optional)
         pads = [rule for rule in self._rules.values() if isinstance(rule, Pad)]
         self._crop_sizes = {pad.truncate for pad in pads if pad.truncate and pad.keep == "random"}
         for name in dict.fromkeys(self._optional):
@@ -131,16 +132,21 @@ class PadCollator(Pickled):
         shown = []
         if isinstance(self._fields, dict):
             rules = (f"{name!r}: {_show(rule)}" for name, rule in self._fields.items())
-            shown += ["{" + ", ".join(rules) + "}"] if self._fields else []
+            if self._fields:
+                shown.append("{" + ", ".join(rules) + "}")
         elif self._fields is not None:
             shown.append(_show(self._fields))
         for name in ("pad_value", "axis", "side", "multiple_of"):
             if getattr(self._pad, name) != getattr(DEFAULTS, name):
                 shown.append(f"{name}={getattr(self._pad, name)!r}")
-        shown += ["skip_none=True"] * self._skip_none
-        shown += [f"optional={self._optional!r}"] * bool(self._optional)
-        shown += [f"output={self._output.kind!r}"] * (self._output.kind != "padded")
-        shown += ["batch_first=False"] * (not self._output.batch_first)
+        if self._skip_none:
+            shown.append("skip_none=True")
+        if self._optional:
+            shown.append(f"optional={self._optional!r}")
+        if self._output.kind != "padded":
+            shown.append(f"output={self._output.kind!r}")
+        if not self._output.batch_first:
+            shown.append("batch_first=False")
         if self._shapes:
             shown.append(f"shapes={self._shapes}")
         return f"PadCollator({', '.join(shown)})"
@@ -227,7 +233,8 @@ class PadCollator(Pickled):
         values: list[Any],
         path: FieldPath,
     ) -> Any:
-        name, result = label(path), None
+        name = label(path)
+        result = None
         is_mask = bool(path) and str(path[-1]).lower().endswith("mask")
         context = FieldContext(name, self._pad, is_mask, width, crops)
         if type(rule) not in (Pad, Stack):
@@ -285,16 +292,18 @@ def _read_rules(fields: Any) -> _Rules:
 def _inner_rules(
     values: list[Any], kind: Kind, path: FieldPath, rules: _Rules
 ) -> dict[Any, _Rules]:
-    """For each field that has any."""
+    """Hand the rules down to the fields of this container, by each field's name."""
     names: Any = structure.children(values[0], kind)
     if kind is Kind.MAPPING and any(value.keys() != names.keys() for value in values):
         names = dict.fromkeys(chain.from_iterable(values))
-    spelled, inner = structure.spellings(names, kind), defaultdict[Any, _Rules](dict)
+    spelled = structure.spellings(names, kind)
+    inner = defaultdict[Any, _Rules](dict)
     for dotted, rule in rules.items():
         name, rest = next(structure.entries(dotted, spelled), (None, None))
         if rest is None and isinstance(rule, _Optional) and kind is Kind.MAPPING:
             # No sample of this batch has it.
-            name, rest = dotted if path else rule.name, None if "." in dotted else ""
+            name = dotted if path else rule.name
+            rest = None if "." in dotted else ""
         if rest is None:
             raise _no_such_field(dotted, values[0], path, isinstance(rule, _Optional))
         if rest in inner[name]:

@@ -20,7 +20,8 @@ def optional_hint(path: FieldPath) -> str:
 
 
 def common_kind(values: list[Any], path: FieldPath) -> Kind:
-    types, top = set(map(type, values)), not path
+    types = set(map(type, values))
+    top = not path
     first = kind_of(values[0], top)
     # A rule checks every value anyway, so one look is enough to choose it.
     if len(types) == 1 and (first is Kind.SEQUENCE or not types & {list, np.ndarray, Tensor}):

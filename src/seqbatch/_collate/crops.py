@@ -9,14 +9,18 @@ from seqbatch._arrays import Array
 
 
 class Crops:
-    """One batch's. `sizes` are the `truncate` of each rule that crops at random."""
+    """The random draws of one batch. `sizes` has the `truncate` of each rule that crops."""
 
     def __init__(self, sizes: Collection[int] = ()) -> None:
         self._sizes = sizes
         self._draws: dict[int, Array] = {}  # from 0 to 1 for each sample, by the length axis
 
     def starts(self, lengths: Array, truncate: int, axis_number: int = 0) -> list[int]:
-        """They depend on the length alone, and leave room for the largest crop that it holds."""
+        """Where each sample's crop begins.
+
+        A sample's fields of equal length begin together, so the start leaves room for the largest
+        of `sizes` that fits that length.
+        """
         if axis_number not in self._draws:
             draws = torch.rand(len(lengths), dtype=torch.float64, device="cpu")
             self._draws[axis_number] = draws.numpy()

@@ -70,7 +70,8 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = 
 
 def allocate_data(spec: BatchSpec, device: torch.device) -> Tensor:
     shape = (len(spec.lengths), *spec.shape)
-    size, reason = math.prod(shape) * spec.dtype.itemsize, "more than this machine's memory"
+    size = math.prod(shape) * spec.dtype.itemsize
+    reason = "more than this machine's memory"
     if device != _CPU or size <= _memory():
         try:
             return allocate(shape, spec.dtype, device)
@@ -86,7 +87,8 @@ def allocate_data(spec: BatchSpec, device: torch.device) -> Tensor:
 
 def _finish(data: Tensor, spec: BatchSpec) -> tuple[Padded, Array]:
     """`data` with its lengths and mask, and the mask as an array."""
-    count, rank = len(spec.lengths), spec.axes[-1] + 1
+    count = len(spec.lengths)
+    rank = spec.axes[-1] + 1
     widths = [spec.shape[at] if at in spec.axes else 1 for at in range(rank)]
     mask = allocate((count, *widths), torch.bool)
     real = mask.numpy()
@@ -174,7 +176,8 @@ def _copy(data: Any, rows: list[Any], spec: BatchSpec) -> None:
     """Write each row, and the padding beside it, into an array or tensor."""
     if spec.axes == (0,) and not spec.left:  # the usual case, with the least indexing
         for index, row in enumerate(rows):
-            data[index, : len(row)], data[index, len(row) :] = row, spec.pad_value
+            data[index, : len(row)] = row
+            data[index, len(row) :] = spec.pad_value
         return
     whole = [slice(None)] * (max(spec.axes, default=-1) + 1)
     for index, (row, lengths) in enumerate(zip(rows, spec.lengths.tolist(), strict=True)):

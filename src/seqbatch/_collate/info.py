@@ -77,7 +77,9 @@ def _of_numbers(found: Numbers) -> ValueInfo:
 
 
 def _of_row(row: ArrayOrTensor) -> ValueInfo:
-    dtype, fault, bits = natural_dtype(row.dtype), "", 32
+    dtype = natural_dtype(row.dtype)
+    fault = ""
+    bits = 32
     if dtype.is_floating_point or dtype.is_complex:
         library: Any = torch if isinstance(row, Tensor) else np
         if not library.isfinite(row).all():
@@ -108,7 +110,8 @@ def _fits(row: ArrayOrTensor, dtype: torch.dtype) -> bool:
 
 def _of_ragged(value: Any) -> ValueInfo | None:
     """As `Pad` reads it, on the fewest axes that leave steps of one shape."""
-    shape, steps = (shape_of(value) if is_nested(value) else None) or (), value
+    shape = (shape_of(value) if is_nested(value) else None) or ()
+    steps = value
     for depth in range(2, len(shape) + 1):
         if not all(map(has_parts, steps)):
             break

@@ -9,7 +9,7 @@ from seqbatch._arrays import Array
 
 _STEPS = 16  # that are looked at, so that the cost does not grow with a sample
 _OFFSET = 8  # under this, steps too small for float32 are those of a signal that has settled
-_LARGE = 2**24  # from here on, float32 cannot even count
+_LARGE = 2**24  # from here on, float32 cannot hold every integer
 
 
 def loses_steps(array: Array) -> bool:
@@ -25,12 +25,13 @@ def loses_steps(array: Array) -> bool:
 
 
 def _along_rows(values: Array) -> bool:
-    # One step shows that ordinary data is ordinary, and plain Python sees it sooner.
+    # A quick exit: in ordinary data, the last difference is not tiny beside its values.
     last = zip(*(row.ravel().tolist() for row in values[-2:]), strict=True)
-    if len(values) < 2 or not any(abs(b - a) < 1e-3 * abs(b) >= _OFFSET / 1e3 for a, b in last):
+    if len(values) < 2 or not any(abs(b) >= _OFFSET and abs(b - a) < abs(b) / 1e3 for a, b in last):
         return False
     with np.errstate(all="ignore"):
-        sizes, steps = abs(values[1:]), abs(values[1:] - values[:-1])
+        sizes = abs(values[1:])
+        steps = abs(values[1:] - values[:-1])
         errors = values.astype(np.float32) - values
         errors = abs(errors[1:] - errors[:-1])
         is_large = sizes >= _LARGE
@@ -38,7 +39,8 @@ def _along_rows(values: Array) -> bool:
         wrong = moves & (sizes >= _OFFSET) & (errors > steps * np.where(is_large, 1e-4, 1e-2))
     if not wrong.any():
         return False
-    count, is_ruined = wrong.sum(axis=0), (wrong & is_large & (4 * errors > steps)).any(axis=0)
+    count = wrong.sum(axis=0)
+    is_ruined = (wrong & is_large & (4 * errors > steps)).any(axis=0)
     return bool(((2 * count >= moves.sum(axis=0)) & ((count > 1) | is_ruined)).any())
 
 

@@ -37,7 +37,8 @@ def pad_parts(values: Sequence[Any], pad: Callable[[list[Any]], Padded]) -> Padd
     """All samples' parts as one batch. Errors name the sample that a part came from."""
 
     def name_sample(found: re.Match[str]) -> str:
-        ends, part = np.cumsum([len(value) for value in values]), int(found[1])
+        ends = np.cumsum([len(value) for value in values])
+        part = int(found[1])
         sample = int(np.searchsorted(ends, part, "right"))
         return f"part {part - ends[sample] + len(values[sample])} of sample {sample} of this batch"
 
@@ -53,7 +54,9 @@ def pad_parts(values: Sequence[Any], pad: Callable[[list[Any]], Padded]) -> Padd
 
 def group_parts(parts: Padded, spec: BatchSpec) -> Padded:
     """`spec` has the number of parts in each sample. Its shape ends in that of a padded part."""
-    counts, width, device = spec.lengths[:, 0], spec.shape[0], parts.data.device
+    counts = spec.lengths[:, 0]
+    width = spec.shape[0]
+    device = parts.data.device
     real = (np.arange(width)[:: -1 if spec.left else 1] < counts[:, None]).ravel()
     places = torch.from_numpy(np.flatnonzero(real))
     data = allocate_data(spec, device).fill_(spec.pad_value)

@@ -108,12 +108,15 @@ def join_integer_lists(values: Sequence[Any]) -> Array | None:
 
 def common_dtype(rows: FieldArrays, field: str, warned: set[tuple[int, str]]) -> torch.dtype | None:
     """The promoted dtype, with one warning if arrays differ. None if all rows were `[]`."""
-    items, found, are_untyped = rows.items, {item.dtype for item in rows.items}, False
-    if len(found) > 1 or items[0].shape == (0,):  # an empty row has a say only among its like
+    items = rows.items
+    found = {item.dtype for item in rows.items}
+    are_untyped = False
+    if len(found) > 1 or items[0].shape == (0,):  # empty rows count only if all are empty
         untyped = set(rows.untyped)
         typed = [at for at, item in enumerate(items) if item.shape != (0,)]
         typed = typed or [at for at in range(len(items)) if at not in untyped]
-        items, are_untyped = [items[at] for at in typed], untyped.issuperset(typed)
+        items = [items[at] for at in typed]
+        are_untyped = untyped.issuperset(typed)
         found = {item.dtype for item in items}
     dtypes = {natural_dtype(dtype) for dtype in found}
     common = promote(dtypes) if dtypes else None
@@ -167,7 +170,8 @@ def shapes_of(rows: FieldArrays, blanks_fit: bool = False) -> tuple[Array, list[
 
     Those are `[]` or of shape (0,). If they fit any rank, they take another row's shape for now.
     """
-    shapes, blank = [item.shape for item in rows.items], []
+    shapes = [item.shape for item in rows.items]
+    blank = []
     ranks = set(map(len, shapes))
     if blanks_fit and 1 in ranks and (len(ranks) > 1 or shapes[0] == (0,)):
         blank = [index for index, shape in enumerate(shapes) if shape == (0,)]

@@ -93,7 +93,8 @@ class _Rule(Pickled):
         """The rows, their dtype, and their channel axis if they are images."""
         if not len(values):
             raise ValueError("there are no samples to collate.")
-        rows, axis = read_rows(values, self.dtype, in_colour=self.channels is not None), None
+        rows = read_rows(values, self.dtype, in_colour=self.channels is not None)
+        axis = None
         if self.channels is not None:
             given = self.channel_axis
             given = -1 if given is None and any(map(is_image, values)) else given
@@ -150,11 +151,20 @@ class Stack(_Rule):
 class Pad(_Rule):
     """The rule for a field of varying length: a `Padded`.
 
-    `pad_value`, `axis`, `side` and `multiple_of` are the collator's unless given. `truncate` keeps
-    at most that many steps: those at the "start", at the "end", or from a "random" place, as `keep`
-    says. That is drawn by torch's generator, and is one place for a sample's fields of one length.
-    The other options are as in `Stack`; with `channels` and no `axis`, the height and width are
-    padded. `axis=(0, 1)` also takes ragged lists, such as words of characters.
+    `pad_value`, `axis`, `side` and `multiple_of` are the collator's unless given.
+
+    Args:
+        pad_value: fills the padding.
+        axis: a sample's length axis or axes. `(0, 1)` also takes ragged lists, such as words of
+            characters. With `channels`, the default is the height and width.
+        side: where the padding goes, "right" or "left".
+        multiple_of: rounds the padded width up.
+        truncate: the most steps to keep.
+        keep: which those are: the "start", the "end", or from a "random" place. That is drawn by
+            torch's generator, and is one place for a sample's fields of one length.
+        dtype: the result's dtype. A value that it cannot hold is an error.
+        channels: convert images to 1 (grey), 3 (RGB) or 4 (RGBA) channels.
+        channel_axis: where a sample's channels are, if its shape does not tell.
 
     >>> Pad(pad_value=-100, truncate=2)([[1, 2, 3], [4]]).data.tolist()
     [[1, 2], [4, -100]]
@@ -273,7 +283,9 @@ class Pad(_Rule):
             widths[axes[0]] = context.width.fit(widths[axes[0]])
         elif context.width is not None and self.multiple_of:
             widths[axes[0]] = max(widths[axes[0]], 1)  # empty rows alone must make no new shape
-        shape = tuple(w + -w % multiple if at in axes else w for at, w in enumerate(widths))
+        for at in axes:
+            widths[at] += -widths[at] % multiple  # up to the next multiple
+        shape = tuple(widths)
         pad_value = check_pad_value(pad_value, dtype)
         return BatchSpec(shapes[:, axes], axes, shape, side == "left", dtype, pad_value)
 

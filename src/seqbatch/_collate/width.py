@@ -33,7 +33,7 @@ def read_shapes(shapes: Any, multiple_of: Any) -> Shapes | None:
 
 
 class SharedWidth:
-    """The narrowest that is listed with this count of samples, and holds each field so far."""
+    """The narrowest width that is listed for this count of samples, and holds each field so far."""
 
     def __init__(self, shapes: Shapes, count: int) -> None:
         self._count = count

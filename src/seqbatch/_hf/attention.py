@@ -34,7 +34,10 @@ class Documents:
 
 @contextmanager
 def attending_by_groups(model: nn.Module) -> Iterator[None]:
-    """It must span the backward pass, which runs checkpointed layers again. No config changes."""
+    """Meanwhile, this model's `sdpa` attends by groups. Its config is not changed.
+
+    The context must span the backward pass, which runs checkpointed layers again.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     configs = {id(vars(module)["config"]) for module in model.modules() if "config" in vars(module)}
@@ -68,13 +71,13 @@ def _mask(own_mask: Any, configs: set[int], *arguments: Any, **options: Any) -> 
     lengths = np.diff(edges)
     features = getattr(options["config"], "hidden_size", 512)
     groups = group_by_length(lengths, features, options["device"])
-    # A step that reads its document's start is cut off by no window.
+    # If a step may read its document's start, no sliding window limits it.
     is_causal = allows(steps, np.repeat(edges[:-1], lengths)) & ~reads_next.any()
     return Documents(groups, _masks_of(groups, allows, is_causal), make_whole)
 
 
 def _is_one_unpadded_row(options: dict[str, Any]) -> bool:
-    """And its mask function takes tensors of indices, as all but a model's own additions do."""
+    """Whether the batch is one row without padding, and its mask function takes index tensors."""
     return (
         options.get("batch_size") == 1
         and options.get("q_length", 0) == options.get("kv_length")
@@ -119,7 +122,7 @@ def _attend(
     *arguments: Any,
     **options: Any,
 ) -> Any:
-    """From three of (1, heads, steps, size) to (1, steps, heads, size), and no weights."""
+    """The inputs are (1, heads, steps, size), and the output is (1, steps, heads, size)."""
     if not isinstance(attention_mask, Documents):
         return own_attention(module, query, key, value, attention_mask, *arguments, **options)
     groups = attention_mask.groups

@@ -16,7 +16,7 @@ class Batching:
 
     @property
     def cap(self) -> float | None:
-        """That of the inputs, or else of the labels."""
+        """The cap on the inputs' tokens, or else on the labels'."""
         caps = self.max_tokens if hasattr(self.max_tokens, "__len__") else [self.max_tokens]
         return next((cap for cap in caps if cap is not None), None)
 
@@ -26,7 +26,7 @@ class Batching:
             start_batch_size_at(overrides, math.ceil(self.cap))
 
     def as_lowered(self, trainer: Any) -> "Batching":
-        """Itself, unless memory has run out."""
+        """With the cap that `auto_find_batch_size` has lowered it to, if it has."""
         if not trainer.args.auto_find_batch_size or self.cap is None:
             return self
         size = tried_batch_size(trainer)

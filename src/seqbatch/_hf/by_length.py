@@ -1,10 +1,12 @@
 """`batch_by_length`: choose the collators, measure the data, run the trial, and then install."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from torch.utils.data import IterableDataset
+from typing_extensions import Unpack
 
 from seqbatch._arguments import require_bool
 from seqbatch._hf.attention import call_by_groups
@@ -25,15 +27,41 @@ from seqbatch._hf.trial.running import undisturbed
 from seqbatch._hf.trial.sampling import check_own_sampler
 from seqbatch._hf.weights import LossWeights
 from seqbatch._internals.trainer import keep_columns
-from seqbatch._plan.planning import MaxTokens
+from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 
 _SPREAD_SAMPLES = 16  # that choose the collator, before any length is known
 
 
+class TrainerKeywords(TypedDict, total=False):
+    """The types of `**sampler_options`, for editors and type checkers."""
+
+    batch_size: int | None
+    bucket_size: int | None
+    num_buckets: int | None
+    boundaries: Sequence[float] | None
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    oversize: Oversize | Literal["split"]
+    sort_within_batch: bool
+    weights: Any
+    epoch_size: int | None
+    keep_apart: Any
+    cost: CostFunction
+    min_batch_size: int
+    shapes: int | None
+    heaviest_first: bool
+    buffer_size: int
+
+
 def batch_by_length(
-    trainer: AnyTrainer, max_tokens: MaxTokens, *, packed: bool = False, **sampler_options: Any
+    trainer: AnyTrainer,
+    max_tokens: MaxTokens,
+    *,
+    packed: bool = False,
+    **sampler_options: Unpack[TrainerKeywords],
 ) -> AnyTrainer:
-    """Train on batches of at most `max_tokens` tokens, padding included. Returns `trainer`.
+    """Train on batches of at most `max_tokens` tokens, padding included.
 
     It measures the trainer's own dataset or stream through its own collator, and takes its seed.
     A short trial run then mends, warns of or refuses what would train wrongly. Every loss term of
@@ -45,13 +73,35 @@ def batch_by_length(
             encoder-decoder it holds for the inputs and the labels, or is a pair of caps.
         packed: join each batch's samples into one row, for a causal language model that keeps
             them apart. By default, samples of like length are padded.
-        sampler_options: for `BucketSampler`, such as `shapes` and `heaviest_first`, or if packed
-            for `BinPackSampler`. With a stream, for `BucketStream` or `BinPackStream`.
+        sampler_options: for the `BucketSampler`, or if packed the `BinPackSampler`. With a stream,
+            they are for the `BucketStream` or `BinPackStream`.
+        batch_size: the most samples in a padded batch, as a second cap.
+        bucket_size: the mean number of samples in a bucket, from `batch_size` (a full sort) to N
+            (plain shuffling). The default gives about √(batches) buckets.
+        num_buckets: the same setting, as a number of buckets.
+        boundaries: instead, hard inclusive upper lengths, with an open last bucket.
+        shuffle: False gives one sorted order, longest first, for evaluation.
+        seed: by default the trainer's `data_seed` or `seed`.
+        drop_last: leave out N mod (batch_size × world size) random samples in each epoch.
+        oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a "skip". A
+            packed stream can also "split" it.
+        sort_within_batch: list each batch longest first, as `pack_padded_sequence` expects.
+        weights: how often each sample is drawn, in proportion. See `balanced_weights`.
+        epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
+        keep_apart: an id for each sample. Samples with one id never share a batch, nor do copies.
+        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+        min_batch_size: the fewest samples in a batch. `drop_last` leaves out those that cannot.
+        shapes: the most different shapes that the batches have, for `torch.compile` and the like.
+        heaviest_first: begin each epoch with the steps that need most memory.
+        buffer_size: the most samples that a stream holds.
+
+    Returns:
+        The same trainer.
     """
     host: Any = trainer
     require_trainer(host, "batch_by_length")
     overrides = Overrides(host)
-    data = _open_data(host, max_tokens, require_bool("packed", packed), sampler_options)
+    data = _open_data(host, max_tokens, require_bool("packed", packed), dict(sampler_options))
     collators, examples = _collate_and_measure(host, data)
     collators = with_one_start_token(host, collators, examples.few)
     collators, shifts = with_next_token_labels(host, collators, examples.few)
@@ -70,7 +120,8 @@ def batch_by_length(
         caps.warn_of_large_evaluation(host, collators.evaluation, data.batching.cap)
 
     rows = rows_per_sample(host, training, given)
-    is_own = training is collators.evaluation is host.data_collator  # so follow it, if it changes
+    # The trainer's own collator is looked up later, as the user may replace it.
+    is_own = training is collators.evaluation is host.data_collator
     make_loader = data.loader_maker(
         None if is_own else training, collators.training_columns, overrides
     )
@@ -110,7 +161,7 @@ def _collate_and_measure(
         [given] = reader(trainer, data.samples, collators.training_columns)([0])
         require_measurable(first, partial(CollatedLength(collators.training, False), given))
         examples = data.measure(collators.training, collators.training_columns)
-        # Those may all have had one length, where most samples were truncated.
+        # Choose again, as the first samples may all have had one length after truncation.
         if not packed and collators.training is trainer.data_collator:
             collators = choose_collators(trainer, first, examples.few, packed)
         if any(len(row) > 1 for row in examples.rows):

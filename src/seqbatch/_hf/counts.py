@@ -19,7 +19,9 @@ def input_size(batch: Any) -> int | None:
     if not isinstance(batch, Mapping):
         return None
     sizes = [value.numel() for name, value in batch.items() if mask_name(name)]
-    for inputs in (batch[name] for name in AUDIO if name in batch and not sizes):
+    if sizes:
+        return int(max(sizes))
+    for inputs in (batch[name] for name in AUDIO if name in batch):
         steps = batch["attention_mask"].shape[1] if "attention_mask" in batch else inputs.shape[-1]
         sizes.append(len(inputs) * steps)
     return max(sizes, default=None)
@@ -31,7 +33,7 @@ def is_flat(batch: Any) -> bool:
 
 
 def count_rows(batch: Any) -> Any:
-    """Or the documents of a flat batch."""
+    """A padded batch's rows, or a flat batch's documents."""
     if is_flat(batch) and len(batch["position_ids"]) == 1:
         return (batch["position_ids"] == 0).sum()
     inputs = [value for name, value in batch.items() if mask_name(name) or name in AUDIO]
@@ -44,7 +46,7 @@ def count_labels(name: str, skipped: int, batch: Any) -> Any:
 
 
 def count_tokens(skipped: int, batch: Any) -> Any:
-    """Those that are not padding, but for the first `skipped` of each row or document."""
+    """The tokens that are not padding, but for the first `skipped` of each row or document."""
     return count_slots(batch)[0] - skipped * count_rows(batch)
 
 

@@ -21,7 +21,7 @@ _TRL_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
 
 def mask_name(name: Any) -> str | None:
-    """That of the attention mask which goes with a field of token ids. None for any other field.
+    """The name of the attention mask for a field of token ids. None for any other field.
 
     >>> [mask_name(name) for name in ("input_ids", "rejected_input_ids", "chosen_ids", "labels")]
     ['attention_mask', 'rejected_attention_mask', 'chosen_attention_mask', None]
@@ -44,19 +44,19 @@ def is_causal(model: Any) -> bool:
 
 
 def name_of(trainer: Any) -> str:
-    """That of its model's class."""
+    """The name of the class of the trainer's model."""
     return type(trainer.accelerator.unwrap_model(trainer.model)).__name__
 
 
 def copied(sample: Any) -> Any:
-    """With its lists, as some collators pop a sample's labels or append to its tokens."""
+    """A copy, lists included, as some collators pop a sample's labels or append to its tokens."""
     if not isinstance(sample, Mapping):
         return sample
     return {name: [*value] if type(value) is list else value for name, value in sample.items()}
 
 
 def collate_copies(collator: Callable[[list[Any]], Any], samples: Iterable[Any]) -> Any:
-    """For samples that will be used again."""
+    """Collate samples that will be used again, and so must not be changed."""
     return collator([*map(copied, samples)])
 
 

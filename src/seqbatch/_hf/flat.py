@@ -37,7 +37,10 @@ class FlatCollator(Pickled):
     has more. Without labels, `input_ids` serve as labels, and tokens outside a `completion_mask`
     are not trained on. The batch also has the cumulative lengths that variable-length attention
     kernels take, and `use_cache=False`: with a cache, `transformers` lets the samples attend to
-    each other. `fields` has rules, as in `PadCollator`, for fields that are not to be joined.
+    each other.
+
+    Args:
+        fields: rules, as in `PadCollator`, for the fields that are not to be joined.
 
     >>> batch = FlatCollator()([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
     >>> batch["position_ids"].tolist(), batch["labels"].tolist(), batch["cu_seq_lens_q"].tolist()
@@ -78,7 +81,8 @@ class FlatCollator(Pickled):
                 "attention_mask has zeros, so the samples are padded already. Tokenize without "
                 "padding for FlatCollator."
             )
-        labels = batch["labels"] = batch.get("labels", batch["input_ids"]).clone()
+        labels = batch.get("labels", batch["input_ids"]).clone()
+        batch["labels"] = labels
         if labels.shape[:2] != batch["input_ids"].shape:
             raise ValueError(
                 "FlatCollator needs a label for each token, but these samples have one each. Use "
@@ -93,7 +97,8 @@ class FlatCollator(Pickled):
 
     def _join(self, rows: list[dict[str, Any]], lengths: Array) -> dict[str, Any]:
         columns = PadCollator(dict.fromkeys(rows[0], list))(rows)
-        batch, others = {}, {}
+        batch = {}
+        others = {}
         for name, values in columns.items():
             if name in self._fields or kind_of(values[int(lengths.argmax())]) is not Kind.SEQUENCE:
                 others[name] = values
@@ -213,7 +218,8 @@ class PaddedLikeFlat:
 
     def __call__(self, samples: list[Any]) -> dict[str, Any]:
         rows = named.as_dicts(samples)
-        batch, lengths = self._flat(rows), [len(row["input_ids"]) for row in rows]
+        batch = self._flat(rows)
+        lengths = [len(row["input_ids"]) for row in rows]
         has_documents = len(batch["cu_seq_lens_q"]) > 1 + np.count_nonzero(lengths)
         for name in BOUNDARY_FIELDS:
             del batch[name]

@@ -33,7 +33,7 @@ def reader(trainer: Any, dataset: Any, columns: Iterable[str] = ()) -> Read:
 
 
 def examples_of(read: Read, sampler: EpochSampler, lengths: Array) -> Examples:
-    """Out of the first epoch of one process, so that all ranks try the same."""
+    """The trial's samples. They come from a plan for one process, so that all ranks agree."""
     return choose_examples(read, lengths, plan_of(make_schedule(sampler._planner, 1), 0, 0))
 
 

@@ -42,7 +42,7 @@ class TrainingLog:
             for batch in batches:
                 if isinstance(batch, Mapping) and not isinstance(batch, Repeat):
                     counts += [float(n) for n in (count_rows(batch), *count_slots(batch))]
-            # Here, as all ranks come here, while a user may call `log` on one alone.
+            # The ranks exchange counts here and not in `log`, which a user may call on one rank.
             self._unanswered = Ranks(None).post(counts.tolist())
         return batches, items
 

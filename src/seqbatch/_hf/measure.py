@@ -19,7 +19,7 @@ _PROBES = 16
 
 
 class CollatedLength:
-    """The size of the sample's inputs in a batch of its own, and `with_labels` that of those."""
+    """The size of a sample's inputs, and optionally of its labels, when it is collated alone."""
 
     def __init__(self, collate: Collate, with_labels: bool) -> None:
         self._collate = collate
@@ -34,7 +34,7 @@ class CollatedLength:
 
 
 class OwnLength:
-    """The length of some fields, rounded up. It is far quicker, where it gives the same."""
+    """The length of some fields, rounded up: a quick stand-in for `CollatedLength`."""
 
     def __init__(self, fields: tuple[str, ...], multiple: int) -> None:
         self._fields = fields

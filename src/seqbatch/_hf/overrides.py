@@ -10,7 +10,7 @@ _KEPT_AS = "_seqbatch_overrides"
 
 
 class Overrides:
-    """Those of one call. They remove an earlier call's, so that no loss is weighted twice."""
+    """One call's changes. They undo an earlier call's, so that no loss is weighted twice."""
 
     def __init__(self, trainer: Any) -> None:
         if (earlier := vars(trainer).get(_KEPT_AS)) is not None:
@@ -24,7 +24,8 @@ class Overrides:
         own = vars(self._trainer)
         if name in own and name not in self._ours:
             self._replaced[name] = own[name]
-        own[name] = self._ours[name] = value
+        own[name] = value
+        self._ours[name] = value
 
     def wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
         """`wrapper` gets the method as it is now, which may be the user's, and its arguments."""

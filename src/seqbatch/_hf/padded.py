@@ -23,6 +23,7 @@ from seqbatch._samples.values import has_parts, shape_of
 Samples = list[dict[str, Any]]
 _PER_TOKEN = ("token_type_ids", "position_ids", "special_tokens_mask")
 _WHISPER_FRAMES = 3000
+_BANDS = (80, 128, 160)  # the usual numbers of features in a frame
 
 
 @public_in("seqbatch.hf")
@@ -31,9 +32,14 @@ class TokenCollator(Pickled):
 
     Any `*input_ids` gets the pad id and its own `*attention_mask`, which comes from lengths, so the
     pad id may be the end token. Any `*labels` gets −100; one number for each sample is stacked.
-    Use `side="left"` for generation. `fields` has rules that override these, as in `PadCollator`.
-    An encoder-decoder `model` supplies `decoder_input_ids`. With a sampler's `shapes`, the fields
-    that `multiple_of` would round get one width, as in `PadCollator`.
+
+    Args:
+        pad_token_id: fills the padding of token ids; by default that of `model`'s config.
+        side: where the padding goes. Use "left" for generation.
+        multiple_of: rounds the padded width up.
+        fields: rules that override those of the names, as in `PadCollator`.
+        model: an encoder-decoder, which then supplies `decoder_input_ids`.
+        shapes: a sampler's `shapes`. The fields that `multiple_of` would round get one width.
 
     >>> samples = [{"input_ids": [5, 0], "labels": [1, 2]}, {"input_ids": [7], "labels": [3]}]
     >>> batch = TokenCollator(0)(samples)
@@ -62,10 +68,11 @@ class TokenCollator(Pickled):
         self._options: dict[str, Any] = {"side": side, "multiple_of": multiple_of}
         self._options["shapes"] = read_shapes(shapes, multiple_of)
         PadCollator(fields, **self._options)  # refuses bad options now, not in a worker
-        self._fields, self._model = dict(fields or {}), model
+        self._fields = dict(fields or {})
+        self._model = model
         self._collators: dict[Any, PadCollator] = {}  # kept, so that each warning comes once
         self._is_per_token: dict[str, bool] = {}  # of fields whose names do not say, once seen
-        self._has_time_first = False  # input_features, once seen to
+        self._has_time_first = False  # whether input_features have been seen with time first
 
     def _encode(self) -> Values:
         return {
@@ -113,7 +120,8 @@ class TokenCollator(Pickled):
             masks += [("attention_mask", batch[name]) for name in AUDIO if name in batch]
         for mask, inputs in masks:
             if isinstance(inputs, Padded):
-                for name in (mask, *_PER_TOKEN * (inputs is batch.get("input_ids"))):
+                per_token = _PER_TOKEN if inputs is batch.get("input_ids") else ()
+                for name in (mask, *per_token):
                     if isinstance(other := batch.get(name), Padded) and name not in self._fields:
                         named.check_per_token(name, other.lengths, inputs.lengths)
                 batch.setdefault(mask, inputs.mask.long())
@@ -159,7 +167,8 @@ class TokenCollator(Pickled):
             return _UNROUNDED if is_fixed else None
         values = [row.get(name) for row in rows]
         first = next((value for value in values if kind_of(value) is not Kind.EMPTY), [0])
-        kind, is_labels = kind_of(first), str(name).endswith("labels")
+        kind = kind_of(first)
+        is_labels = str(name).endswith("labels")
         if kind is not Kind.SEQUENCE:
             return _stack_labels if is_labels and kind is Kind.NUMBER else None
         if name == "input_features":
@@ -199,7 +208,7 @@ class TokenCollator(Pickled):
             return False
         if self._model is not None:
             return hasattr(self._model.config, "num_mel_bins")
-        return shape[1] == _WHISPER_FRAMES or shape[0] < shape[1] not in (80, 128, 160)
+        return shape[1] == _WHISPER_FRAMES or (shape[0] < shape[1] and shape[1] not in _BANDS)
 
 
 _UNROUNDED = Pad(multiple_of=None)
@@ -211,7 +220,7 @@ def _stack_labels(values: list[Any]) -> Tensor:
 
 
 def _added_start_token(model: Any) -> int | None:
-    """That which `decoder_inputs` puts before the labels, where the model has no way of its own."""
+    """The token that `decoder_inputs` puts before the labels, if the model cannot shift them."""
     if not named.is_encoder_decoder(model) or hasattr(
         model, "prepare_decoder_input_ids_from_labels"
     ):

@@ -38,7 +38,7 @@ class ShiftedLabels:
 
 
 class WithoutStartToken:
-    """Takes it off the labels, as the model gives its decoder that token by itself."""
+    """Takes the start token off the labels, as the model adds it by itself."""
 
     def __init__(self, collate: Collate, start_token: int) -> None:
         self._collate = collate

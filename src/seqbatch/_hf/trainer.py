@@ -25,7 +25,7 @@ AnyTrainer = TypeVar("AnyTrainer")
 
 
 def use_sampler(trainer: AnyTrainer, sampler: EpochSampler) -> AnyTrainer:
-    """Train on the batches of a sampler that you have built. Returns `trainer`.
+    """Train on the batches of a sampler that you have built.
 
     Evaluation and the loss are unchanged. If batches are flat, the model is tried first, and
     refused if it lets samples see each other.
@@ -34,6 +34,9 @@ def use_sampler(trainer: AnyTrainer, sampler: EpochSampler) -> AnyTrainer:
         trainer: a `transformers.Trainer`, or one of its subclasses.
         sampler: a `BucketSampler` or `BinPackSampler` for `trainer.train_dataset`, without `rank`
             and `world_size`. Its caps replace `per_device_train_batch_size`.
+
+    Returns:
+        The same trainer.
     """
     host: Any = trainer
     require_trainer(host, "use_sampler")
@@ -75,7 +78,7 @@ def require_trainer(trainer: Any, caller: str) -> None:
 
 
 def rows_per_sample(trainer: Any, collator: Collate, sample: Any) -> int:
-    """Two for a pair of answers. The documents of a flat batch count as samples."""
+    """The rows that the collator makes of one sample: two for a pair of answers, usually one."""
     with undisturbed(trainer), suppress(Exception):  # training will report its own errors
         batch = collate_copies(collator, [sample])
         return int(count_rows({**batch, "position_ids": None})) or 1

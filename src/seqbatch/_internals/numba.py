@@ -12,7 +12,7 @@ def describe_target() -> tuple[str, str, str]:
 
 
 def object_code(function: Any) -> bytes:
-    """Of what `numba.cfunc` has compiled."""
+    """The machine code of a function that `numba.cfunc` has compiled."""
     _, _, (code, _) = function._library.serialize_using_object_code()
     return bytes(code)
 

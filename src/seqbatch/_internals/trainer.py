@@ -19,7 +19,7 @@ def require(trainer: Any, name: str) -> Any:
 
 
 def keep_columns(trainer: Any, columns: Iterable[str]) -> None:
-    """Trainer would remove them, as the model does not take them."""
+    """Keep columns that Trainer would remove because the model does not take them."""
     require(trainer, "_set_signature_columns_if_needed")()
     known = require(trainer, "_signature_columns")
     trainer._signature_columns = [*dict.fromkeys([*known, *columns])]
@@ -28,7 +28,7 @@ def keep_columns(trainer: Any, columns: Iterable[str]) -> None:
 def loading(
     trainer: Any, dataset: Any, collator: Any, columns: Iterable[str] = ()
 ) -> tuple[Any, Any]:
-    """The dataset and collator as a loader has them: with only the columns in use, and those."""
+    """The dataset and collator as Trainer's loader has them, but keeping `columns` too."""
     trainer = copy.copy(trainer)
     keep_columns(trainer, columns)
     has_columns = hasattr(dataset, "column_names") and hasattr(dataset, "remove_columns")

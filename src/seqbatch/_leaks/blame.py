@@ -72,7 +72,8 @@ class Expected:
 class Marks(TorchFunctionMode):
     def __init__(self, expected: Expected, row: BatchRow) -> None:
         super().__init__()
-        self._expected, self._row = expected, row
+        self._expected = expected
+        self._row = row
         self._marks: Any = WeakIdKeyDictionary()
         self._inputs: list[tuple[bool, Mark | None]] = []  # of open calls: if they differ; marks
         self._count = 0

@@ -26,9 +26,7 @@ def check_padding(
     """Find out whether padding or batch-mates change what `model` gives for a sample.
 
     It runs the samples alone and together, and then one batch at two widths in training mode. The
-    report has `ok`, the largest `difference`, and the dotted name of the `module` at fault; it
-    prints with the fix. If a part of the check cannot run, there is a warning, and the report is
-    not `complete`. The model, the random state and the settings for TF32 are left as they were.
+    model, the random state and the settings for TF32 are left as they were.
 
     Args:
         model: the module, on any device.
@@ -37,6 +35,11 @@ def check_padding(
             lengths. The default is `PadCollator()`.
         forward: a function of the batch that gives results with a row for each sample. The default
             is `model(batch)`.
+
+    Returns:
+        A report with `ok`, the largest `difference`, and the dotted name of the `module` at fault.
+            It prints with the fix. If a part of the check cannot run, there is a warning, and the
+            report is not `complete`.
 
     >>> import torch
     >>> model = nn.Sequential(nn.Conv1d(2, 4, 3, padding=1), nn.Conv1d(4, 4, 3, padding=1))
@@ -69,7 +72,8 @@ def check_padding(
         if outcome.module is None:
             second, why_untrained = check_training(comparison, collate, samples, alone)
             in_training = second.module is not None
-            outcome = second if in_training else outcome
+            if in_training:
+                outcome = second
     at_fault = None if outcome.module is None else model.get_submodule(outcome.module)
     report = PaddingReport(
         outcome.module,

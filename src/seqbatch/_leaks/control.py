@@ -19,12 +19,12 @@ def is_half_precision(tensor: Tensor) -> bool:
 
 
 def _rounding(dtype: torch.dtype) -> float:
-    """Relative. Half precision sums in float32 and rounds once; the others round in every sum."""
+    """A relative error. Half precision sums in float32 and rounds once; others round each sum."""
     return torch.finfo(dtype).eps * (1 if dtype.itemsize < 4 else 32)
 
 
 def with_noise(value: Any, run: int) -> Any:
-    """Its tensors, moved as rounding might move them. Whole numbers, such as pad values, stay.
+    """Perturb each tensor as rounding might. Whole numbers, such as pad values, stay as they are.
 
     The noise is a function of each value, so it needs no generator, and `run_layers` accepts it.
     """
@@ -56,7 +56,7 @@ def noisy_layers(model: nn.Module, run: int) -> Iterator[None]:
 
 
 def gaps_between(one: Tensor, other: Tensor) -> Tensor:
-    """For each value. Two NaN agree, and one is infinitely far from a number."""
+    """The absolute differences. Two NaN agree, and one is infinitely far from a number."""
     wide = torch.promote_types(one.dtype, torch.float32)
     gaps = (one.to(wide) - other.to(wide)).abs().nan_to_num(math.inf, math.inf)
     return gaps.masked_fill((one == other) | (one.isnan() & other.isnan()), 0)

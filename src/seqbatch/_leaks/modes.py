@@ -39,7 +39,7 @@ def random_state(model: nn.Module) -> Any:
 
 @contextmanager
 def left_as_found(model: nn.Module) -> Iterator[None]:
-    """Its modes and every random state. Meanwhile, there are no gradients and there is no TF32."""
+    """Run without gradients or TF32, then restore the model's modes and every random state."""
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
@@ -71,7 +71,7 @@ def _host_generators_as_found() -> Iterator[None]:
 
 @contextmanager
 def on_copied_buffers(model: nn.Module) -> Iterator[None]:
-    """So that running statistics stay as they are."""
+    """Run on copies of the model's buffers, so that its running statistics stay as they are."""
     own = {module: dict(own_buffers(module)) for module in model.modules()}
     try:
         for module, buffers in own.items():
@@ -88,7 +88,8 @@ def evaluate(model: nn.Module) -> None:
 
 def train_without_dropout(model: nn.Module) -> None:
     for module in model.train().modules():
-        module.training &= not isinstance(module, _DROPOUT)
+        if isinstance(module, _DROPOUT):
+            module.training = False
 
 
 def train_only_batch_norm(model: nn.Module) -> None:

@@ -30,12 +30,12 @@ class Part:
 
 
 def real_parts(value: Any, alone: Any, row: BatchRow) -> dict[FieldPath, Part]:
-    """By their place in the structure. `alone` is the same value for that sample by itself."""
+    """The sample's part of each tensor in `value`. `alone` is that value for the sample alone."""
     return {path: part for path, part in all_parts(value, alone, row).items() if part.crops}
 
 
 def all_parts(value: Any, alone: Any, row: BatchRow) -> dict[FieldPath, Part]:
-    """Also those in which the sample cannot be found, which have no crops."""
+    """As `real_parts`, and without crops the tensors in which the sample cannot be found."""
     return dict(_parts(value, alone, row, ()))
 
 

@@ -54,8 +54,10 @@ class PaddingReport(Pickled):
 def fix_for(module: nn.Module) -> str:
     name = type(module).__name__
     if isinstance(module, nn.RNNBase):
-        layout = "It takes time first, so it may be reading samples as steps. "
-        return layout * (not module.batch_first) + "Run it with run_rnn(rnn, padded)."
+        fix = "Run it with run_rnn(rnn, padded)."
+        if module.batch_first:
+            return fix
+        return f"It takes time first, so it may be reading samples as steps. {fix}"
     if "Attention" in name or isinstance(module, nn.TransformerEncoderLayer):
         return "Give it a mask, such as key_padding_mask=padded.padding_mask."
     if "Norm" in name and "Layer" not in name:

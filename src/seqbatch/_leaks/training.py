@@ -96,7 +96,7 @@ def _widen_inside(
 def _norms_over_padding(
     comparison: Comparison, batch: Any, alone: list[Any], mode: modes.Mode
 ) -> list[nn.Module]:
-    """Those that get more values from the batch than from its samples, and count them all."""
+    """The batch norms that get more values from the batch than from its samples, and use all."""
     norms = [module for module in comparison.model.modules() if isinstance(module, _BATCH_NORMS)]
     calls: list[tuple[nn.Module, Tensor, Tensor]] = []
 

@@ -157,7 +157,7 @@ class EvenPass:
 
 
 def _is_finished_on_resuming(loader: Any) -> bool | None:
-    """Of a state that waits in the loader, or in its stream. None if there is none."""
+    """Whether the state that the loader or its stream has loaded is a pass's end. None without."""
     finished = is_finished_on_resuming(loader)
     stream = loader if isinstance(loader, Stream) else getattr(loader, "dataset", None)
     if finished is None and isinstance(stream, Stream):

@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Place:
-    """One rank's."""
+    """One rank's position in a pass."""
 
     loader: Any  # its state
     rereads: bool = False  # the loader's next batch has been given already
@@ -36,7 +36,7 @@ class History:
         self._places.append(place)
 
     def end(self, place: Place, epoch: int | None) -> None:
-        """To find the end is to read ahead too, and it shows that the newest step was the last."""
+        """Record the end of the pass. Finding it counts as reading one step ahead."""
         self._places[-1] = place
         self.add(place)
         self._ended_epoch = epoch

@@ -35,6 +35,9 @@ def even_steps(
         prefetched: the batches that your loop reads ahead, which a state then leaves for later.
             Lightning reads one.
 
+    Returns:
+        An iterable of batches.
+
     >>> list(even_steps([[1, 2], [3]]))
     [[1, 2], [3]]
     """
@@ -79,7 +82,8 @@ class EvenSteps(Generic[Batch]):
         if self._is_epoch_used:
             self._epoch = None
         self._is_epoch_used = True
-        current = self._running = self._begin(Ranks(group or self._group))
+        current = self._begin(Ranks(group or self._group))
+        self._running = current
         try:
             while (step := self._take(current, most, count)) is not None:
                 yield step
@@ -178,7 +182,8 @@ class StatefulEvenSteps(EvenSteps[Batch]):
         elif loaded.has_ended or self._leaves_loaded_epoch():
             current.open(partial(self._pass_over, loaded))
         else:
-            self._epoch = self._loaded_epoch if self._epoch is None else self._epoch
+            if self._epoch is None:
+                self._epoch = self._loaded_epoch
             self._is_epoch_waiting = False
             load_again = partial(self._loader.load_state_dict, loaded.loader)  # after any set_epoch
             current.open(load_again, rereads=loaded.rereads, is_resumed=True)

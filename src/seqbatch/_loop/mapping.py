@@ -51,12 +51,14 @@ def map_batches(
         fn: from a batch to a tensor, a `Padded`, a list or a structure of them, with one row for
             each sample.
         dataset: the samples, or a mapping of columns, such as a tokenizer's result.
-        batch_size, max_tokens: the caps, as in `BucketSampler`. Without either, 32 samples.
-        lengths: by default `scan_lengths(dataset, key=key, axis=axis)`.
-        key, axis: as in `scan_lengths`.
-        collate_fn: by default `PadCollator()`.
+        batch_size: the most samples in a batch; 32 if neither cap is given.
+        max_tokens: the cap on a batch's count × longest length. A longer sample goes alone.
+        lengths: each sample's length; by default `scan_lengths(dataset, key=key, axis=axis)`.
+        key: the field to measure, as in `scan_lengths`.
+        axis: the length axis of that field.
+        collate_fn: makes a batch of a list of samples; by default `PadCollator()`.
         device: where each batch is moved to.
-        num_workers: the DataLoader's.
+        num_workers: the DataLoader's worker processes.
         shard: in a process group, the ranks share the work on one dataset, and each gets every
             result. With False, this rank does all of its own.
         group: the data-parallel process group, by default all ranks.
@@ -112,9 +114,16 @@ def map_stream(
     """`map_batches` for an iterable of any size. It yields each result in the source's order.
 
     Args:
-        fn, batch_size, max_tokens, key, axis, collate_fn, device: as in `map_batches`.
+        fn: from a batch to a tensor, a `Padded`, a list or a structure of them, with one row for
+            each sample.
         source: the samples, which are never sharded.
+        batch_size: the most samples in a batch; 32 if neither cap is given.
+        max_tokens: the cap on a batch's count × longest length. A longer sample goes alone.
         buffer_size: the samples that are held, and sorted, at a time.
+        key: the field to measure, as in `scan_lengths`.
+        axis: the length axis of that field.
+        collate_fn: makes a batch of a list of samples; by default `PadCollator()`.
+        device: where each batch is moved to.
 
     >>> list(map_stream(lambda batch: batch.lengths.tolist(), iter([[1, 2], [3]])))
     [2, 1]

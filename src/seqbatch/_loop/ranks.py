@@ -57,7 +57,7 @@ class Ranks:
         return found
 
     def results_of(self, work: Callable[[], Found]) -> list[Found]:
-        """Each rank's. If it fails on one, it fails on all."""
+        """The result of `work` on each rank. If it fails on one, it fails on all."""
         try:
             own = work()
         except Exception as error:

@@ -21,7 +21,7 @@ TIME_UNITS = ("seconds", "milliseconds", "samples")
 
 
 def path_columns(table: Table, targets: Sequence[str] = ()) -> list[int]:
-    """The likeliest, by their cells and then their names. `targets` are not the input."""
+    """The columns likeliest to name the input's files, by their cells and then their names."""
     taken = {table.place(name) for name in targets}
     head = [(at, cells) for at, cells in enumerate(table.head) if at not in taken]
     found = [at for at, cells in head if any(names.is_audio_file(str(cell)) for cell in cells)]
@@ -73,7 +73,8 @@ def selected_channels(table: Table) -> list[tuple[int, ...] | None] | None:
     if "channel_selector" not in table.names:
         return None
     [cells] = table.cells(table.find("channel_selector"))
-    texts, chosen = [*map(str, cells)], dict[str, tuple[int, ...] | None]()
+    texts = [*map(str, cells)]
+    chosen = dict[str, tuple[int, ...] | None]()
     for text in dict.fromkeys(texts):
         if not re.fullmatch(r"None|average|\d{0,4}|\[\d{1,4}(, \d{1,4})*\]", text):
             reason = f"channel_selector must be channel numbers, but is {text!r:.40}."

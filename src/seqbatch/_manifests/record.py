@@ -21,7 +21,7 @@ class Times:
     unit: str = "seconds"  # or milliseconds, or samples
 
     def in_samples(self, rates: Array) -> Array:
-        """Rounded half up. As in Lhotse, 0.565 × 44,100 is a half, though not in binary."""
+        """Rounded half up, as in Lhotse, after removing the binary error of 0.565 × 44,100."""
         scale = {"seconds": rates, "milliseconds": rates / 1000, "samples": 1}[self.unit]
         return np.asarray(np.floor(np.round(self.values * scale, 8) + 0.5))
 

@@ -63,13 +63,15 @@ def lines_of(data: bytes) -> io.TextIOWrapper:
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
-    total = line = 0
+    total = 0
+    line = 0  # the bytes since the last line ending
     with path.open("rb") as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         try:
             while block := file.read(_BLOCK):
                 end = max(block.rfind(b"\n"), block.rfind(b"\r"))
-                total, line = total + len(block), len(block) - end - 1 + (line if end < 0 else 0)
+                total += len(block)
+                line = line + len(block) if end < 0 else len(block) - end - 1
                 if line > MAX_LINE:
                     raise file_error(
                         path, "a line is over the limit of 16 MiB. Write a row on each."

@@ -32,7 +32,7 @@ def whole_vectors(floats: int) -> int:
 
 
 def address_of(array: Array, dtype: Any, *shape: int) -> int:
-    """In floats, not bytes. The caller keeps the array alive for as long as a job needs it."""
+    """The address, in floats. The caller keeps the array alive for as long as a job needs it."""
     flags = array.flags
     if not (array.dtype == dtype and array.shape == shape and flags.c_contiguous and flags.aligned):
         raise ValueError(

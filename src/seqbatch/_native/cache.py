@@ -46,7 +46,8 @@ def load_worker(path: Path | None) -> Worker | None:
         return None
     try:
         with zipfile.ZipFile(path) as archive:
-            symbol, code = archive.read("name").decode(), archive.read("code")
+            symbol = archive.read("name").decode()
+            code = archive.read("code")
     except Exception:  # zipfile raises many kinds
         return None
     return _link(symbol, code)

@@ -31,6 +31,8 @@ def is_x86() -> bool:
 
 
 def vector_width() -> int:
-    """In floats."""
+    """The floats in this CPU's widest vector."""
     features = describe_target()[2].split(",")
-    return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+    if "+avx512f" in features:
+        return 16
+    return 8 if "+avx" in features else 4

@@ -1,4 +1,7 @@
-"""A kernel: compiled at its first use, tried against its twin, and kept on disk."""
+"""A kernel: compiled at its first use, checked, and kept on disk.
+
+Its twin is the plain code that gives the same result, and that runs when the kernel cannot.
+"""
 
 import importlib
 import os
@@ -98,7 +101,8 @@ class Kernel:
 
         run = importlib.import_module(self._module).build(*self._variant)
         function = compile_worker(run, self._job_type)
-        worker, code = Worker(function.address, function), object_code(function)
+        worker = Worker(function.address, function)
+        code = object_code(function)
         # A new thread has none of the caller's modes of torch, such as autocast or checkpointing.
         with ThreadPoolExecutor(1) as pool:
             pool.submit(self._check, worker).result()

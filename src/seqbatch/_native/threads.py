@@ -66,7 +66,8 @@ def _is_torchs_runtime(runtime: ctypes.CDLL) -> bool:
 
 
 def _run_in_python_threads(work: Any, address: int, count: int) -> None:
-    helpers, interruption = [], None
+    helpers = []
+    interruption = None
     try:
         for _ in range(count - 1):
             done = threading.Event()

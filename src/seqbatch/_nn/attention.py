@@ -38,7 +38,9 @@ def group_by_length(lengths: Array, features: int, device: torch.device | None =
     starts = lengths.cumsum() - lengths
     rows = lengths.argsort(kind="stable")
     rows = rows[lengths[rows] > 0]
-    groups, sources, are_real = [], [], []
+    groups = []
+    sources = []
+    are_real = []
     for some in np.split(rows, best_cuts(lengths[rows], CALL_COST / features)):
         own = lengths[some, None]
         steps = np.arange(own.max())

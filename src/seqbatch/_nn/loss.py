@@ -84,7 +84,8 @@ def _compact(layout: Layout) -> Tensor:
 
 
 def _check_same_mask(prediction: Layout, target: Layout) -> None:
-    one, other = _compact(prediction), _compact(target)
+    one = _compact(prediction)
+    other = _compact(target)
     if one.shape != other.shape:
         detail = f"their shapes are {tuple(prediction.mask.shape)} and {tuple(target.mask.shape)}"
     elif not torch.equal(one, other):

@@ -16,8 +16,10 @@ _LONGEST_PRODUCT = 2048  # steps. A product adds them one by one, so its error g
 def last_step(padded: Padded, *, bidirectional: bool = False) -> Tensor:
     """Each row's last real step, as (B, ...). An empty row gives zeros.
 
-    With `bidirectional`, the second half of the features comes from the first real step, where the
-    backward direction ends.
+    Args:
+        padded: a batch with one length axis, such as the output of `run_rnn`.
+        bidirectional: take the second half of the features from the first real step, where the
+            backward direction ends.
 
     >>> last_step(Padded.from_lengths(torch.tensor([[1, 2, 3], [4, 0, 0]]), [3, 1]))
     tensor([3, 4])
@@ -42,6 +44,9 @@ def last_step(padded: Padded, *, bidirectional: bool = False) -> Tensor:
 
 def masked_mean(padded: Padded) -> Tensor:
     """The mean of each row's real steps, as (B, ...). An empty row gives zeros.
+
+    Args:
+        padded: a batch with one length axis. Its padding may hold anything, even NaN.
 
     >>> masked_mean(Padded.from_lengths(torch.tensor([[1.0, 2.0], [4.0, 9.0]]), [2, 1]))
     tensor([1.5000, 4.0000])
@@ -79,6 +84,9 @@ def _suits_a_product(data: Tensor) -> bool:
 def masked_max(padded: Padded) -> Tensor:
     """The largest of each row's real steps, as (B, ...). An empty row gives zeros.
 
+    Args:
+        padded: a batch with one length axis. Its padding may hold anything, even NaN.
+
     >>> masked_max(Padded.from_lengths(torch.tensor([[1, 2], [-4, 9]]), [2, 1]))
     tensor([ 2, -4])
     """
@@ -90,6 +98,9 @@ def masked_max(padded: Padded) -> Tensor:
 
 def masked_softmax(scores: Padded) -> Padded:
     """A softmax over each row's real steps, with zeros in the padding and for an empty row.
+
+    Args:
+        scores: a batch with one length axis, over which the softmax runs.
 
     >>> masked_softmax(Padded.from_lengths(torch.tensor([[1.0, 1.0], [3.0, 9.0]]), [2, 1])).data
     tensor([[0.5000, 0.5000],
@@ -103,7 +114,9 @@ def masked_softmax(scores: Padded) -> Padded:
 def _below_all(data: Tensor, mask: Tensor) -> Tensor:
     """With the lowest value as padding, but zeros in an empty row."""
     mask = mask.view(*mask.shape, *[1] * (data.ndim - 2))
-    lowest = -math.inf if data.is_floating_point() else 0
-    lowest = lowest or (torch.iinfo(data.dtype).min if data.dtype.is_signed else 0)
+    if data.is_floating_point():
+        lowest = -math.inf
+    else:
+        lowest = torch.iinfo(data.dtype).min if data.dtype.is_signed else 0
     padding = torch.zeros_like(mask[:, :1], dtype=data.dtype)
     return torch.where(mask, data, padding.masked_fill(mask.any(dim=1, keepdim=True), lowest))

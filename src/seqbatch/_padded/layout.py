@@ -20,7 +20,7 @@ class Layout:
 
     @property
     def places(self) -> Tensor:
-        """Of the real steps in the flattened mask."""
+        """The positions of the real steps in the flattened mask."""
         return self.mask.flatten().nonzero()[:, 0]
 
 

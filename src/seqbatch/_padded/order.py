@@ -27,14 +27,14 @@ class StepOrder:
 
     @property
     def lengths(self) -> Array:
-        """Of each row, in the batch's order."""
+        """Each row's length, in the batch's order."""
         lengths = np.empty_like(self.rows)
         lengths[self.rows] = np.searchsorted(-self.batch_sizes, -np.arange(len(self.rows)))
         return lengths
 
     @property
     def places(self) -> Array:
-        """Of every real step."""
+        """Each real step's position in the data, with its leading axes flattened."""
         firsts = np.repeat(_starts(self.batch_sizes), self.batch_sizes)
         rows = self.rows[np.arange(self.real_steps) - firsts]
         places: Array = np.repeat(self.offsets, self.batch_sizes) + rows * self.spacing
@@ -59,7 +59,8 @@ def order_of_padded(lengths: list[int], width: int) -> StepOrder:
     """
     if not (lengths and min(lengths) >= 0 and 0 < max(lengths) <= width):
         raise ValueError(f"lengths must be from 0 to the data's width, {width}, and not all 0.")
-    negated, times = -np.array(lengths), np.arange(max(lengths), dtype=np.int64)
+    negated = -np.array(lengths)
+    times = np.arange(max(lengths), dtype=np.int64)
     rows = negated.argsort(kind="stable")
     batch_sizes = negated[rows].searchsorted(-times)
     return StepOrder(rows, batch_sizes, times, width, (len(lengths), width), sum(lengths))
@@ -67,14 +68,16 @@ def order_of_padded(lengths: list[int], width: int) -> StepOrder:
 
 def order_of_packed(batch_sizes: list[int], shape: tuple[int, ...]) -> StepOrder:
     """For data without padding that is in this order already, and has leading axes of `shape`."""
-    steps, falling = math.prod(shape), batch_sizes == sorted(batch_sizes, reverse=True)
+    steps = math.prod(shape)
+    falling = batch_sizes == sorted(batch_sizes, reverse=True)
     if not (batch_sizes and falling and batch_sizes[-1] > 0 and sum(batch_sizes) == steps):
         raise ValueError(
             f"This PackedSequence has {steps:,} steps of data, but its batch_sizes are "
             f"{reprlib.repr(batch_sizes)}. They must be above 0, never rise, and add up to that. "
             "Build it with pack_padded_sequence or pack_sequence."
         )
-    rows, sizes = np.arange(batch_sizes[0], dtype=np.int64), np.array(batch_sizes, np.int64)
+    rows = np.arange(batch_sizes[0], dtype=np.int64)
+    sizes = np.array(batch_sizes, np.int64)
     return StepOrder(rows, sizes, _starts(sizes), 1, shape, steps)
 
 

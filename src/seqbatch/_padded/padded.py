@@ -40,6 +40,11 @@ class Padded(NotATensor, _Fields):
     Where time is not the sample's first axis, the mask has size 1 on the axes before it: (B, C, T)
     data has a (B, 1, T) mask. With k length axes, `lengths` is (B, k), in the order of the axes.
 
+    Args:
+        data: the padded values, batch first.
+        lengths: each row's number of real steps.
+        mask: True on the real steps. `from_lengths` makes it for you.
+
     >>> padded = Padded.from_lengths(torch.tensor([[5, 0, 6], [7, 0, 0]]), [3, 1])
     >>> padded.mask.tolist()
     [[True, True, True], [True, False, False]]
@@ -67,7 +72,14 @@ class Padded(NotATensor, _Fields):
     def from_lengths(
         cls, data: Tensor, lengths: Any, *, axis: Axis = 0, side: Side = "right"
     ) -> "Padded":
-        """Wrap batch-first `data`. `axis` is a sample's length axis, so 0 means `data`'s axis 1."""
+        """Wrap a tensor that is padded already.
+
+        Args:
+            data: the padded values, batch first.
+            lengths: each row's number of real steps; (B, k) for k length axes.
+            axis: a sample's length axis or axes, so 0 means axis 1 of `data`.
+            side: where the padding is, "right" or "left".
+        """
         require_choice("side", side, ("right", "left"))
         if not isinstance(data, Tensor):
             raise TypeError(f"data must be a tensor, but is a {type(data).__name__}.")
@@ -88,7 +100,11 @@ class Padded(NotATensor, _Fields):
         return ~self.mask
 
     def with_data(self, data: Tensor) -> "Padded":
-        """The same lengths and mask around new data, as after an `Embedding` or `Linear`."""
+        """The same lengths and mask around new data, as after an `Embedding` or `Linear`.
+
+        Args:
+            data: a tensor with the same rows and steps, on the same axes.
+        """
         kept = masked_axes(*self)
         if data.ndim < self.mask.ndim or any(data.shape[at] != self.mask.shape[at] for at in kept):
             raise ValueError(
@@ -119,11 +135,16 @@ class Padded(NotATensor, _Fields):
     def transpose(self, dim0: int, dim1: int) -> "Padded":
         """`data.transpose(dim0, dim1)`, with the mask following time. The batch axis stays first.
 
+        Args:
+            dim0: an axis of `data`.
+            dim1: the axis that it changes places with.
+
         >>> Padded.from_lengths(torch.ones(2, 9, 4), [9, 5]).transpose(1, 2).mask.shape
         torch.Size([2, 1, 9])
         """
         data = self.data.transpose(dim0, dim1)
-        one, other = dim0 % data.ndim, dim1 % data.ndim
+        one = dim0 % data.ndim
+        other = dim1 % data.ndim
         if one != other and 0 in (one, other):
             raise ValueError(
                 f"transpose({dim0}, {dim1}) would move the batch axis, which a Padded keeps first. "
@@ -140,6 +161,10 @@ class Padded(NotATensor, _Fields):
     @never_compiled
     def slice(self, start: int | None = None, stop: int | None = None) -> "Padded":
         """`row[start:stop]` of each row's own steps, padded as this batch is, to the longest.
+
+        Args:
+            start: the first step to keep. A negative one counts from the row's own end.
+            stop: the first step to leave out, counted in the same way.
 
         >>> tokens = Padded.from_lengths(torch.tensor([[1, 2, 3], [4, 5, 0]]), [3, 2])
         >>> tokens.slice(None, -1).data.tolist(), tokens.slice(1).data.tolist()
@@ -167,7 +192,11 @@ class Padded(NotATensor, _Fields):
 
     @never_compiled
     def regroup(self, values: Tensor) -> "Padded":
-        """One value for each row of `inner()`, as (B, W, ...) with zeros in the padding."""
+        """One value for each row of `inner()`, as (B, W, ...) with zeros in the padding.
+
+        Args:
+            values: a tensor with one row for each of those.
+        """
         layout = layout_of(*self)
         real = outer_mask(layout, "regroup")
         if not isinstance(values, Tensor):
@@ -202,11 +231,14 @@ class Padded(NotATensor, _Fields):
                 others would hand back values that have not arrived.
         """
         if isinstance(dtype, int):  # to(device, non_blocking)
-            dtype, non_blocking = None, bool(dtype)
+            non_blocking = bool(dtype)
+            dtype = None
         if isinstance(device, torch.dtype):
-            device, dtype = None, device
+            dtype = device
+            device = None
         elif isinstance(device, Tensor):
-            device, dtype = device.device, device.dtype
+            dtype = device.dtype
+            device = device.device
         data, lengths, mask = self if device is None else self._moved(device, non_blocking)
         return Padded(data if dtype is None else data.to(dtype=dtype), lengths, mask)
 

@@ -70,7 +70,7 @@ def reorder(data: Tensor, places: Tensor) -> Tensor:
 
 
 def zero_padding(data: Tensor, mask: Tensor) -> Tensor:
-    """By selection: a product would let NaN padding through."""
+    """Set the padding to zero. A product with the mask would let NaN through."""
     if data.is_cpu and data.ndim > 2 and not is_in_graph():
         padding = (~mask).nonzero(as_tuple=True)  # faster there than `where`
         return data.index_put(padding, data.new_zeros(()))

@@ -25,7 +25,7 @@ _copies: Any = WeakIdKeyDictionary()
 
 
 def move(tensor: Tensor, device: Any, non_blocking: bool | None = None) -> Tensor:
-    """By default a copy from the host does not block, but to MPS, which may read it too late."""
+    """Copy to a device, by default without blocking. A copy to MPS blocks, as it may read late."""
     if non_blocking is None:
         non_blocking = tensor.is_cpu and torch.device(device).type not in ("cpu", "mps")
     return tensor.to(device, non_blocking=non_blocking)

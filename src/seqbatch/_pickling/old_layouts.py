@@ -69,7 +69,8 @@ def _planner_1(old: _Values) -> _Values:
 
 
 def _planner_2(planner: _Values) -> _Values:
-    cost, selection = vars(planner["cost"]), vars(planner["selection"])
+    cost = vars(planner["cost"])
+    selection = vars(planner["selection"])
     dues = None
     if "identity" in selection:
         dues = {
@@ -103,7 +104,8 @@ def _pass(run: Any, progress: _Values) -> _Values:
 
 
 def _cursor_1(old: _Values) -> _Values:
-    run, started = old.pop("_run"), old.pop("_started")
+    run = old.pop("_run")
+    started = old.pop("_started")
     return {
         "epoch": old.pop("_epoch"),
         "started": started,
@@ -120,7 +122,8 @@ def _cursor_1(old: _Values) -> _Values:
 
 
 def _cursor_2(cursor: _Values) -> _Values:
-    current, resumed_passes = cursor["current"], cursor["_resumed_passes"]
+    current = cursor["current"]
+    resumed_passes = cursor["_resumed_passes"]
     passes = {id(one): vars(one) for one in (*resumed_passes, current) if one is not None}
     return {
         **{name: cursor[name] for name in ("epoch", "started", "was_set", "has_made_a_pass")},
@@ -144,11 +147,14 @@ def _plan(old: _Values) -> _Values:
 
 def _stream(old: _Values) -> _Values:
     if "_config" in old:
-        config, shared = _fields(old.pop("_config")), _fields(old.pop("_shared"))
+        config = _fields(old.pop("_config"))
+        shared = _fields(old.pop("_shared"))
     else:
         names = ("source", "options", "measurer", "buffer_size")
-        config, shared = {name: old.pop(f"_{name}") for name in names}, vars(old.pop("_board"))
-    options, measurer = vars(config["options"]), vars(config["measurer"])
+        config = {name: old.pop(f"_{name}") for name in names}
+        shared = vars(old.pop("_board"))
+    options = vars(config["options"])
+    measurer = vars(config["measurer"])
     progress = old.pop("_progress", None)
     return {
         "arguments": {
@@ -163,7 +169,8 @@ def _stream(old: _Values) -> _Values:
 
 
 def _pad_collator(old: _Values) -> _Values:
-    pad, output = vars(old.pop("_pad")), _fields(old.pop("_output", None)) or {}
+    pad = vars(old.pop("_pad"))
+    output = _fields(old.pop("_output", None)) or {}
     del old["_rules"], old["_defaults"]
     return {
         **{name: pad[name] for name in ("pad_value", "axis", "side", "multiple_of")},
@@ -199,7 +206,8 @@ def _dataset(old: _Values) -> _Values:
         [(path, tuple(header), *rest) for path, header, *rest in old.pop(name)]
         for name in ("_clips", "_targets")
     )
-    extractor, cache = vars(old.pop("_extractor")), _fields(old.pop("_cache"))
+    extractor = vars(old.pop("_extractor"))
+    cache = _fields(old.pop("_cache"))
     features = None
     if "_options" in extractor:
         features = {

@@ -66,7 +66,8 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         if self._real is not None:
-            module.__loader__ = module.__spec__.loader = self._real
+            module.__loader__ = self._real
+            module.__spec__.loader = self._real
             self._real.exec_module(module)
         module.__getattr__ = _FormerNames(module.__name__)
 

@@ -15,16 +15,19 @@ from seqbatch._plan.resize import fewest_batches
 
 _AT_ONCE = 1 << 17  # draws, or offers, which bounds the memory
 _OFFERS = 4  # for each member in a round, and twice as many after each fruitless one
-_LONGEST, _THEIR_OFFERS = 64, 32  # members get more, as one bad trade of theirs pads a whole batch
+# This many of the longest members get more offers, as a bad trade of theirs pads a whole batch.
+_LONGEST = 64
+_THEIR_OFFERS = 32
 _PATIENCE = 7  # fruitless rounds at the widest reach
 
 
 def separate(
     planner: Planner, batches: Batches, rng: Generator, most_added: float = 0
 ) -> tuple[Batches, int]:
-    """With up to `most_added` new batches. A set that outnumbers the batches is spread evenly.
+    """Trade each set's members apart, and add up to `most_added` batches for those that remain.
 
-    Also gives the size of the largest set that is not sure to be apart, or 0.
+    A set that outnumbers the batches is spread evenly. Also returns the size of the largest set
+    that is not sure to be apart, or 0.
     """
     if not planner.has_sets or len(batches) == len(batches.indices):
         return batches, 0
@@ -32,7 +35,8 @@ def separate(
     crowded = trades.crowded_batches()
     chunks = np.array_split(crowded, 1 + int(batches.sizes[crowded].sum()) // _AT_ONCE)
     stuck = np.concatenate([trades.clear(chunk, rng) for chunk in chunks])
-    batches, largest = trades.batches, trades.largest_set(stuck)
+    batches = trades.batches
+    largest = trades.largest_set(stuck)
     stuck = stuck[trades.allowed(stuck) == 1]
     if most_added and len(stuck):
         stays = np.ones(len(batches.indices), bool)
@@ -40,7 +44,8 @@ def separate(
         layers = place_among_equals(trades.sets[stuck])  # no set is twice in one
         added = fewest_batches(planner, batches.indices[stuck], layers)
         grown = batches.only(stays).joined(added)
-        batches = grown if len(added) <= most_added and planner.minimum.can_fill(grown) else batches
+        if len(added) <= most_added and planner.minimum.can_fill(grown):
+            batches = grown
     return batches, largest
 
 
@@ -49,7 +54,8 @@ class _Trades:
 
     def __init__(self, planner: Planner, batches: Batches) -> None:
         self.batches = Batches(batches.indices.copy(), batches.edges)
-        self._cost, self._sizes = planner.cost, batches.sizes
+        self._cost = planner.cost
+        self._sizes = batches.sizes
         self._batch_of = np.repeat(np.arange(len(batches), dtype=np.int32), self._sizes)
         self.sets = self.batches.indices if planner.sets is None else planner.sets[batches.indices]
         self._members = np.bincount(self.sets).astype(np.int32)
@@ -64,7 +70,8 @@ class _Trades:
             starts = batches.edges[:-1]
             self._longest = np.maximum.reduceat(self._cost.table[batches.indices], starts)
         # Padded batches lie in order of length. A full bin needs a partner of equal length.
-        self._line = self._rank = None
+        self._line = None  # for bins, the places in order of length
+        self._rank = None  # and each place's position in that order
         if planner.cost.is_sum:
             self._line = np.argsort(planner.cost.table[batches.indices, 0], kind="stable")
             self._rank = np.empty(len(self._line), np.int32)
@@ -88,7 +95,7 @@ class _Trades:
         )
 
     def largest_set(self, stuck: Array) -> int:
-        """Of those that are `stuck`, or at least half as many as their batches."""
+        """The size of the largest set that is `stuck`, or is half as large as its batch count."""
         largest = int(self._members[self.sets[stuck]].max(initial=0))
         if 2 * self._members.max() < self._peers.min():
             return largest
@@ -98,14 +105,16 @@ class _Trades:
 
     def clear(self, crowded: Array, rng: Generator) -> Array:
         """Trade away these batches' surplus members. Returns the places of those that are left."""
-        reach, fruitless = 4 * self._nearest, 0
+        reach = 4 * self._nearest
+        fruitless = 0
         while len(surplus := self._surplus(crowded)) and fruitless < _PATIENCE:
             offers = max(min(_OFFERS << fruitless, _AT_ONCE // len(surplus)), 2)
             here = np.repeat(surplus, offers)
             costliest = np.argsort(self._cost.keys[self.batches.indices[surplus]])[-_LONGEST:]
             here = np.concatenate([here, np.repeat(surplus[costliest], _THEIR_OFFERS)])
             made = self._trade(*self._choose(here, self._partners(here, reach, rng)))
-            fruitless += reach >= len(self._batch_of) and made <= len(surplus) // 100
+            if reach >= len(self._batch_of) and made <= len(surplus) // 100:
+                fruitless += 1
             if made < len(surplus) / 3:
                 reach = min(2 * reach, len(self._batch_of))
             crowded = np.unique(self._batch_of[surplus])
@@ -114,11 +123,12 @@ class _Trades:
     def _surplus(self, which: Array) -> Array:
         places = self.batches.places_of(which)
         before = place_among_equals(self._key(self._batch_of[places], self.sets[places]))
-        places, before = places[before > 0], before[before > 0]
+        places = places[before > 0]
+        before = before[before > 0]
         return np.asarray(places[before >= self.allowed(places)])
 
     def _partners(self, here: Array, reach: float, rng: Generator) -> Array:
-        """Every scale of distance is as likely, so that a near partner is never passed over."""
+        """A random place for each, at a log-uniform distance, so that near ones are tried too."""
         distance = np.ceil(self._nearest * (reach / self._nearest) ** rng.random(len(here)))
         start = here if self._rank is None else self._rank[here]
         there = abs(start + distance.astype(np.int64) * rng.choice([-1, 1], len(here)))
@@ -134,27 +144,33 @@ class _Trades:
 
     def _choose(self, here: Array, there: Array) -> tuple[Array, Array]:
         """For each member, the allowed offer that adds least padding. No place is used twice."""
-        batch_of, cost, indices = self._batch_of, self._cost, self.batches.indices
+        batch_of = self._batch_of
+        cost = self._cost
+        indices = self.batches.indices
         fine = self._bucket[batch_of[here]] == self._bucket[batch_of[there]]
         fine &= self.sets[here] != self.sets[there]
         for one, other in ((here, there), (there, here)):
             fine &= self._excess(one, other) <= 0
             if not cost.is_sum and not isinstance(cost.caps, int):
                 fine &= cost.caps[indices[one]] >= self._sizes[batch_of[other]]
-        here, there = here[fine], there[fine]
+        here = here[fine]
+        there = there[fine]
         mine, theirs = (cost.table[indices[places]].astype(float) for places in (here, there))
         added = (mine - self._longest[batch_of[there]]).clip(0)
         added += (theirs - self._longest[batch_of[here]]).clip(0)
         order = np.lexsort((abs(mine - theirs).sum(axis=1), added.sum(axis=1), here))
         best = order[np.unique(here[order], return_index=True)[1]]
-        here, there = here[best], there[best]
+        here = here[best]
+        there = there[best]
         free = (place_among_equals(there) == 0) & ~np.isin(there, here)
         return here[free], there[free]
 
     def _trade(self, here: Array, there: Array) -> int:
         """Make those trades that are allowed together, and count them."""
-        indices, cost = self.batches.indices, self._cost
-        moving, into = np.concatenate([here, there]), np.concatenate([there, here])
+        indices = self.batches.indices
+        cost = self._cost
+        moving = np.concatenate([here, there])
+        into = np.concatenate([there, here])
         arriving = place_among_equals(self._key(self._batch_of[into], self.sets[moving]))
         fine = self._excess(moving, into) + arriving <= 0
         touched, which = np.unique(self._batch_of[into], return_inverse=True)

@@ -90,7 +90,8 @@ def greedy_edges(bucket_edges: Array, caps: Array) -> Array:
     # that searchable, so the loop takes one turn for each batch.
     barred = np.arange(len(caps), dtype=np.int32)
     barred -= caps
-    barred_at, cap_at = np.maximum.accumulate(barred, out=barred).data, caps.data
+    barred_at = np.maximum.accumulate(barred, out=barred).data
+    cap_at = caps.data
     edges = [0]
     for start, bucket_end in pairwise(bucket_edges.tolist()):
         while start < bucket_end:
@@ -107,7 +108,8 @@ def running_sums(values: Array, groups: Array) -> Array:
     [1, 2, 4, 8]
     """
     order = np.argsort(groups, kind="stable")
-    sums, groups = np.cumsum(values[order]), groups[order]
+    sums = np.cumsum(values[order])
+    groups = groups[order]
     earlier = np.zeros_like(sums)
     earlier[1:] = np.where(groups[1:] != groups[:-1], sums[:-1], 0)
     found = np.empty_like(sums)

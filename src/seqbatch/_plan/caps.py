@@ -32,7 +32,8 @@ def eligible_samples(
     first = ""
     for column, budget in column_budgets(options, lengths.shape[1]):
         here = lengths[:, column] > np.float64(budget)
-        here = here if wanted is None else here & wanted
+        if wanted is not None:
+            here &= wanted
         if here.any() and not first:
             index = int(here.argmax())
             where = f" in column {column}" if lengths.shape[1] > 1 else ""
@@ -87,6 +88,6 @@ def _fits(lengths: Array, budget: float, most: int) -> Array:
     with np.errstate(divide="ignore", over="ignore"):
         fits: Array = np.minimum(np.floor(budget / lengths), most)
     # The promise is about the product, which can round the other way from the quotient.
-    fits += (fits + 1) * lengths <= budget
-    fits -= fits * lengths > budget
+    fits[(fits + 1) * lengths <= budget] += 1
+    fits[fits * lengths > budget] -= 1
     return fits

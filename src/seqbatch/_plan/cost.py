@@ -20,7 +20,7 @@ _PROBES = 10_000  # pairs on which the cost of a longer column is tried
 class Cost:
     table: Array  # (N, k): each sample's own cost
     options: PlanOptions
-    is_sum: bool = False  # a packed batch costs its sum, and a padded one count × longest
+    is_sum: bool = False  # a bin costs its sum, and a padded batch count × longest
 
     def of_batches(self, batches: Batches) -> Array:
         return batches.real_sizes(self.table) if self.is_sum else batches.padded_sizes(self.table)
@@ -46,7 +46,7 @@ class Cost:
 
     @cached_property
     def budget(self) -> float:
-        """The most that a packed batch may sum to."""
+        """The most that a bin may sum to."""
         budget = column_budgets(self.options, 1)[0][1]
         if self.table.dtype.kind != "f":
             return math.floor(budget)
@@ -65,7 +65,7 @@ def require_cost_function(cost: Any, options: PlanOptions) -> None:
 
 
 def users_costs(cost: Any, lengths: Array, options: PlanOptions) -> Array:
-    """(N, 1), from the user's function, which is not kept: a sampler must pickle."""
+    """Each sample's cost, (N, 1). The user's function is not kept, as a sampler must pickle."""
     require_cost_function(cost, options)
     costs = _call(cost, lengths)
     if lengths.shape[1] == 1:
@@ -75,7 +75,8 @@ def users_costs(cost: Any, lengths: Array, options: PlanOptions) -> Array:
         some = lengths[:: 1 + len(lengths) // _PROBES]
         for column in range(lengths.shape[1]):
             # Only lengths that occur are tried, as the function may look them up in a table.
-            seen, longer = np.unique(lengths[:, column]), some.copy()
+            seen = np.unique(lengths[:, column])
+            longer = some.copy()
             longer[:, column] = seen.take(np.searchsorted(seen, some[:, column]) + 1, mode="clip")
             _refuse_a_fall(some, _call(cost, some), longer, _call(cost, longer))
     return as_lengths(costs)

@@ -40,7 +40,7 @@ def _trial_counts(planner: Planner, first: Batches) -> list[int]:
 
 
 def _usual_count(planner: Planner, trials: list[int]) -> BatchCount:
-    """One that most draws fit. The trial with the fewest batches serves for any that do not."""
+    """A count that most epochs fit. The trial with the fewest batches stands in for the others."""
     # A tighter draw has no fewer sets to keep apart.
     count = max(trials) if planner.has_sets else sorted(trials)[len(trials) * 2 // 3]
     if len(trials) < 4 and planner.count_varies:
@@ -82,7 +82,7 @@ def _count_for_a_minimum(planner: Planner, usual: int) -> BatchCount:
 
 
 def bounding_batches(planner: Planner) -> Batches:
-    """The fewest that have a place for every draw of every epoch."""
+    """The fewest batches that have a place for every draw of every epoch."""
     selection = planner.selection
     counts = selection.bounding() if planner.options.shuffle else selection.counts(0)
     return fewest_batches(planner, selection.indices(counts))

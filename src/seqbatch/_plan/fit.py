@@ -43,7 +43,7 @@ def _by_tighter_draws(
 
 
 def _by_bounding_batches(planner: Planner, count: int, epoch: int) -> Batches:
-    """Those have a place for every draw of every epoch."""
+    """The last resort: `bounding_batches` has a place for every draw of every epoch."""
     batches = _fit_into_bounds(planner, planner.selection.indices(planner.selection.counts(epoch)))
     if planner.options.drop_last:
         batches = planner.minimum.drop_to(batches, count)
@@ -52,14 +52,12 @@ def _by_bounding_batches(planner: Planner, count: int, epoch: int) -> Batches:
 
 
 def _fit_into_bounds(planner: Planner, indices: Array) -> Batches:
-    """Into the bounding batches, costliest first, so each takes the place of one no cheaper."""
+    """Put the draws into the bounding batches by rank, so each replaces one that is no cheaper."""
     bounding = bounding_batches(planner)
     ranks = []
     for draws in (bounding.indices, indices):
-        order, buckets = (
-            np.argsort(planner.cost.keys[draws])[::-1],
-            planner.minimum.bucket_of(draws),
-        )
+        order = np.argsort(planner.cost.keys[draws])[::-1]
+        buckets = planner.minimum.bucket_of(draws)
         rank = np.empty(len(draws), np.int64)
         rank[order] = place_among_equals(buckets[order])
         ranks.append(buckets.astype(np.int64) << 32 | rank)

@@ -35,7 +35,7 @@ class FixedSchedule:
         ends = [bisect_right(self._sorted, width, key=lengths.item) for _, width in shapes]
         self._ends = np.array(ends, np.int64)
         steps, short = self._steps(self._ends, "in each epoch")
-        self._length = sum(steps) + bool(short)
+        self._length = sum(steps) + 1 if short else sum(steps)
         if planner.options.drop_last and not self._length:
             warn(
                 "drop_last=True leaves no batch, as there are too few samples to fill one on each "
@@ -66,7 +66,8 @@ class FixedSchedule:
     def _plan(self, number: int, done: Array | None) -> Epoch:
         options = self.planner.options
         rng = self.planner.random.order(number)
-        order, ends = self._sorted.copy(), self._ends
+        order = self._sorted.copy()
+        ends = self._ends
         if done is not None:
             order, ends = _keep(order, ends, ~done[order])
         steps, short = self._steps(ends, None if done is None else "in the rest of this epoch")

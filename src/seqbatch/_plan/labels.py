@@ -59,7 +59,8 @@ def _parts(shares: Any, names: list[Any]) -> Array:
             f"shares must map each label to its part, like {{{names[0]!r}: 0.7, ...}}, but is a "
             f"{type(shares).__name__}."
         )
-    given, known = {_plain(name): _plain(part) for name, part in shares.items()}, set(names)
+    given = {_plain(name): _plain(part) for name, part in shares.items()}
+    known = set(names)
     if missing := [repr(name) for name in names if name not in given]:
         raise ValueError(
             f"shares is missing the label {first_few(missing)}. Give every label a share; 0 leaves "

@@ -45,12 +45,13 @@ def as_lengths(lengths: Any) -> Array:
         )
     if array.dtype.kind == "f":
         return array.astype(np.float64)
-    # NumPy sorts 16-bit integers by radix.
-    return array.astype(np.uint16 if longest < 2**16 else np.int32 if longest < 2**31 else np.int64)
+    if longest < 2**16:
+        return array.astype(np.uint16)  # which NumPy sorts by radix
+    return array.astype(np.int32 if longest < 2**31 else np.int64)
 
 
 def public_lengths(lengths: Array) -> Array:
-    """The other way: a read-only copy, (N,) or (N, k) for pairs, in int64 or float64."""
+    """As users get them: a read-only copy, (N,) or (N, k) for pairs, in int64 or float64."""
     copy = lengths.astype(np.float64 if lengths.dtype.kind == "f" else np.int64)
     copy.flags.writeable = False
     return copy[:, 0] if copy.shape[1] == 1 else copy

@@ -45,7 +45,7 @@ class Minimum:
         return fits if wanted is None else wanted & fits
 
     def most_batches(self, in_buckets: Array) -> int:
-        """That so many draws in each bucket can fill."""
+        """The most batches of this size that so many draws in each bucket can fill."""
         return int((in_buckets // self.size).sum())
 
     def can_fill(self, batches: Batches) -> bool:
@@ -97,15 +97,15 @@ class Minimum:
                 samples = f"{'as few as ' if is_weighted else ''}{samples}"
                 samples += f" in bucket {bucket} of boundaries"
                 fix = "move the boundaries"
-            cause = f"{samples} would be in {batches[bucket]:,}"
+            cause = f"{samples} must go into {_batches(batches[bucket])}"
         elif on_all_ranks > self.most_batches(in_buckets):
             samples = counted(in_buckets.sum(), "sample")
-            cause = f"{samples} on {world_size} ranks would be in {on_all_ranks:,}"
+            cause = f"{samples} on {world_size} ranks must go into {_batches(on_all_ranks)}"
             fix = "use fewer ranks"
         else:
             return
         raise ValueError(
-            f"Not every batch can have min_batch_size={self.size}: {cause} of them. Lower it, "
+            f"{cause}, so one would fall below min_batch_size={self.size}. Lower that, "
             f"{fix}, or pass drop_last=True to leave such samples out."
         )
 
@@ -114,3 +114,7 @@ class Minimum:
         buckets = self.bucket_of_batches(batches)
         most = np.bincount(buckets, batches.sizes) // self.size
         return np.asarray((most - np.bincount(buckets))[buckets])
+
+
+def _batches(count: int) -> str:
+    return "1 batch" if count == 1 else f"{count:,} batches"

@@ -114,7 +114,8 @@ def make_planner(
 
 def encode_planner(planner: Planner) -> dict[str, Any]:
     """As plain values, for a pickle."""
-    selection, cost = planner.selection, planner.cost
+    selection = planner.selection
+    cost = planner.cost
     return {
         "lengths": planner.lengths,
         "options": asdict(planner.options),
@@ -127,7 +128,8 @@ def encode_planner(planner: Planner) -> dict[str, Any]:
 
 
 def decode_planner(values: dict[str, Any]) -> Planner:
-    lengths, options = values["lengths"], PlanOptions(**values["options"])
+    lengths = values["lengths"]
+    options = PlanOptions(**values["options"])
     table = lengths if values["costs"] is None else values["costs"]
     cost = Cost(table, options, values["fills_bins"])
     dues = values["dues"] and Dues(**values["dues"])
@@ -162,7 +164,8 @@ def _select(
     cost: Cost, weights: Any, minimum: Minimum, noun: str
 ) -> tuple[Array | None, Dues | None]:
     """A mask of the samples that may be drawn, or None for all, and under weights their dues."""
-    options, samples = cost.options, len(cost.table)
+    options = cost.options
+    samples = len(cost.table)
     if weights is not None or options.epoch_size is not None:
         weights = np.ones(samples) if weights is None else as_weights(weights, samples)
     eligible = eligible_samples(cost.table, options, None if weights is None else weights > 0, noun)

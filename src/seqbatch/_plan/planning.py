@@ -47,6 +47,30 @@ def plan_batches(
 
     It never looks for a process group: to shard, pass both `rank` and `world_size`.
 
+    Args:
+        lengths: shape (N,), or (N, k) for pairs; integers or floats.
+        batch_size: the most samples in a batch.
+        epoch: the one to plan, from 0.
+        max_tokens: the most that count × longest may be; for pairs, one cap or one per column.
+        bucket_size: the mean number of samples in a bucket, from `batch_size` (a full sort) to N
+            (plain shuffling). The default gives about √(batches) buckets.
+        num_buckets: the same setting, as a number of buckets.
+        boundaries: instead, hard inclusive upper lengths, with an open last bucket.
+        shuffle: False gives one sorted order, longest first, for evaluation.
+        seed: with the epoch, it decides the order. Use the same on every rank.
+        drop_last: leave out N mod (batch_size × world size) random samples in each epoch.
+        oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a "skip".
+        sort_within_batch: list each batch longest first, as `pack_padded_sequence` expects.
+        weights: how often each sample is drawn, in proportion. See `balanced_weights`.
+        epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
+        keep_apart: an id for each sample. Samples with one id never share a batch, nor do copies.
+        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+        min_batch_size: the fewest samples in a batch. `drop_last` leaves out those that cannot.
+        shapes: the most different shapes that a rank's batches have.
+        heaviest_first: begin each epoch with the steps that need most memory.
+        rank: the process whose share to plan.
+        world_size: the number of processes.
+
     >>> plan = plan_batches([5, 50, 6, 51], batch_size=2, bucket_size=2)
     >>> sorted(sorted(batch) for batch in plan)
     [[0, 2], [1, 3]]

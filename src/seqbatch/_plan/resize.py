@@ -14,12 +14,14 @@ from seqbatch._plan.planner import Planner
 
 def fewest_batches(planner: Planner, indices: Array, groups: Array | None = None) -> Batches:
     """Of these draws, costliest first, and never across two buckets or `groups`."""
-    cost, buckets = planner.cost, planner.minimum.bucket_of(indices)
+    cost = planner.cost
+    buckets = planner.minimum.bucket_of(indices)
     parts = [buckets] if groups is None else [groups, buckets]
     parts = [part for part in parts if part.any()]
     order = np.lexsort([cost.keys[indices], *parts])[::-1]
     changes = [np.flatnonzero(np.diff(part[order])) + 1 for part in parts]
-    indices, bucket_edges = indices[order], np.unique(np.concatenate([[0, len(order)], *changes]))
+    indices = indices[order]
+    bucket_edges = np.unique(np.concatenate([[0, len(order)], *changes]))
     del order
     if not cost.is_sum:
         caps = np.broadcast_to(np.asarray(cost.caps, np.int32), len(cost.table))[indices]
@@ -51,11 +53,13 @@ def split_to(planner: Planner, batches: Batches, count: int, rng: Generator) -> 
 
 def _split(batches: Batches, which: Array, cost: Cost) -> Batches:
     """Part each of these batches into its longer and shorter samples, at about equal cost."""
-    indices, middles = batches.indices.copy(), []
+    indices = batches.indices.copy()
+    middles = []
     for start, stop in zip(batches.edges[which], batches.edges[which + 1], strict=True):
         sizes = cost.of_samples(indices[start:stop])
         order = np.argsort(-sizes, kind="stable")
-        indices[start:stop], sizes = indices[start:stop][order], sizes[order]
+        indices[start:stop] = indices[start:stop][order]
+        sizes = sizes[order]
         counts = np.arange(1, stop - start)
         costs = np.maximum(counts * sizes[0], counts[::-1] * sizes[1:])
         middles.append(start + counts[costs.argmin()])

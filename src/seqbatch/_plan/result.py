@@ -79,7 +79,11 @@ class BatchPlan(Pickled):
         return max(0.0, float(1 - real / padded)) if padded else 0.0
 
     def repeat_rate(self, other: "BatchPlan") -> float:
-        """Of the pairs of samples that share a batch here, the share that also do in `other`."""
+        """Of the pairs of samples that share a batch here, the share that also do in `other`.
+
+        Args:
+            other: another epoch's plan for the same samples, such as `sampler.plan(1)`.
+        """
         if not isinstance(other, BatchPlan):
             raise TypeError(
                 f"other must be a BatchPlan, like sampler.plan(1), but is a {type(other).__name__}."
@@ -93,7 +97,8 @@ class BatchPlan(Pickled):
         if not pairs:
             return 0.0
         if self._has_copies or other._has_copies:
-            here, there = self._pairs_of_samples(), other._pairs_of_samples()
+            here = self._pairs_of_samples()
+            there = other._pairs_of_samples()
             return float(here.multiply(there.sign()).sum() / max(here.sum(), 1))
         home = np.full(len(self._lengths), -1, np.int32)
         home[other._batches.indices] = np.repeat(np.arange(len(other)), other._batches.sizes)
@@ -123,7 +128,9 @@ class BatchPlan(Pickled):
     def restore(self, results: Any) -> Any:
         """Put one result for each of `indices` into ascending index order.
 
-        An array or tensor is reordered along its first axis; anything else gives a list.
+        Args:
+            results: in the order of the batches. An array or tensor is reordered along its first
+                axis, and anything else gives a list.
         """
         is_array = isinstance(results, np.ndarray) or hasattr(results, "index_select")
         results = results if is_array else list(results)

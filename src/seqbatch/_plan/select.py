@@ -22,7 +22,8 @@ class Selection:
     has_copies = False
 
     def __init__(self, samples: int, eligible: Array | None) -> None:
-        self.samples, self.eligible = samples, eligible
+        self.samples = samples
+        self.eligible = eligible
         self.size = self.total(eligible)  # the draws in an epoch
 
     def total(self, counts: Counts) -> int:

@@ -1,5 +1,8 @@
 """Where to cut sorted steps, so that the slowest ranks take least time. All steps at once.
 
+A group is one micro-batch. A turn is the groups that the ranks run at the same time, and lasts as
+long as its costliest. Several heuristics are tried, and each step keeps its best result.
+
 `costs` is (steps, samples), falling in each row. `cuts` is (steps, groups + 1), from 0 to samples.
 """
 
@@ -15,7 +18,8 @@ _MOST_ROUNDS = 4
 
 def cut_steps(costs: Array, groups: int, world_size: int) -> Array:
     costs = np.maximum(costs / np.maximum(costs[:, :1], 1e-300), 1e-9)
-    best = cuts = _least_maximum(costs, groups)
+    cuts = _least_maximum(costs, groups)
+    best = cuts
     if groups in (world_size, costs.shape[1]):
         return best
 
@@ -24,16 +28,19 @@ def cut_steps(costs: Array, groups: int, world_size: int) -> Array:
         return np.where(is_first[:, None], one, other)
 
     for power in _POWERS:
-        best = better(cuts := _least_sum(costs, cuts, power, np.ones(cuts.shape)), best)
+        cuts = _least_sum(costs, cuts, power, np.ones(cuts.shape))
+        best = better(cuts, best)
     if world_size == 1:
         return best
     # One very long sample makes its turn long anyway, so the others in that turn can fill up.
     filled = _least_maximum(costs, groups, first_turn=world_size)
     for start in (filled, cuts):
-        best = better(cuts := start, best)
+        cuts = start
+        best = better(cuts, best)
         for power in _POWERS_IN_TURNS:
             factors = _turn_costs(costs, cuts, world_size, power) ** (1 - power)
-            best = better(cuts := _least_sum(costs, cuts, power, factors), best)
+            cuts = _least_sum(costs, cuts, power, factors)
+            best = better(cuts, best)
     return _move_single_cuts(costs, best, world_size)
 
 
@@ -48,50 +55,64 @@ def _slowest(costs: Array, cuts: Array, world_size: int) -> Array:
 
 def _turn_costs(costs: Array, cuts: Array, world_size: int, power: float) -> Array:
     """For each group, the norm of those that run with it, which is near the costliest one's."""
-    order = np.argsort(own := group_costs(costs, cuts))
+    own = group_costs(costs, cuts)
+    order = np.argsort(own)
     turns = np.take_along_axis(own, order, 1).reshape(len(own), -1, world_size)
     np.put_along_axis(own, order, np.linalg.norm(turns, power, 2).repeat(world_size, 1), 1)
     return own
 
 
 def _least_maximum(costs: Array, groups: int, first_turn: int = 0) -> Array:
-    """By bisection on a limit. The `first_turn` groups may cost as much as the longest sample."""
-    (count, size), rows = costs.shape, np.arange(len(costs))
+    """The cuts that minimise the costliest group, by bisection on a limit.
+
+    The first `first_turn` groups may cost as much as the longest sample, which is 1.
+    """
+    count, size = costs.shape
+    rows = np.arange(len(costs))
 
     def cut(limit: Array) -> Array:
         cuts = np.zeros((groups + 1, count), np.int64)
         for group in range(groups):
-            own = np.maximum(limit, group < first_turn)
+            own = np.maximum(limit, 1) if group < first_turn else limit
             room = (own / costs[rows, cuts[group]]).astype(np.int64).clip(1)
             cuts[group + 1] = np.minimum(cuts[group] + room, size - groups + group + 1)
         return cuts.T
 
-    low, high = costs[:, min(first_turn, size - 1)], np.full(count, size / groups + 1)
+    low = costs[:, min(first_turn, size - 1)]
+    high = np.full(count, size / groups + 1)
     for _ in range(16):
-        fits = cut(middle := np.sqrt(low * high))[:, -1] == size
-        low, high = np.where(fits, low, middle), np.where(fits, middle, high)
+        middle = np.sqrt(low * high)
+        fits = cut(middle)[:, -1] == size
+        low = np.where(fits, low, middle)
+        high = np.where(fits, middle, high)
     return cut(high)
 
 
 def _least_sum(costs: Array, cuts: Array, power: float, factors: Array) -> Array:
-    """Of factor × cost ** power, by dynamic programming on ever nearer places to the cuts."""
-    size, groups = costs.shape[1], cuts.shape[1] - 1
-    weights, sizes = costs**power, np.arange(size + 1.0) ** power
+    """Minimise Σ factor × cost ** power, by dynamic programming on finer grids around the cuts."""
+    size = costs.shape[1]
+    groups = cuts.shape[1] - 1
+    weights = costs**power
+    sizes = np.arange(size + 1.0) ** power
     sizes[0] = np.inf  # no group is empty
     strides = [1 << shift for shift in range((size // groups // 2).bit_length(), -1, -1)]
     rows = np.arange(len(costs))
     for stride in strides:
         places = (cuts[:, :, None] + stride * _NEARBY).clip(1, size - 1)
-        places[:, 0], places[:, -1] = 0, size
-        totals, choices = np.zeros(places[:, 0].shape), []
+        places[:, 0] = 0
+        places[:, -1] = size
+        totals = np.zeros(places[:, 0].shape)
+        choices = []
         for group in range(groups):
-            starts, stops = places[:, group], places[:, group + 1]
+            starts = places[:, group]
+            stops = places[:, group + 1]
             options = sizes.take(stops[:, :, None] - starts[:, None], mode="clip")
             options *= (np.take_along_axis(weights, starts, 1) * factors[:, group, None])[:, None]
             options += totals[:, None]
             choices.append(options.argmin(axis=2))
             totals = np.take_along_axis(options, choices[-1][..., None], 2)[..., 0]
-        cuts, chosen = cuts.copy(), np.zeros(len(costs), np.int64)
+        cuts = cuts.copy()
+        chosen = np.zeros(len(costs), np.int64)
         for group in range(groups - 1, 0, -1):
             chosen = choices[group][rows, chosen]
             cuts[:, group] = places[rows, group, chosen]
@@ -101,16 +122,18 @@ def _least_sum(costs: Array, cuts: Array, power: float, factors: Array) -> Array
 def _move_single_cuts(costs: Array, cuts: Array, world_size: int) -> Array:
     rows = np.arange(len(costs))  # those that gained in the last round
     for _ in range(_MOST_ROUNDS):
-        some, own = cuts[rows], costs[rows]
-        first = least = _slowest(own, some, world_size)
+        some = cuts[rows]
+        own = costs[rows]
+        first = _slowest(own, some, world_size)
+        least = first
         for place in range(1, cuts.shape[1] - 1):
             for move in (-1, 1):
                 moved = some.copy()
-                moved[:, place] += move * (some[:, place] + move != some[:, place + move])
+                leaves_no_empty_group = some[:, place] + move != some[:, place + move]
+                moved[leaves_no_empty_group, place] += move
                 time = _slowest(own, moved, world_size)
-                some, least = (
-                    np.where((time < least)[:, None], moved, some),
-                    np.minimum(time, least),
-                )
-        cuts[rows], rows = some, rows[least < first]
+                some = np.where((time < least)[:, None], moved, some)
+                least = np.minimum(time, least)
+        cuts[rows] = some
+        rows = rows[least < first]
     return cuts

@@ -22,8 +22,10 @@ class StepSchedule:
     def __init__(self, planner: Planner, world_size: int, micro_batches: int) -> None:
         self.planner = replace(planner, world_size=world_size)
         self._latest = LatestEpoch(planner.options.shuffle)
-        self._micro_batches, self._size = micro_batches, planner.options.batch_size or 1
-        samples, least = len(planner.lengths), world_size * micro_batches
+        self._micro_batches = micro_batches
+        self._size = planner.options.batch_size or 1
+        samples = len(planner.lengths)
+        least = world_size * micro_batches
         if self._size < least or (samples < least and not planner.options.drop_last):
             what = f"step_size={self._size}" if self._size < least else counted(samples, "sample")
             raise ValueError(
@@ -31,31 +33,37 @@ class StepSchedule:
                 f"{counted(world_size, 'rank')}, which takes {least}. Use more samples in a step, "
                 "or fewer micro-batches."
             )
-        self._kept = samples - samples % self._size * planner.options.drop_last
+        self._kept = samples
+        if planner.options.drop_last:
+            self._kept -= samples % self._size
         if not self._kept:
             warn("drop_last=True leaves no step, as there are fewer samples than step_size.")
 
     def __len__(self) -> int:
         whole, rest = divmod(self._kept, self._size)
         least = self.planner.world_size * self._micro_batches
-        return (whole + (rest >= least)) * self._micro_batches
+        steps = whole + 1 if rest >= least else whole
+        return steps * self._micro_batches
 
     def epoch(self, number: int, done: Array | None = None) -> Epoch:
         return self._latest.get(number, done, self._plan)
 
     def _plan(self, number: int, done: Array | None) -> Epoch:
-        planner, world_size = self.planner, self.planner.world_size
+        planner = self.planner
+        world_size = self.planner.world_size
         order = np.arange(len(planner.lengths), dtype=np.int32)
-        order = (
-            planner.random.order(number).permutation(order) if planner.options.shuffle else order
-        )
+        if planner.options.shuffle:
+            order = planner.random.order(number).permutation(order)
         steps = Batches(order[: self._kept], even_edges(np.array([0, self._kept]), self._size))
         steps = self._join_small(steps if done is None else steps.only(~done[steps.indices]))
-        indices, edges, tables = steps.indices, [np.zeros(1, np.int64)], []
+        indices = steps.indices
+        edges = [np.zeros(1, np.int64)]
+        tables = []
         runs = np.union1d([0, len(steps)], np.flatnonzero(np.diff(steps.sizes)) + 1)
         for first, stop in pairwise(runs.tolist()):
             size = int(steps.edges[first + 1] - steps.edges[first])
-            for start in range(first, stop, count := 1 + _AT_ONCE // size):
+            count = 1 + _AT_ONCE // size
+            for start in range(first, stop, count):
                 starts = steps.edges[start : min(start + count, stop)]
                 some = indices[starts[0] : starts[-1] + size].reshape(-1, size)
                 cuts, table = self._cut(some)
@@ -66,7 +74,8 @@ class StepSchedule:
 
     def _join_small(self, steps: Batches) -> Batches:
         """A step that cannot fill its micro-batches joins the one before, or else the next."""
-        world_size, total = self.planner.world_size, len(steps.indices)
+        world_size = self.planner.world_size
+        total = len(steps.indices)
         are_full = steps.sizes >= world_size * self._micro_batches
         if 0 < total < world_size:  # all that a resume on more ranks has left
             warn_of_repeats(self.planner, world_size, total, "in the rest of this epoch")
@@ -76,10 +85,12 @@ class StepSchedule:
 
     def _cut(self, steps: Array) -> tuple[Array, Array]:
         """Sorts each step in place. Gives its cuts, and a table of its batches from 0."""
-        world_size, (count, size) = self.planner.world_size, steps.shape
+        world_size = self.planner.world_size
+        count, size = steps.shape
         costs = self.planner.cost.of_samples(steps.ravel()).reshape(steps.shape)
         order = np.argsort(-costs, axis=1, kind="stable")
-        steps[:], costs = (np.take_along_axis(values, order, 1) for values in (steps, costs))
+        steps[:] = np.take_along_axis(steps, order, 1)
+        costs = np.take_along_axis(costs, order, 1)
         groups = min(self._micro_batches, size // world_size) * world_size
         cuts = cut_steps(costs, groups, world_size)
         # Batches of like cost go together, to the ranks in turn and back.

@@ -15,27 +15,35 @@ def even_out(planner: Planner, batches: Batches) -> Batches | None:
 
     The result may have fewer batches than before. It is None where that is not worth doing.
     """
-    options, world_size = planner.options, planner.world_size
+    options = planner.options
+    world_size = planner.world_size
     # max_tokens evens out costs by itself, and the others allow no new cuts.
     is_fixed = options.max_tokens or options.boundaries or options.drop_last or not options.shuffle
     if is_fixed or world_size == 1 or len(batches) < _FEWEST_STEPS * world_size:
         return None
-    costs, batch_size = planner.cost.of_batches(batches), options.batch_size or 1
+    costs = planner.cost.of_batches(batches)
+    batch_size = options.batch_size or 1
     order = np.argsort(costs, kind="stable")
     worst = costs[order[-world_size:]]
     waiting = (worst[-1] - worst).sum()
     if waiting <= _WORTH_IT * costs.sum():
         return None
-    rest, pool = batches.take(order[:-world_size]), batches.take(order[-world_size:]).indices
+    rest = batches.take(order[:-world_size])
+    pool = batches.take(order[-world_size:]).indices
     sizes = planner.cost.of_samples(pool)
-    pool, sizes = pool[np.argsort(-sizes, kind="stable")], np.sort(sizes)[::-1]
+    pool = pool[np.argsort(-sizes, kind="stable")]
+    sizes = np.sort(sizes)[::-1]
 
     def cut(limit: float) -> Array:
         caps = np.clip(limit // np.maximum(sizes, limit / 2**40), 1, min(batch_size, len(pool)))
         return greedy_edges(np.array([0, len(pool)]), caps.astype(np.int32))
 
-    low, high = 0.0, float(sizes[0] * (len(pool) + 1))
+    low = 0.0
+    high = float(sizes[0] * (len(pool) + 1))
     for _ in range(24):
         middle = (low + high) / 2
-        low, high = (low, middle) if len(cut(middle)) - 1 <= world_size else (middle, high)
+        if len(cut(middle)) - 1 <= world_size:
+            high = middle
+        else:
+            low = middle
     return rest.joined(Batches(pool, cut(high)))

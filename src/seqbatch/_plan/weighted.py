@@ -1,7 +1,8 @@
-"""Select each epoch's draws by weight, so that every sample gets its due, rounded up or down.
+"""Select each epoch's draws by weight, with systematic sampling.
 
-The fractions of the dues lie end to end on a line, and a sample gets one more draw where its own
-stretch holds a point of a grid. The grid's offset turns by the golden ratio in each epoch, which
+A sample's due is its expected number of draws. It gets the floor of that, plus at most one: the
+fractional parts are summed cumulatively, and a sample gets the extra draw if its interval holds a
+point of the grid offset + 0, 1, 2, ... The offset moves by the golden ratio in each epoch, which
 keeps the counts near their dues over any run of epochs.
 """
 
@@ -18,7 +19,7 @@ from seqbatch._arrays import Array
 from seqbatch._plan.labels import check_count
 from seqbatch._plan.select import GOLDEN_TURN, Counts, Selection
 
-_ONE = 32  # bits: the line is in whole numbers, so that the bounds below are exact
+_ONE = 32  # fractional bits: the sums are in fixed point, so that the bounds below are exact
 _FEW_WEIGHTS = 32
 
 
@@ -53,8 +54,8 @@ class Dues:
     epoch_size: int
     sha256: str  # of the weights
     whole: Array  # each sample's due, rounded down
-    order: Array  # the samples, as their fractions lie on the line
-    ends: Array  # where each of those fractions ends
+    order: Array  # the samples, in the order in which their fractions are summed
+    ends: Array  # those cumulative sums
     run_ends: Array  # where in `order` each run of one weight and bucket ends
     offset: int  # of the grid, in epoch 0
     has_copies: bool  # some sample is due more than one draw
@@ -125,7 +126,8 @@ class WeightedSelection(Selection):
         surplus = int(counts.sum()) - self.size
         if surplus and self._buckets is None:  # an epoch has only so many, so the cheapest can go
             keys = self._keys[counts > 0]
-            keys.partition(last := min(surplus, len(keys)) - 1)
+            last = min(surplus, len(keys)) - 1
+            keys.partition(last)
             cheap = np.flatnonzero(self._keys <= keys[last])
             cheap = cheap[np.argsort(self._keys[cheap], kind="stable")]
             counts[cheap] = np.diff(np.maximum(np.cumsum(counts[cheap]) - surplus, 0), prepend=0)
@@ -143,7 +145,7 @@ class WeightedSelection(Selection):
 
 
 def _grid_points(places: Array) -> Array:
-    """The points of the grid from each place on the line to the next. It overwrites `places`."""
+    """The grid points between each cumulative sum and the next. It overwrites `places`."""
     places >>= _ONE
     return np.diff(places.astype(np.int32), prepend=np.int32(0))
 

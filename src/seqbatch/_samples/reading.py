@@ -42,7 +42,9 @@ def wraps(dataset: Any, name: str) -> bool:
 
 class _Chunks:
     def __init__(self, dataset: Any, summarise: Callable[[Any, int], Any], size: int) -> None:
-        self._dataset, self._summarise, self._size = dataset, summarise, size
+        self._dataset = dataset
+        self._summarise = summarise
+        self._size = size
 
     def __len__(self) -> int:
         return -(-len(self._dataset) // self._size)
@@ -69,7 +71,8 @@ def summaries(
     dataset: Any, summarise: Callable[[Any, int], Any], num_workers: int, label: str
 ) -> Iterator[Any]:
     """`summarise(dataset, index)` for each index in order, with a progress bar."""
-    workers, total = require_int("num_workers", num_workers, least=0), count_samples(dataset)
+    workers = require_int("num_workers", num_workers, least=0)
+    total = count_samples(dataset)
     size = max(1, min(_MOST_IN_CHUNK, total // (8 * max(workers, 1))))
     chunks: Any = _Chunks(dataset, summarise, size)
     source: Any = (chunks[chunk] for chunk in range(len(chunks)))

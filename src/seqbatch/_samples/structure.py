@@ -160,12 +160,13 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
         yield value
     elif depth < 2 * MAX_DEPTH:
         kind = Kind.TUPLE if isinstance(value, list) else kind_of(value)
-        for part in children(value, kind).values() if kind in CONTAINERS else ():
-            yield from tensors_in(part, depth + 1)
+        if kind in CONTAINERS:
+            for part in children(value, kind).values():
+                yield from tensors_in(part, depth + 1)
 
 
 def shapes_in(batch: Any) -> str:
-    """For a message."""
+    """The shapes of a batch's tensors, in words for a message."""
     shapes = [tuple(tensor.shape) for tensor in tensors_in(batch) if not tensor.is_nested]
     return f"tensors of shape {first_few(shapes, 12)}" if shapes else "no tensor"
 
@@ -191,7 +192,8 @@ def spellings(names: Collection[Any], kind: Kind) -> dict[str, Any]:
     found = {str(name): name for name in reversed([*names])}
     if kind in (Kind.TUPLE, Kind.NAMED_TUPLE):
         for position, name in enumerate(names):
-            found[str(position)] = found[str(position - len(names))] = name
+            found[str(position)] = name
+            found[str(position - len(names))] = name  # counted from the end
     return found
 
 

@@ -101,8 +101,10 @@ def _unwrap(value: Any, in_colour: bool) -> Any:
     if is_image(value):
         if in_colour and value.mode not in PLAIN_MODES:
             has_alpha = value.mode in ("LA", "La", "PA", "RGBa") or "transparency" in value.info
-            value = value.convert("LA") if value.mode == "La" else value
-            value = value.convert("L" if value.mode == "1" else "RGBA" if has_alpha else "RGB")
+            if value.mode == "La":
+                value = value.convert("LA")
+            colour_mode = "RGBA" if has_alpha else "RGB"
+            value = value.convert("L" if value.mode == "1" else colour_mode)
         return np.asarray(value)
     if hasattr(value, "toarray"):
         return value.toarray()
@@ -112,10 +114,12 @@ def _unwrap(value: Any, in_colour: bool) -> Any:
 
 
 def _table(frame: Any, large: int) -> Numbers:
-    columns, names = [], []
+    columns = []
+    names = []
     for name, column in frame.items():
         try:
-            columns.append(found := to_numbers(column, large=large))
+            found = to_numbers(column, large=large)
+            columns.append(found)
         except NotNumbersError as error:
             raise type(error)(f"has a column {name!r} that {error}") from None
         names.append(f"{name!r} ({found.meaning})" if found.meaning else repr(name))
@@ -162,10 +166,11 @@ def shape_of(value: Any) -> Shape | None:
         return ()
     if is_image(value):
         bands = len(value.getbands())
-        return (value.height, value.width, bands)[: 2 + (bands > 1)]
+        return (value.height, value.width, bands) if bands > 1 else (value.height, value.width)
     if not hasattr(value, "__len__"):
         return None
-    shape, parts = [len(value)], value
+    shape = [len(value)]
+    parts = value
     while is_nested(parts) and len(parts) and len(shape) < MAX_DEPTH:
         if not has_parts(next(iter(parts))):
             break

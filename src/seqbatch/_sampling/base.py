@@ -38,7 +38,8 @@ class EpochSampler(Pickled, Sampler[list[int]]):
     )
 
     def __init__(self, planner: Planner, rank: Any, world_size: Any) -> None:
-        self._planner, self._cursor = planner, Cursor()
+        self._planner = planner
+        self._cursor = Cursor()
         self._given = check_rank(rank, world_size)
         self._placed: tuple[Placement, Schedule] | None = None
         self._shard: Shard = None  # from the last prepared loader that called
@@ -46,7 +47,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         self._has_asked_for_set_epoch = False
         self._planned: dict[int, list[str]] = {}  # the warnings of what `plan()` gave, by epoch
         if None not in self._given:
-            len(self)
+            len(self)  # plan now, so that an impossible request fails here
 
     def _encode(self) -> Values:
         rank, world_size = self._given
@@ -97,15 +98,24 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return BatchIterator(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. The epoch of a resumed state keeps its position."""
-        cursor, epoch = self._cursor, require_int("epoch", epoch, least=0)
+        """Choose the next pass's epoch. The epoch of a resumed state keeps its position.
+
+        Args:
+            epoch: its number, from 0. Use the same on every rank.
+        """
+        cursor = self._cursor
+        epoch = require_int("epoch", epoch, least=0)
         if is_counting_passes(self):
             cursor.follow_count(epoch)
         else:
             cursor.set_epoch(epoch)
 
     def plan(self, epoch: int | None = None) -> BatchPlan:
-        """This rank's whole epoch: by default the one last started or set. Advances nothing."""
+        """This rank's batches for a whole epoch. The sampler does not advance.
+
+        Args:
+            epoch: by default the one last started or set.
+        """
         placement, schedule = self._place()
         number = self._cursor.epoch if epoch is None else require_int("epoch", epoch, least=0)
         plan = plan_of(schedule, number, placement.rank)
@@ -117,6 +127,9 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         """A JSON-able checkpoint, once this rank has used `steps` batches of the current iterator.
 
         It is the same on every rank, so one of them can save it for all.
+
+        Args:
+            steps: the batches that your loop has used in this pass, counted from 0 after a resume.
         """
         steps = require_int("steps", steps, least=0)
         current = self._cursor.current or Pass(self._upcoming_run())
@@ -130,21 +143,30 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return stored.write_position(run.position_at(run.start + steps), self._identity)
 
     def resume(self, state: dict[str, Any]) -> None:
-        """Make the next pass give the samples that `state` has not seen, on any world size."""
+        """Make the next pass give the samples that `state` has not seen, on any world size.
+
+        Args:
+            state: what `state_after` returned, for the same lengths and weights.
+        """
         self._cursor.resume(stored.read_position(state, self._identity))
 
     def gather(self, results: Any, *, group: Any = None) -> list[Any]:
         """Every rank's results in dataset order, from one for each sample of this rank's last pass.
 
         Call it on every rank. A repeated sample counts once, and one that was left out is None.
-        `group` is the data-parallel process group, by default all ranks.
+
+        Args:
+            results: one for each sample of this rank's last pass, in the order that they came.
+            group: the data-parallel process group, by default all ranks.
         """
-        current, placement = self._cursor.current, self._place()[0]
+        current = self._cursor.current
+        placement = self._place()[0]
         if current is None:
             raise ValueError(
                 "gather takes the results of a pass, but none has been made. Loop first."
             )
-        run, is_unsharded = current.run, placement.deals_for_all and not current.loader.is_prepared
+        run = current.run
+        is_unsharded = placement.deals_for_all and not current.loader.is_prepared
         table = run.epoch.table[run.start :]
         queue = table.ravel() if is_unsharded else table[:, placement.rank]
         batches, queue = as_given(run.schedule.planner, run.epoch, queue)
@@ -185,8 +207,10 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return run_from(self._place()[1], self._cursor.upcoming())
 
     def _begin_pass(self) -> tuple[Pass, Placement]:
-        cursor, loader = self._cursor, self._meet_loader()
-        placement, position = self._place()[0], cursor.upcoming()
+        cursor = self._cursor
+        loader = self._meet_loader()
+        placement = self._place()[0]
+        position = cursor.upcoming()
         is_known = position.epoch > 0 or self._was_told or not self._planner.options.shuffle
         checks.warn_at_start(loader, placement, position, epoch_is_known=is_known)
         if placement.world_size > 1 and not placement.deals_for_all:
@@ -222,7 +246,8 @@ class _EpochSetter:
         return getattr, (self._owner, "sampler")
 
     def set_epoch(self, epoch: int) -> None:
-        cursor, epoch = self._owner._cursor, require_int("epoch", epoch, least=0)
+        cursor = self._owner._cursor
+        epoch = require_int("epoch", epoch, least=0)
         if is_counting_passes(self._owner):
             cursor.follow_count(epoch)
         else:

@@ -59,11 +59,10 @@ def warn_of_short_epoch(sampler: object, run: Run) -> None:
 
 
 def warn_of_uneven_evaluation(run: Run) -> None:
-    batches, table = run.epoch.batches, run.epoch.table
-    sizes, has_repeats = (
-        batches.sizes[table],
-        len(batches.indices) > run.schedule.planner.epoch_size,
-    )
+    batches = run.epoch.batches
+    table = run.epoch.table
+    sizes = batches.sizes[table]
+    has_repeats = len(batches.indices) > run.schedule.planner.epoch_size
     if has_repeats or (sizes != sizes[:, :1]).any():
         warn(
             "The ranks' batches differ in size, or repeat a sample, so accelerator.gather and "

@@ -25,7 +25,7 @@ class Pass:
 
     @property
     def steps_given(self) -> int:
-        """To the user's loop, as far as can be told."""
+        """The steps that have reached the user's loop, as far as can be told."""
         given = self.loader.batches_given()
         return self.taken // self.per_step if given is None else given
 
@@ -47,7 +47,8 @@ class Pass:
 
     @classmethod
     def decode(cls, values: dict[str, Any], schedule: Schedule) -> "Pass":
-        number, before = values["epoch"], values["before"]
+        number = values["epoch"]
+        before = values["before"]
         if values.get("heaviest_first", False) != isinstance(schedule, HeaviestFirst):
             schedule = in_the_other_order(schedule)
         run = Run(schedule, number, schedule.epoch(number, before), values["start"], before)
@@ -70,7 +71,9 @@ class Resume:
             return False
         # Prefetching can drain a short epoch in one `next(iter(loader))`. Don't count that the
         # first time.
-        read_ahead = last.loader.is_prepared + bool(last.loader.prefetcher)
+        read_ahead = 1 if last.loader.is_prepared else 0
+        if last.loader.prefetcher:
+            read_ahead += 1
         return last.run.steps > read_ahead or last.run.steps == 0 or len(self.passes) > 1
 
 

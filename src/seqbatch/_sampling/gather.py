@@ -30,8 +30,9 @@ def gather_results(
     ordered: list[Any] = [None] * samples
     for rank, (places, values) in reversed([*enumerate(shares)]):
         if len(values) != len(places):  # only now, so that every rank raises and none waits
+            where = f" on rank {rank}" if world_size > 1 else ""
             raise ValueError(
-                f"gather got {len(values):,} results{f' on rank {rank}' * (world_size > 1)}, but "
+                f"gather got {len(values):,} results{where}, but "
                 f"the pass had {len(places):,} samples. Pass one for each sample, in the order "
                 "that they came: extend a list with each batch's."
             )

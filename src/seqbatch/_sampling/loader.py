@@ -33,7 +33,7 @@ class Loader:
     primed: "weakref.ref[Any] | None" = None  # began a pass only to have a state to give
 
     def batches_given(self) -> int | None:
-        """To the user's loop so far, where that is not what the sampler has given."""
+        """The batches that have reached the user's loop, if workers prefetch. Otherwise None."""
         return None if self.prefetcher is None else self.prefetcher.get("_num_yielded")
 
     def discard_primed_pass(self) -> bool:
@@ -62,7 +62,7 @@ def _callers(ours: object) -> Iterator[tuple[str, Any, set[str]]]:
 
 
 def _is_in_method(frame: FrameType, owner: object) -> bool:
-    """Or in a generator that such a method has returned, whose only argument is an iterator."""
+    """Whether the frame runs a method of `owner`, or a generator expression over its iterator."""
     code = frame.f_code
     if code.co_name != "<genexpr>" and not hasattr(type(owner), code.co_name):
         return False  # reading a frame's variables would keep them alive
@@ -106,7 +106,7 @@ def is_counting_passes(sampler: object) -> bool:
 
 
 def steps_lightning_allows(sampler: object, length: int) -> int:
-    """Of an epoch of `length` steps. It subtracts those taken before its checkpoint."""
+    """The steps that Lightning will take of an epoch: `length`, less those before a checkpoint."""
     loop = getattr(_caller_of_kind(sampler, "_FitLoop"), "epoch_loop", None)
     progress = getattr(loop, "batch_progress", None)
     ready, completed = (
@@ -117,13 +117,13 @@ def steps_lightning_allows(sampler: object, length: int) -> int:
 
 
 def lightnings_epoch(loader: object) -> int | None:
-    """The one that it is going to set, if Lightning is the caller."""
+    """The epoch that Lightning is going to set, if it is the caller."""
     progress = getattr(_caller_of_kind(loader, "_FitLoop"), "epoch_progress", None)
     return getattr(getattr(progress, "current", None), "processed", None)
 
 
 def batches_restored(stream: object) -> int:
-    """Those that a StatefulDataLoader, which is loading its state now, had given before."""
+    """The batches that a StatefulDataLoader, which is loading its state now, had given before."""
     iterator = _caller_of_kind(stream, "_StatefulBaseDataLoaderIter")
     return int(getattr(iterator, "_num_yielded", 0))
 

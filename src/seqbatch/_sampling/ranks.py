@@ -36,7 +36,8 @@ def find_placement(rank: int | None, world_size: int | None, shard: Shard) -> Pl
             f"rank is {rank} and world_size is {world_size}, and there is no process group to "
             "supply the missing one. Pass both, or call torch.distributed.init_process_group."
         )
-    found_rank, found_size = distributed.get_rank(), distributed.get_world_size()
+    found_rank = distributed.get_rank()
+    found_size = distributed.get_world_size()
     if world_size not in (None, found_size) or rank not in (None, found_rank):
         raise ValueError(
             f"rank={rank} and world_size={world_size} do not match the process group, where this "

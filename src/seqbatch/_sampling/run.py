@@ -45,7 +45,9 @@ def run_from(schedule: Schedule, position: EpochPosition) -> Run:
     Whether it can is decided by the samples alone, so no change of world size, options or planner
     goes unnoticed. An epoch ends in the order that it began in, with or without `heaviest_first`.
     """
-    planner, number, done = schedule.planner, position.epoch, position.done
+    planner = schedule.planner
+    number = position.epoch
+    done = position.done
     if position.finished:
         selection = planner.selection
         counts = selection.counts(number if planner.options.shuffle else 0)

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Sequence
 from inspect import signature
-from typing import Any
+from typing import Any, TypedDict
+
+from typing_extensions import Unpack
 
 from seqbatch._arguments import require_positive
 from seqbatch._pickling.base import public_in
@@ -14,6 +16,32 @@ from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 from seqbatch._sampling.base import EpochSampler
 from seqbatch._scan.measure import Key, Measurer
 from seqbatch._scan.scan import find_lengths, scan_lengths
+
+
+class BinPackKeywords(TypedDict, total=False):
+    """The types of `from_dataset`'s `**options`, for editors and type checkers."""
+
+    shuffle: bool
+    seed: int
+    oversize: Oversize
+    weights: Any
+    epoch_size: int | None
+    keep_apart: Any
+    cost: CostFunction
+    heaviest_first: bool
+    rank: int | None
+    world_size: int | None
+
+
+class BucketKeywords(BinPackKeywords, total=False):
+    max_tokens: MaxTokens
+    bucket_size: int | None
+    num_buckets: int | None
+    boundaries: Sequence[float] | None
+    drop_last: bool
+    sort_within_batch: bool
+    min_batch_size: int
+    shapes: int | None
 
 
 @public_in("seqbatch")
@@ -41,7 +69,8 @@ class BucketSampler(EpochSampler):
         shapes: the most different shapes that a rank's batches have, for `torch.compile` and the
             like. Give `sampler.shapes` to the collator.
         heaviest_first: begin each epoch with the steps that need most memory.
-        rank, world_size: by default those of `torch.distributed`. `world_size=1` never shards.
+        rank: this process's, by default that of `torch.distributed`.
+        world_size: the number of processes, by default that of `torch.distributed`. 1 never shards.
 
     >>> sampler = BucketSampler([2, 2, 2, 2, 8, 8], max_tokens=8, shuffle=False)
     >>> len(sampler), list(sampler)
@@ -109,9 +138,43 @@ class BucketSampler(EpochSampler):
         cache: str | os.PathLike[str] | None = None,
         cache_key: str | None = None,
         num_workers: int = 0,
-        **options: Any,
+        **options: Unpack[BucketKeywords],
     ) -> "BucketSampler":
-        """Measure `dataset` with `scan_lengths`, then build the sampler with `options`.
+        """Measure `dataset` with `scan_lengths`, then build the sampler.
+
+        Args:
+            dataset: a map-style dataset, a pyarrow table or a Parquet file.
+            batch_size: the most samples in a batch.
+            key: a field's name, position or dotted path; a tuple of them; or a function of the
+                sample. By default the first sequence is measured.
+            axis: the field's length axis.
+            cache: a file that keeps the lengths.
+            cache_key: a name for this data, by which the cache goes instead of by its attributes.
+            num_workers: processes that read the samples.
+            options: the sampler's other arguments.
+            max_tokens: the most that count × longest may be; for pairs, one cap or one per column.
+            bucket_size: the mean number of samples in a bucket, from `batch_size` (a full sort) to
+                N (plain shuffling). The default gives about √(batches) buckets.
+            num_buckets: the same setting, as a number of buckets.
+            boundaries: instead, hard inclusive upper lengths, with an open last bucket.
+            shuffle: False gives one sorted order, longest first, for evaluation.
+            seed: with the epoch, it decides the order. Use the same on every rank.
+            drop_last: leave out N mod (batch_size × world size) random samples in each epoch.
+            oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a
+                "skip".
+            sort_within_batch: list each batch longest first, as `pack_padded_sequence` expects.
+            weights: how often each sample is drawn, in proportion. See `balanced_weights`.
+            epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
+            keep_apart: an id for each sample. Samples with one id never share a batch, nor do
+                copies.
+            cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+            min_batch_size: the fewest samples in a batch. `drop_last` leaves out those that cannot.
+            shapes: the most different shapes that a rank's batches have, for `torch.compile` and
+                the like. Give `sampler.shapes` to the collator.
+            heaviest_first: begin each epoch with the steps that need most memory.
+            rank: this process's, by default that of `torch.distributed`.
+            world_size: the number of processes, by default that of `torch.distributed`. 1 never
+                shards.
 
         >>> len(BucketSampler.from_dataset([[1, 2, 3], [4], [5, 6]], batch_size=2))
         2
@@ -128,8 +191,22 @@ class BucketSampler(EpochSampler):
 class BinPackSampler(EpochSampler):
     """A `batch_sampler` that fills each batch until the *sum* of its lengths nears `max_tokens`.
 
-    It is for collators that do not pad, such as `seqbatch.hf.FlatCollator`. The other arguments,
-    and epochs, ranks and resuming, are as in `BucketSampler`.
+    It is for collators that do not pad, such as `seqbatch.hf.FlatCollator`. Epochs, ranks and
+    resuming are as in `BucketSampler`.
+
+    Args:
+        lengths: shape (N,); integers or floats.
+        max_tokens: the most that a batch's lengths may sum to.
+        shuffle: False gives one fixed order, for evaluation.
+        seed: with the epoch, it decides the order. Use the same on every rank.
+        oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a "skip".
+        weights: how often each sample is drawn, in proportion. See `balanced_weights`.
+        epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
+        keep_apart: an id for each sample. Samples with one id never share a batch, nor do copies.
+        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+        heaviest_first: begin each epoch with the steps that need most memory.
+        rank: this process's, by default that of `torch.distributed`.
+        world_size: the number of processes, by default that of `torch.distributed`. 1 never shards.
 
     >>> sorted(sorted(batch) for batch in BinPackSampler([7, 3, 6, 4], max_tokens=10))
     [[0, 1], [2, 3]]
@@ -181,9 +258,33 @@ class BinPackSampler(EpochSampler):
         cache: str | os.PathLike[str] | None = None,
         cache_key: str | None = None,
         num_workers: int = 0,
-        **options: Any,
+        **options: Unpack[BinPackKeywords],
     ) -> "BinPackSampler":
-        """Measure `dataset` with `scan_lengths`, then build the sampler with `options`.
+        """Measure `dataset` with `scan_lengths`, then build the sampler.
+
+        Args:
+            dataset: a map-style dataset, a pyarrow table or a Parquet file.
+            max_tokens: the most that a batch's lengths may sum to.
+            key: a field's name, position or dotted path; a tuple of them; or a function of the
+                sample. By default the first sequence is measured.
+            axis: the field's length axis.
+            cache: a file that keeps the lengths.
+            cache_key: a name for this data, by which the cache goes instead of by its attributes.
+            num_workers: processes that read the samples.
+            options: the sampler's other arguments.
+            shuffle: False gives one fixed order, for evaluation.
+            seed: with the epoch, it decides the order. Use the same on every rank.
+            oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a
+                "skip".
+            weights: how often each sample is drawn, in proportion. See `balanced_weights`.
+            epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
+            keep_apart: an id for each sample. Samples with one id never share a batch, nor do
+                copies.
+            cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+            heaviest_first: begin each epoch with the steps that need most memory.
+            rank: this process's, by default that of `torch.distributed`.
+            world_size: the number of processes, by default that of `torch.distributed`. 1 never
+                shards.
 
         >>> len(BinPackSampler.from_dataset([[1, 2, 3], [4], [5, 6]], max_tokens=3))
         2

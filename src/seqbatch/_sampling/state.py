@@ -49,9 +49,8 @@ class Identity:
         samples = self.lengths["samples"]
         try:
             data = base64.b64decode(text, validate=True)
-            data = (
-                data if self.weights is None else zlib.decompressobj().decompress(data, 5 * samples)
-            )
+            if self.weights is not None:
+                data = zlib.decompressobj().decompress(data, 5 * samples)
         except (ValueError, zlib.error):
             raise damaged("its record of samples cannot be decoded") from None
         if self.weights is None and len(data) == -(-samples // 8):
@@ -114,7 +113,8 @@ def check_header(state: Any, identity: Identity) -> None:
     names = ("lengths", "weights") if "weights" in state else ("lengths",)
     check_fields(state, dict.fromkeys(names, Mapping))
     for name, fix in [("lengths", "data in the same order"), ("weights", "weights and epoch_size")]:
-        saved, own = dict(state[name]) if name in names else None, getattr(identity, name)
+        saved = dict(state[name]) if name in names else None
+        own = getattr(identity, name)
         if saved != own:
             raise ValueError(
                 f"The state is for other {name}.\n  state:   {saved}\n  sampler: {own}\nResume "

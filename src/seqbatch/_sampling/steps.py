@@ -19,8 +19,19 @@ class StepSampler(EpochSampler):
 
     A step is the next `step_size` samples of a shuffle, whatever the world size. Only inside it
     are they sorted, and cut into `micro_batches` for each rank. A last step that is too small to
-    fill those joins the one before; `drop_last` leaves out any short one. `len` and `state_after`
-    count micro-batches. The other arguments, and epochs and resuming, are as in `BucketSampler`.
+    fill those joins the one before. `len` and `state_after` count micro-batches. Epochs, ranks and
+    resuming are as in `BucketSampler`.
+
+    Args:
+        lengths: shape (N,), or (N, k) for pairs; integers or floats.
+        step_size: the samples in an optimizer step, on all ranks together.
+        micro_batches: the batches that each rank accumulates in a step.
+        cost: from an array of lengths to (n,) costs, by which the micro-batches are balanced.
+        shuffle: False takes the steps in dataset order.
+        seed: with the epoch, it decides the order. Use the same on every rank.
+        drop_last: leave out a last step that is short.
+        rank: this process's, by default that of `torch.distributed`.
+        world_size: the number of processes, by default that of `torch.distributed`.
 
     >>> sampler = StepSampler([9, 1, 1, 1, 2, 2, 8, 8], 4, micro_batches=2, shuffle=False)
     >>> list(sampler)
@@ -42,10 +53,8 @@ class StepSampler(EpochSampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        size, self._micro_batches = (
-            require_int("step_size", step_size),
-            require_int("micro_batches", micro_batches),
-        )
+        size = require_int("step_size", step_size)
+        self._micro_batches = require_int("micro_batches", micro_batches)
         options = make_plan_options(
             size, num_buckets=1, shuffle=shuffle, seed=seed, drop_last=drop_last
         )
@@ -65,7 +74,11 @@ class StepSampler(EpochSampler):
         return StepSchedule(self._planner, world_size, self._micro_batches)
 
     def state_after(self, steps: int) -> dict[str, Any]:
-        """A checkpoint after `steps` micro-batches, which must be whole optimizer steps."""
+        """A JSON-able checkpoint, which is the same on every rank.
+
+        Args:
+            steps: the micro-batches that your loop has used in this pass: whole optimizer steps.
+        """
         state = super().state_after(steps)
         if not state["finished"] and state["steps"] % self._micro_batches:
             raise ValueError(

@@ -77,7 +77,7 @@ def _can_measure(schema: Any, names: Any) -> bool:
 
 
 def _sequence_columns(fields: list[Any], is_formatted: bool) -> list[str]:
-    """In the order of a row's fields, as far as the schema can tell them."""
+    """The columns that hold sequences of numbers, in order, as far as the schema can tell."""
     import pyarrow.types as types
 
     found = []
@@ -105,8 +105,9 @@ def _after_a_look(lengths: Array, head: Any, measurer: Measurer, names: Any) -> 
     if list_depth(head.schema.field(names[0]).type) > 1 and np.ptp(lengths) == 0:
         return None  # perhaps the wrong axis, which reading the rows will say
     is_sequence = list_depth(head.schema.field(names[0]).type) > 0
-    for row in range(len(head) if is_sequence else 0):
-        measurer.look_at({name: _stand_in(head[name][row]) for name in head.column_names})
+    if is_sequence:
+        for row in range(len(head)):
+            measurer.look_at({name: _stand_in(head[name][row]) for name in head.column_names})
     return lengths[:, 0] if len(names) == 1 else lengths
 
 

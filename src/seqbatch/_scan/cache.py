@@ -62,7 +62,7 @@ def cached_lengths(
 
 
 def _why_not_ours(path: Path) -> str | None:
-    """Ours start in one way, so that even one that is empty or cut off can be known."""
+    """Why the file must not be overwritten. Our caches are known by their start, even if cut."""
     try:
         with path.open("rb") as file:
             head = file.read(_HEAD)

@@ -18,12 +18,15 @@ class Glimpse(NamedTuple):
 
 
 def spell(name: Any) -> str:
-    """As code."""
+    """A field's name as Python code."""
     return f'"{name}"' if isinstance(name, str) and name.isidentifier() else repr(name)
 
 
 def possible_real_lengths(sample: Any, measured: Any) -> dict[str, int]:
-    """By a mask, then by a field of one whole number, and last by the padding at its end."""
+    """What a padded sample's real length may be, keyed by the code of a `key` that gives it.
+
+    The likeliest come first: a mask's sum, a field of one integer, the steps before the padding.
+    """
     masks: dict[str, int] = {}
     numbers: dict[str, int] = {}
     unpadded: dict[str, int] = {}
@@ -57,7 +60,7 @@ def _subscripts(sample: Any, path: FieldPath) -> str:
 
 
 def _without_padding(values: Any, field: str) -> dict[str, int]:
-    """If it ends in a run of one value."""
+    """The length without padding, if the values end in a run of one number."""
     if len(values) < 2 or not values.size or (values[-2:] != values.flat[-1]).any():
         return {}
     pad_value = values.flat[-1].item()

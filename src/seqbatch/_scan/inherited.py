@@ -17,9 +17,11 @@ def warn_of_changed_items(dataset: Any, measurer: Measurer) -> None:
     if parent is None:
         return
     for index in np.unique(np.linspace(0, len(dataset) - 1, _PROBES).astype(int)).tolist():
-        own = inherited = None
+        own = None
+        inherited = None
         with suppress(Exception):  # without this check, no sample would have been read
-            inherited, own = measurer(parent(dataset, index), ""), measurer(dataset[index], "")
+            inherited = measurer(parent(dataset, index), "")
+            own = measurer(dataset[index], "")
         if own != inherited:
             warn(
                 f"{type(dataset).__name__} overrides __getitem__ but inherits .lengths, which does "
@@ -30,7 +32,7 @@ def warn_of_changed_items(dataset: Any, measurer: Measurer) -> None:
 
 
 def _overridden_getitem(kind: type) -> Any:
-    """That of the class that has the lengths, if a subclass has replaced it."""
+    """The `__getitem__` of the class that defines `lengths`, if a subclass has replaced it."""
     for base in kind.__mro__:
         methods = (value for name, value in vars(base).items() if name != "__getitem__")
         codes = (getattr(method, "__code__", None) for method in methods)

@@ -38,7 +38,8 @@ class Measurer:
                 "key must be a field's name or position, a tuple of them, or a function of the "
                 f"sample, but is {reprlib.repr(key)}."
             )
-        self.key, self.axis = key, require_int("axis", axis, least=None)
+        self.key = key
+        self.axis = require_int("axis", axis, least=None)
         self.paths = tuple(map(str, paths)) if named else ()
         self.glimpses: list[Glimpse] = []  # of some samples
         self.how_to_pass_key = ""  # a sentence, where the caller has no such argument

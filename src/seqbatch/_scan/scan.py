@@ -110,7 +110,9 @@ def _join(parts: list[tuple[Array, Array]], count: int) -> Array:
 
 class _MeasuredSamples:
     def __init__(self, dataset: Any, indices: Array, measurer: Measurer) -> None:
-        self._dataset, self._indices, self._measurer = dataset, indices, measurer
+        self._dataset = dataset
+        self._indices = indices
+        self._measurer = measurer
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -131,7 +133,8 @@ class _MeasuredSamples:
 
 def _read(dataset: Any, indices: Array, measurer: Measurer, workers: int) -> Array:
     selection = _MeasuredSamples(dataset, indices, measurer)
-    lengths, shapes = [], set()
+    lengths = []
+    shapes = set()
     for length, shape, glimpse in summaries(
         selection, _MeasuredSamples.__getitem__, workers, "Measuring"
     ):

@@ -112,14 +112,14 @@ class _Fields:
         return f"key={spell(name)}" + ("" if axis == self._axis else f", axis={axis}")
 
     def _is_as_long(self, name: Any) -> bool:
-        """Then it does not matter which of the two is measured."""
+        """Whether this field is as long as the measured one, so that either may be measured."""
         axis = self._varying[name]
         return all(
             one.shapes.get(name, ())[axis : axis + 1] == (one.length,) for one in self._glimpses
         )
 
     def _key_to_real_lengths(self) -> str | None:
-        """One that gives varying lengths, which a field has room for, in half of the samples."""
+        """A `key` that gives varying lengths within the padded width, in half of the samples."""
         room = max(max(shape) for one in self._glimpses for shape in one.shapes.values())
         found = defaultdict(list)
         for glimpse in self._glimpses:

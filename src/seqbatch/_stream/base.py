@@ -92,7 +92,8 @@ class Stream(Pickled, IterableDataset[list[Any]]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, here, in running workers and in the source.
 
-        The epoch of a state that was just loaded keeps its position.
+        Args:
+            epoch: its number, from 0. That of a state that was just loaded keeps its position.
         """
         epoch = require_int("epoch", epoch, least=0)
         if self._resumed is not None and epoch != self._resumed.epoch:
@@ -135,10 +136,14 @@ class Stream(Pickled, IterableDataset[list[Any]]):
 
         If the source has `state_dict` and `load_state_dict`, only its last few buffers are read
         again. Otherwise it is read from the epoch's start.
+
+        Args:
+            state: what `state_dict` returned, for a stream with the same arguments.
         """
         self._resumed = read_position(state, self._config.identity)
         self._progress = None
-        self._shared.set_epoch(self._resumed.epoch + self._resumed.finished)
+        epoch = self._resumed.epoch
+        self._shared.set_epoch(epoch + 1 if self._resumed.finished else epoch)
 
     def _is_finished_on_resuming(self) -> bool | None:
         """None if it has no state waiting for its next pass."""

@@ -21,7 +21,8 @@ class DuplicateWatch:
     """Compares the first samples at once, and for a source that shuffles, all at the end."""
 
     def __init__(self, source: Any, shared: SharedState) -> None:
-        self._source, self._shared = source, shared
+        self._source = source
+        self._shared = shared
         self._worker, self._workers = worker_place()
         self._is_watching = self._workers > 1
         self._first: list[tuple[Any, int]] = []  # (length, fingerprint)

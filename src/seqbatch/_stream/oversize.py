@@ -26,7 +26,7 @@ class Oversize:
         return bool(excess)
 
     def _excess(self, length: Length) -> str:
-        """In words, or "" if it fits."""
+        """How the sample is over the cap, in words, or "" if it fits."""
         columns = length if isinstance(length, tuple) else (length,)
         noun = "length"
         if self._cost is not None:

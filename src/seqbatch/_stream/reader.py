@@ -48,7 +48,7 @@ class Reader:
 
     @property
     def checksum(self) -> int:
-        """Of all the epoch's lengths so far."""
+        """The CRC-32 of all the epoch's lengths so far."""
         self._sum_up()
         return self._checksum
 

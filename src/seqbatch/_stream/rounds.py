@@ -23,7 +23,7 @@ _LOOKED_AT = 32  # samples of the first buffer, for the checks of their lengths
 
 
 class Rounds:
-    """They depend only on the epoch, the worker and the source's order."""
+    """The batches depend only on the epoch, the worker and the source's order."""
 
     def __init__(
         self,

@@ -22,7 +22,8 @@ class BucketStream(Stream):
         source: the samples. Sharding among workers and ranks is its job.
         batch_size: the most samples in a batch.
         max_tokens: the most that count × longest may be. Give this, `batch_size` or both.
-        key, axis: what a sample's length is, as in `scan_lengths`.
+        key: the field to measure, or a function of the sample, as in `scan_lengths`.
+        axis: that field's length axis.
         buffer_size: the most samples that it holds.
         seed: with the epoch, it decides the batches.
         oversize: for a sample over `max_tokens`: an "error", a batch "alone", or "skip".
@@ -69,7 +70,8 @@ class BinPackStream(Stream):
     Args:
         source: the samples. Sharding among workers and ranks is its job.
         max_tokens: the most that a batch's lengths may sum to.
-        key, axis: what a sample's length is, as in `scan_lengths`.
+        key: the field to measure, or a function of the sample, as in `scan_lengths`.
+        axis: that field's length axis.
         buffer_size: the most samples that it holds.
         seed: with the epoch, it decides the batches.
         oversize: for a sample over `max_tokens`: an "error", a batch "alone", "skip", or "split"

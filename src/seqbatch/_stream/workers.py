@@ -63,7 +63,8 @@ class SharedState:
         name = (worker.seed - worker.id if worker else None, self._passes)
         self._mark = zlib.crc32(repr(name).encode()) or 1
         epoch, mark = divmod(int(self._slots[0]), 2**32)
-        epoch += mark not in (0, self._mark)
+        if mark not in (0, self._mark):  # an earlier pass has taken this epoch
+            epoch += 1
         self.take_epoch(epoch)
         return epoch
 
@@ -72,5 +73,6 @@ class SharedState:
         if worker >= _WATCHED:
             return False
         posted = self._slots[1 + kind :: 2]
-        posted[worker] = digest = zlib.crc32(repr(summary).encode(), self._mark) or 1
+        digest = zlib.crc32(repr(summary).encode(), self._mark) or 1
+        posted[worker] = digest
         return int((posted == digest).sum()) > 1

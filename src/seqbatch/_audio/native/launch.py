@@ -34,7 +34,8 @@ class Launcher:
         filters: Any,
         cosines: Array | None,
     ) -> None:
-        window, nfft = framing.window, framing.nfft
+        window = framing.window
+        nfft = framing.nfft
         if nfft not in FFT_SIZES or window > nfft:
             raise ValueError(f"The feature kernel cannot take {framing}.")
         self._framing = framing

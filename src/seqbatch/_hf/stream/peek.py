@@ -31,7 +31,7 @@ class Peek:
 
 @dataclass(frozen=True)
 class _Look:
-    """One worker's."""
+    """The first samples that one worker reads."""
 
     samples: list[Any]
     repeats: bool  # a second look gave samples of the same shapes

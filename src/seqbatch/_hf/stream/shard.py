@@ -60,4 +60,5 @@ class _StatefulShare(_Share):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._source.load_state_dict(state.get("source", {}))
-        self._read = self._start = state.get("read", 0)
+        self._start = state.get("read", 0)
+        self._read = self._start

@@ -26,7 +26,7 @@ _EVALUATION_FACTOR = 2  # without gradients, this many times the cap takes about
 
 
 def makes_flat_batches(collator: Collate, samples: list[Any]) -> bool:
-    """By the batch, as the collator may be anyone's."""
+    """Found by trying it, as the collator may be of any class."""
     try:
         batch = collate_copies(collator, [samples[0], samples[-1]])
         return is_flat(batch) and bool((batch["position_ids"][:, 1:] == 0).any())
@@ -37,7 +37,7 @@ def makes_flat_batches(collator: Collate, samples: list[Any]) -> bool:
 def warn_of_broken_cap(
     trainer: Any, sampler: EpochSampler, dataset: Any, collator: Collate
 ) -> None:
-    """The sampler knows only the lengths that it was given."""
+    """Collate the first batches, as they may be larger than the sampler's lengths say."""
     planner = sampler._planner
     caps = planner.options.max_tokens
     is_in_tokens = planner.cost.table is planner.lengths and planner.lengths.dtype.kind != "f"
@@ -66,7 +66,7 @@ def warn_of_broken_cap(
 
 
 def warn_of_large_evaluation(trainer: Any, collator: Collate, cap: float) -> None:
-    """Its batches go by a count, and a lack of memory would show only at the first evaluation."""
+    """Evaluation batches by count, so it may run out of memory long after training has begun."""
     given = trainer.eval_dataset
     count = trainer.args.eval_batch_size
     largest = 0

@@ -66,7 +66,7 @@ def find_loss_shape(trainer: Any, collator: Collate, samples: list[Any], shifts:
 
 
 def _label_counts(trainer: Any, batch: Mapping[str, Any], shifts: bool) -> list[Count]:
-    """The likeliest first."""
+    """The ways to count a batch's labels, with the likeliest first."""
     names = ["shift_labels", "labels", *trainer.label_names]
     names += [name for name in batch if "label" in str(name)]
     counts: list[Count] = []
@@ -81,7 +81,7 @@ def _label_counts(trainer: Any, batch: Mapping[str, Any], shifts: bool) -> list[
 
 
 def _split_rows(batch: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
-    """A batch for each row, with its padding and any random masking. Empty if it has no such."""
+    """A batch for each row, with its padding and any random masking. Empty if it has no rows."""
     fields = [name for name, value in batch.items() if isinstance(value, list) or np.ndim(value)]
     if is_flat(batch) or any(len(batch[name]) != count for name in fields):
         return []
@@ -91,7 +91,7 @@ def _split_rows(batch: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
 
 
 def _error(count: Count | None, parts: list[Any], losses: list[float], whole: float) -> float:
-    """Relative, if the loss is a mean of that count, or without one a sum."""
+    """The relative error of taking the loss for a mean over `count`, or with None for a sum."""
     weights = np.array([1.0 if count is None else float(count(part)) for part in parts])
     if not weights.any():
         return 0.0 if math.isnan(whole) or not whole else math.inf
@@ -103,7 +103,7 @@ def _error(count: Count | None, parts: list[Any], losses: list[float], whole: fl
 
 
 def _effect_of_padding(trainer: Any, padded: Any, alone: Any, items: Count | None) -> float:
-    """On one sample's loss and logits; 0 if it has none."""
+    """The most that padding changes one sample's loss or logits; 0 if that is only rounding."""
     alone = dict(alone)
     mask = padded.get("attention_mask")
     pads_left = mask is not None and mask.ndim == 2 and not mask[0, 0]

@@ -91,7 +91,7 @@ def _gap_in_fitting_row(
 
 
 def _gap(trainer: Any, collator: Collate, samples: list[Any], attention: Attention) -> float:
-    """Between the logits of the row's longest document, and those that it gets alone."""
+    """The difference between the logits of the longest document in the row, and alone."""
     row = running.for_model(trainer, collate_copies(collator, samples))
     width = row["position_ids"].shape[1]
     edges = np.r_[0, np.flatnonzero(row["position_ids"][0, 1:].numpy(force=True) == 0) + 1, width]
@@ -115,7 +115,7 @@ def _gap(trainer: Any, collator: Collate, samples: list[Any], attention: Attenti
 
 
 def _logits(trainer: Any, batch: dict[str, Any], from_end: Any) -> Tensor:
-    """At some steps of the first row. They count from its end, as a model may add a prompt."""
+    """The first row's logits at some steps, counted from its end, as a model may add a prompt."""
     model = trainer.model
     inputs = {name: value for name, value in batch.items() if not name.endswith("labels")}
     steps = torch.as_tensor(from_end, device=inputs["input_ids"].device)

@@ -106,7 +106,10 @@ def loss_and_logits(trainer: Any, batch: Any, items: Count | None) -> list[Tenso
 
 
 def difference(model: nn.Module, found: Tensor, run: Callable[[], Tensor], wanted: Tensor) -> float:
-    """The greatest between `found` and `wanted`, which `run` gives; or 0 if it is only rounding."""
+    """The greatest difference of `found` from `wanted`, or 0 if it is only rounding.
+
+    `run` computes `wanted` again, which under noise shows how far rounding moves it.
+    """
     gaps = gaps_between(found, wanted)
     if gaps.max() <= _SURELY_ROUNDING * wanted.abs().median().nan_to_num():
         return 0.0

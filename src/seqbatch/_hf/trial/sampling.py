@@ -13,7 +13,7 @@ _DRAWS = 10_000
 
 
 def check_own_sampler(trainer: Any, dataset: Any, caller: str) -> None:
-    """One that repeats samples is refused, as the loss then needs them together."""
+    """Refuse a trainer whose loss needs its own batches, and warn if any sampler is replaced."""
     name = type(trainer).__name__
     reason = None
     if "no_duplicates" in str(getattr(trainer.args, "batch_sampler", "")).lower():

@@ -96,7 +96,8 @@ def _time_columns(table: Table, given: dict[str, int | None]) -> list[int | None
         found["end"] = [at for at, some in words.items() if "offset" in some]  # as in sound events
         found["start"] = [at for at in words if at not in found["end"]]
     found = {role: [at for at in some if at not in given.values()] for role, some in found.items()}
-    start, end = (given[r] if r in given else only_column(table, found[r], r) for r in _ROLES[1:3])
+    start = given["start"] if "start" in given else only_column(table, found["start"], "start")
+    end = given["end"] if "end" in given else only_column(table, found["end"], "end")
     if "duration" in given:
         return [start, end, given["duration"]]
     # Such as num_samples. A count of words is no span of time.

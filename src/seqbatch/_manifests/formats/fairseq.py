@@ -58,7 +58,8 @@ def read(file: ManifestFile) -> Manifest:
 
 
 def _whole_files(file: ManifestFile, table: Table) -> AudioList:
-    cells, folders = audio_cells(table, 0), _folders(file)
+    cells = audio_cells(table, 0)
+    folders = _folders(file)
     has_moved = not (file.root or any(map(os.path.isdir, folders)))
     if has_moved and os.path.isfile(file.path.parent / cells[0]):
         folders = [file.path.parent]
@@ -71,7 +72,8 @@ def _whole_files(file: ManifestFile, table: Table) -> AudioList:
 
 def _slices(file: ManifestFile, table: Table) -> AudioList:
     """`path:start:count` is a part of a recording, in samples."""
-    cells, audio_list = audio_cells(table, 1), AudioList([], advice=ROOT_ADVICE)
+    cells = audio_cells(table, 1)
+    audio_list = AudioList([], advice=ROOT_ADVICE)
     if ":" in "".join(cells):
         parts = [found.groups("nan") for found in map(_SLICE.fullmatch, cells) if found]
         cells, *spans = map(list, zip(*parts, strict=True))

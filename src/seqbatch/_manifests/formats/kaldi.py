@@ -85,10 +85,11 @@ def _look_up(table: Table, column: int, other: Table) -> list[str]:
     [ids] = table.cells(column)
     keys, values = other.cells(0, 1)
     known = dict(zip(keys, values, strict=True))
-    for row, key in enumerate(keys if len(known) < len(keys) else ()):
-        if known[key] != values[row]:
-            reason = f"{key!r:.80} has another value on a later line. Keep one."
-            raise other.file_error(reason, row)
+    if len(known) < len(keys):
+        for row, key in enumerate(keys):
+            if known[key] != values[row]:
+                reason = f"{key!r:.80} has another value on a later line. Keep one."
+                raise other.file_error(reason, row)
     try:
         return [*map(known.__getitem__, ids)]
     except KeyError as error:

@@ -53,7 +53,8 @@ def _end(track: dict[str, Any]) -> Any:
 
 def _find_file(row: dict[str, Any]) -> str | None:
     """Returns what is in the way, if anything is."""
-    recording, channel = row.get("recording", row), row.get("channel")
+    recording = row.get("recording", row)
+    channel = row.get("channel")
     if row.get("type") in ("MixedCut", "PaddingCut"):
         return f"is a {row['type']}, made by mixing or padding"
     if "sources" not in recording:

@@ -58,7 +58,8 @@ def read(file: ManifestFile) -> Manifest:
 
 
 def _chunks(keyed: dict[str, dict[str, Any]]) -> Iterator[Chunk]:
-    rows, first = (_flatten(*item) for item in keyed.items()), 1
+    rows = (_flatten(*item) for item in keyed.items())
+    first = 1
     while some := list(islice(rows, CHUNK)):
         yield range(first, first + len(some)), some
         first += len(some)
@@ -91,7 +92,8 @@ def _sides(table: Table) -> list[tuple[int, ...] | None] | None:
 def _audio(file: ManifestFile, table: Table) -> AudioList:
     path = table.place("wav")
     path = only_column(table, path_columns(table, file.targets), "path") if path is None else path
-    start, stop = table.place("start"), table.place("stop")
+    start = table.place("start")
+    stop = table.place("stop")
     assert path is not None
     table.cells(*(at for at in (path, start, stop) if at is not None))
     cells = without_placeholders(audio_cells(table, path))

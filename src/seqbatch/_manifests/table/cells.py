@@ -16,8 +16,11 @@ class Cells:
         path: Path,
         is_typed: bool = False,
     ) -> None:
-        self.names, self._columns = [*columns], [*columns.values()]
-        self._lines, self.path, self.is_typed = lines, path, is_typed
+        self.names = [*columns]
+        self._columns = [*columns.values()]
+        self._lines = lines
+        self.path = path
+        self.is_typed = is_typed
 
     def columns(self, which: list[int], most: int | None = None) -> list[list[Any]]:
         return [self._columns[at] if most is None else self._columns[at][:most] for at in which]

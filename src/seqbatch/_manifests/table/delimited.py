@@ -33,8 +33,11 @@ class Delimited:
     row_word = "line"
 
     def __init__(self, data: bytes, path: Path, layout: TableLayout) -> None:
-        self.path, self.names, self.delimiter = path, layout.names, layout.delimiter
-        self._layout, start = layout, 0
+        self.path = path
+        self.names = layout.names
+        self.delimiter = layout.delimiter
+        self._layout = layout
+        start = 0
         for _ in range(layout.skip):
             start = data.find(b"\n", start) + 1 or len(data)
         self._body = data[start:].rstrip(b"\n")
@@ -61,7 +64,9 @@ class Delimited:
         return []
 
     def _rows(self) -> Iterator[Line]:
-        width, line, cells = len(self.names), 0, [""]
+        width = len(self.names)
+        line = 0
+        cells = [""]
         for line, cells in self._split_lines():
             if len(cells) != width:
                 if is_comment(cells[0]):
@@ -87,7 +92,8 @@ class Delimited:
         return len(self.names) > 1 and bool(_SUMMARY.fullmatch(cells[0]))
 
     def _split_lines(self) -> Iterator[Line]:
-        first, delimiter = self._layout.skip + 1, self.delimiter
+        first = self._layout.skip + 1
+        delimiter = self.delimiter
         if self._quotes is Quotes.CSV and delimiter:
             try:
                 yield from csv_rows(self._body, delimiter, first)

@@ -20,7 +20,8 @@ Chunk = tuple[Sequence[int], list[dict[str, Any]]]  # line numbers, or in a list
 
 class JsonText:
     def __init__(self, data: bytes, path: Path) -> None:
-        self._data, self._path = data, path
+        self._data = data
+        self._path = path
         self._is_list = re.match(rb"\s*\[", data) is not None
 
     @classmethod
@@ -54,9 +55,11 @@ class JsonText:
                 some = [*map(_as_row, self._list[start : start + size])]
                 yield range(start + 1, start + 1 + len(some)), some
             return
-        lines, first = lines_of(self._data), 1
+        lines = lines_of(self._data)
+        first = 1
         while texts := list(islice(lines, size)):
-            numbers: Sequence[int] = range(first, first := first + len(texts))
+            numbers: Sequence[int] = range(first, first + len(texts))
+            first += len(texts)
             try:
                 rows = [*map(json.loads, texts)]
             except (ValueError, RecursionError):  # an empty line, or an error to be named
@@ -91,7 +94,8 @@ def _as_row(value: Any) -> dict[str, Any]:
 def as_cells(chunks: Iterable[Chunk], path: Path, wanted: list[str]) -> Cells:
     """Lists and objects, which may be large, are kept only in the `wanted` columns."""
     columns: dict[str, list[Any]] = {}
-    lines, left_out = array("q"), set()
+    lines = array("q")
+    left_out = set()
     for numbers, rows in chunks:
         for name in dict.fromkeys(chain(*rows)):
             if name in left_out:

@@ -113,11 +113,8 @@ def _find_delimiter(head: list[tuple[int, str]], path: Path) -> str | None:
         widths = [len(split(line, delimiter)) for line in lines]
         if _usual(widths) > 1:
             scores[delimiter] = widths.count(_usual(widths))
-    if (
-        SPACE in scores
-        and len(scores) > 1
-        and not all(map(_ends_in_spaced_number, lines[len(lines) // 2 :]))
-    ):
+    later_lines = lines[len(lines) // 2 :]
+    if SPACE in scores and len(scores) > 1 and not all(map(_ends_in_spaced_number, later_lines)):
         del scores[SPACE]  # spaces within cells
     best = max(scores, key=scores.__getitem__, default=None)
     if best == "," and scores.get(SPACE) == scores[","] and _ends_in_spaced_number(lines[0]):
@@ -126,9 +123,7 @@ def _find_delimiter(head: list[tuple[int, str]], path: Path) -> str | None:
             f"{lines[0]!r:.60} may hold a decimal comma or a separator. Add a header row.",
             head[0][0],
         )
-    if best == SPACE and all(
-        names.is_audio_file(unquote(line)) for line in lines[len(lines) // 2 :]
-    ):
+    if best == SPACE and all(names.is_audio_file(unquote(line)) for line in later_lines):
         return None  # a list of paths with spaces in them
     return None if best == "," and _is_one_decimal_column(lines) else best
 
@@ -156,7 +151,9 @@ def _filled(rows: list[Line]) -> int:
 
 def _named_header(rows: list[Line], width: int, wanted: list[str]) -> int | None:
     """The row that has a column name we know. Of a title and a header that both do, the later."""
-    filled, found, data_rows = _filled(rows), None, 0
+    filled = _filled(rows)
+    found = None
+    data_rows = 0
     for place, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
         if any(map(_is_data, cells)):
             data_rows += _is_full(cells, width, filled)
@@ -178,17 +175,12 @@ def _first_full_row(rows: list[Line], width: int) -> int:
     filled = _filled(rows)
     for place, (_, cells) in enumerate(rows):
         if filled == 1 and any(map(_is_data, cells)):
-            return place - (place > 0 and len(rows[place - 1][1]) == width)
+            has_header = place > 0 and len(rows[place - 1][1]) == width
+            return place - 1 if has_header else place
         is_remark = is_comment(cells[0]) and not any(map(_is_data, cells[1:]))
         starts_as_data = _is_data(cells[0]) or (len(cells) == width and any(map(_is_data, cells)))
-        if (
-            filled > 1
-            and not is_remark
-            and (
-                starts_as_data
-                or _is_full(cells, width, filled)
-                or (len(cells) == width and _names_an_index(cells))
-            )
-        ):
+        is_index_header = len(cells) == width and _names_an_index(cells)
+        is_row = starts_as_data or _is_full(cells, width, filled) or is_index_header
+        if filled > 1 and is_row and not is_remark:
             return place
     return 0

@@ -25,7 +25,7 @@ _PATHS = {"path", "filepath", "file", "filename", "fname", "audio", "wav"}
 
 
 def words(name: str) -> list[str]:
-    """
+    """Split at punctuation and at changes of case.
     >>> words(" numFrames (10 ms) ")
     ['num', 'frames', '10', 'ms']
     """
@@ -33,7 +33,8 @@ def words(name: str) -> list[str]:
 
 
 def same_name(one: str, other: str) -> bool:
-    return one == other or "".join(words(one)) == "".join(words(other)) != ""
+    letters = "".join(words(one))
+    return one == other or (letters != "" and letters == "".join(words(other)))
 
 
 def is_plain_length(name: str) -> bool:

@@ -63,7 +63,8 @@ def quick_parse(cells: Sequence[Any], may_group: bool) -> Array | None:
     try:
         if not (cells and isinstance(cells[0], str)):
             return np.array(cells, np.float64) if set(map(type, cells)) <= {int, float} else None
-        others = "".join(cells).encode().translate(None, b"0123456789" + b"." * (not may_group))
+        allowed = b"0123456789" if may_group else b"0123456789."
+        others = "".join(cells).encode().translate(None, allowed)
         return None if others else np.fromiter(map(float, cells), np.float64, len(cells))
     except (TypeError, ValueError, OverflowError):
         return None
@@ -93,7 +94,8 @@ def _grouping_mark(texts: list[tuple[str, int]], name: str, delimiter: str | Non
 
 def _groups(mark: str, cells: list[str], name: str, delimiter: str | None) -> bool | None:
     """Whether a mark before three digits separates thousands, or None if nothing tells."""
-    bare, unit = [cell for cell in cells if mark not in cell], unit_of(name)
+    bare = [cell for cell in cells if mark not in cell]
+    unit = unit_of(name)
     if any(_number(cell, "") >= 1000 for cell in bare if "." not in cell):
         return False  # large numbers go without it
     if mark == "." and not dot_may_group(name, delimiter):
@@ -101,15 +103,15 @@ def _groups(mark: str, cells: list[str], name: str, delimiter: str | None) -> bo
     if unit not in ("counts", "samples"):
         if mark == "," and any("." in cell for cell in cells):
             return True
-        return (
-            False
-            if mark == "," and (delimiter == ";" or (unit == "seconds" and not bare))
-            else None
-        )
+        if mark == "," and (delimiter == ";" or (unit == "seconds" and not bare)):
+            return False
+        return None
     # A count has no fraction, but may be written with three decimals.
     usual_decimal_mark = "," if delimiter == ";" else "."
     if not bare and all(cell.endswith(f"{mark}000") for cell in cells):
-        return False if mark == usual_decimal_mark else (delimiter == "," or None)
+        if mark == usual_decimal_mark:
+            return False
+        return True if delimiter == "," else None
     is_doubtful = mark == "." and (delimiter == "," or (delimiter != ";" and not bare))
     return None if is_doubtful else True
 

@@ -48,9 +48,8 @@ class Parquet:
         if not all(has_lengths(self._rows.schema.field(at).type) for at in which):
             return None
         for cells in self.columns(which, _HEAD):
-            if 2 * sum(isinstance(cell, str) and looks_numeric(cell) for cell in cells) > len(
-                cells
-            ):
+            spelled = sum(isinstance(cell, str) and looks_numeric(cell) for cell in cells)
+            if 2 * spelled > len(cells):
                 return None
         try:
             return self._rows.measure([self.names[at] for at in which])

@@ -22,7 +22,8 @@ class Quotes(Enum):
 
 def find_quotes(body: bytes, layout: TableLayout) -> Quotes:
     """Between tabs or bars they are text, unless a CSV writer plainly made the file."""
-    delimiter, width = layout.delimiter, len(layout.names)
+    delimiter = layout.delimiter
+    width = len(layout.names)
     if b'"' not in body:
         return Quotes.NONE
     if delimiter is None or delimiter == SPACE:
@@ -31,7 +32,9 @@ def find_quotes(body: bytes, layout: TableLayout) -> Quotes:
         return Quotes.CSV
     if layout.quoting == "none" or not re.search(rb'[\t|\n] *"', b"\n" + body):
         return Quotes.TEXT
-    quoted, is_written, has_bare_text = re.compile(_QUOTED), False, False
+    quoted = re.compile(_QUOTED)
+    is_written = False
+    has_bare_text = False
     for line in lines_of(body):
         cells = [cell.strip() for cell in line.split(delimiter)]
         if is_blank(line) or (len(cells) != width and is_comment(cells[0])):

@@ -31,7 +31,10 @@ class Column:
 class Table:
     def __init__(self, body: Cells | Delimited | Parquet, wanted: Sequence[str] = ()) -> None:
         """The `wanted` columns are read along with the first that are asked for."""
-        self.path, self.names, self._body, self._wanted = body.path, body.names, body, wanted
+        self.path = body.path
+        self.names = body.names
+        self._body = body
+        self._wanted = wanted
         self.is_typed = body.is_typed  # its cells are values, as in JSON, and not all text
         self.default_lengths: list[str] = []  # the columns that the file's format has them in
         self._read: dict[int, list[Any]] = {}
@@ -69,7 +72,8 @@ class Table:
                 f"it has {rows:,} rows, but there are {len(cells):,} of {name!r}."
             )
         table = copy.copy(self)
-        table.names, table._read = [*self.names, name], {**self._read, len(self.names): cells}
+        table.names = [*self.names, name]
+        table._read = {**self._read, len(self.names): cells}
         return table
 
     def _matches(self, name: str) -> list[int]:
@@ -84,10 +88,11 @@ class Table:
     def find(self, name: str, argument: str = "") -> int:
         """A column by its name in any letter case, or else by its number from 1."""
         if len(found := self._matches(name)) != 1:
+            purpose = f", for {argument}" if argument else ""
             raise self.file_error(
-                f"it has {'several columns' if found else 'no column'} named {name!r}"
-                f"{argument and f', for {argument}'}. Give a name or a number from 1; the columns "
-                f"are {self.listed(range(len(self.names)))}."
+                f"it has {'several columns' if found else 'no column'} named {name!r}{purpose}. "
+                "Give a name or a number from 1; the columns are "
+                f"{self.listed(range(len(self.names)))}."
             )
         return found[0]
 
@@ -143,7 +148,8 @@ class Table:
             columns = self._length_columns()
         else:
             is_one = any(names.same_name(column, name) for name in self.names)
-            columns = [self.find(part.strip()) for part in column.split("\0" if is_one else ",")]
+            parts = [column] if is_one else column.split(",")
+            columns = [self.find(part.strip()) for part in parts]
         is_read = self._read.keys() & columns and not isinstance(self._body, Parquet)
         values = None if is_read else self._body.quick_numbers(columns)
         if values is None or not (values.min() >= 0 and values.max() < MAX_LENGTH):
@@ -157,7 +163,8 @@ class Table:
     def numbers(self, column: int, none: Collection[Any] = ()) -> Array:
         """NaN for the cells that are in `none`."""
         [cells] = self.cells(column)
-        values, rows = np.full(len(cells), np.nan), np.arange(len(cells))
+        values = np.full(len(cells), np.nan)
+        rows = np.arange(len(cells))
         if not all(cells) or any(value in cells for value in none if value):
             rows = np.flatnonzero([cell not in none for cell in cells])
             cells = [cell for cell in cells if cell not in none]
@@ -171,7 +178,8 @@ class Table:
         """Numbers if every cell spells one plainly; otherwise the cells as they are."""
         column = self.find(name, "labels")
         [cells] = self.cells(column)
-        if (empty := None if self.is_typed else "") in cells:
+        empty = None if self.is_typed else ""
+        if empty in cells:
             reason = f"column {self.names[column]!r} is empty. Add the label, or remove the row."
             raise self.file_error(reason, cells.index(empty))
         if self.is_typed or not isinstance(cells[0], str):

@@ -17,12 +17,12 @@ _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrappe
 
 
 def type_of_job(job_type: Any) -> Any:
-    """Numba's, for a named tuple of integers."""
+    """Numba's type for a named tuple of integers."""
     return types.NamedUniTuple(types.int64, len(job_type._fields), job_type)
 
 
 def compiled(function: Function) -> Function:
-    """Once, for the types that it is annotated with. Numba would compile it for each constant."""
+    """Compile once, for the annotated types. Otherwise Numba compiles for each constant."""
     annotated = [kind for name, kind in function.__annotations__.items() if name != "return"]
     kinds = [_TYPES.get(kind) or type_of_job(kind) for kind in annotated]
     return cast(Function, numba.njit(tuple(kinds), **_OPTIONS)(function))

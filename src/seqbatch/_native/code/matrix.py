@@ -37,12 +37,10 @@ def emit_locator(builder: Any, matrix: Any) -> Callable[..., Any]:
 
 @instructions(types.void, MATRIX, MATRIX)
 def transpose_square(builder: Any, target: Any, source: Any) -> None:
-    """Of WIDTH × WIDTH floats. Interleaving the two halves' rows log₂(WIDTH) times does it."""
-    in_target, in_source, half = (
-        emit_locator(builder, target),
-        emit_locator(builder, source),
-        WIDTH // 2,
-    )
+    """Transpose WIDTH × WIDTH floats, by interleaving the two halves' rows log₂(WIDTH) times."""
+    in_target = emit_locator(builder, target)
+    in_source = emit_locator(builder, source)
+    half = WIDTH // 2
     lines = [emit_load(builder, in_source(row, 0)) for row in range(WIDTH)]
     patterns = [[first + at // 2 + at % 2 * WIDTH for at in range(WIDTH)] for first in (0, half)]
     for _ in range(WIDTH.bit_length() - 1):

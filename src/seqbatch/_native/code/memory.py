@@ -28,7 +28,8 @@ def write_float(builder: Any, address: Any, number: Any) -> None:
 
 @instructions(types.void, types.int64)
 def _prefetch_line(builder: Any, address: Any) -> None:
-    pointer, number = emit_pointer(builder, address, ir.IntType(8)), ir.IntType(32)
+    pointer = emit_pointer(builder, address, ir.IntType(8))
+    number = ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [pointer, number(0), number(3), number(1)])  # read, keep, data

@@ -13,8 +13,10 @@ from seqbatch._native.code.jit import instructions
 
 WIDTH = host.vector_width()
 
-FLOAT, INTEGER = ir.FloatType(), ir.IntType(64)
-FLOATS, _BITS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(ir.IntType(32), WIDTH)
+FLOAT = ir.FloatType()
+INTEGER = ir.IntType(64)
+FLOATS = ir.VectorType(FLOAT, WIDTH)
+_BITS = ir.VectorType(ir.IntType(32), WIDTH)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]

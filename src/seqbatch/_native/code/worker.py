@@ -56,7 +56,8 @@ def flushing_tiny_numbers(run: Callable[[Any], None]) -> Callable[[Any], None]:
 
 def compile_worker(run: Callable[[Any], None], job_type: Any) -> Any:
     """The C function that calls `run` for each job in a queue."""
-    run, fields = merged(run), len(job_type._fields)
+    run = merged(run)
+    fields = len(job_type._fields)
 
     @instructions(type_of_job(job_type), types.int64)
     def read_job(builder: Any, address: Any) -> Any:
@@ -64,7 +65,8 @@ def compile_worker(run: Callable[[Any], None], job_type: Any) -> Any:
 
     def work(pointer: int) -> None:
         queue = pointer // 4
-        number, count = _take(queue), read_integer(queue, 1)
+        number = _take(queue)
+        count = read_integer(queue, 1)
         while number < count:
             run(read_job(queue + 2 * (2 + number * fields)))
             number = _take(queue)

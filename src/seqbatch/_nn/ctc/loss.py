@@ -130,13 +130,13 @@ def _has_path(rows: Rows, zero_infinity: bool) -> Tensor:
     return has_path
 
 
-def _losses(rows: Rows, counts: Tensor, zero_infinity: bool) -> Tensor:
-    """A row that `counts` leaves out gets 0."""
+def _losses(rows: Rows, is_scored: Tensor, zero_infinity: bool) -> Tensor:
+    """Each row's loss, and 0 for a row that is not scored."""
     compute = losses_by_kernel if suits_the_kernel(rows.log_probs) else losses_by_torch
-    kept = counts.nonzero()[:, 0]
+    kept = is_scored.nonzero()[:, 0]
     if not len(kept):
         return rows.log_probs[:, :0].sum(dim=(1, 2))  # so that backward() works
-    if len(kept) == len(counts):
+    if len(kept) == len(is_scored):
         return compute(rows, zero_infinity)
     some = compute(rows.select(kept), zero_infinity)
-    return some.new_zeros(len(counts)).index_copy(0, move(kept, some.device), some)
+    return some.new_zeros(len(is_scored)).index_copy(0, move(kept, some.device), some)

@@ -27,7 +27,7 @@ def suits_the_kernel(log_probs: Tensor) -> bool:
 
 
 def losses_by_kernel(rows: Rows, zero_infinity: bool) -> Tensor:
-    """In float64. The twin takes the rows for which the kernel cannot vouch."""
+    """Each row's loss, in float64. Rows with NaN or extreme values are left to torch."""
     if torch.is_grad_enabled() and rows.log_probs.requires_grad:
         losses: Tensor = _Losses.apply(rows.log_probs, rows)  # type: ignore[no-untyped-call]
     else:

@@ -49,7 +49,7 @@ def is_in_hook() -> bool:
 
 
 def own_backward() -> str | None:
-    """The name of what has come here, if it will find the gradient by code that is not tracked."""
+    """The name of a caller whose backward pass runs untracked code, such as `checkpoint`."""
     for frame in _frames():
         if frame.f_code.co_filename in _OWN_BACKWARD:
             return _OWN_BACKWARD[frame.f_code.co_filename]

@@ -60,7 +60,7 @@ class Edges:
 
 
 def _compact(mask: Tensor, times: tuple[int, ...]) -> Tensor:
-    """Without the axes that it skips."""
+    """The mask without its axes of size 1 that are not time."""
     index = [slice(None) if at == 0 or at in times else 0 for at in range(mask.ndim)]
     return mask[tuple(index)].bool()
 

@@ -38,7 +38,7 @@ class Steps:
         self.data = data
         self.timeline = timeline
         self.axes = axes
-        self.is_zero = is_zero  # whether its padding is known to be
+        self.is_zero = is_zero  # whether its padding is known to be all zeros
 
     def with_data(self, data: Tensor, is_zero: bool = False) -> "Steps":
         return Steps(data, self.timeline, self.axes, is_zero)

@@ -69,7 +69,7 @@ class Timeline:
             (self.lengths[:, number] + offset).div(stride, rounding_mode="floor")
             for number, (offset, stride) in enumerate(scales)
         ]
-        return torch.stack(columns, dim=1) * (self.lengths > 0)
+        return torch.stack(columns, dim=1).masked_fill(self.lengths <= 0, 0)
 
     def scaled(self, scales: list[Scale], widths: list[int]) -> "Timeline":
         if all(scale == UNCHANGED for scale in scales):

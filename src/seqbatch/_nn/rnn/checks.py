@@ -56,8 +56,10 @@ def _check_state(state: State, shapes: list[tuple[int, int, int]]) -> None:
 
 def _check_weights(call: Call) -> None:
     rnn = call.rnn
-    gates, size = GATES[rnn.mode] * rnn.hidden_size, rnn.proj_size or rnn.hidden_size
-    rest = [(gates, size), *[(gates,)] * 2 * bool(rnn.bias), (size, rnn.hidden_size)]
+    gates = GATES[rnn.mode] * rnn.hidden_size
+    size = rnn.proj_size or rnn.hidden_size
+    biases = [(gates,), (gates,)] if rnn.bias else []
+    rest = [(gates, size), *biases, (size, rnn.hidden_size)]
     for number, (names, weights) in enumerate(zip(call.weight_names, call.weights, strict=True)):
         inputs = rnn.input_size if number < call.directions else size * call.directions
         for name, weight, shape in zip(names, weights, [(gates, inputs), *rest], strict=False):

@@ -52,7 +52,8 @@ def choose(call: Call, route: str) -> str:
 
 
 def _suits_native(call: Call) -> bool:
-    rnn, threads = call.rnn, torch.get_num_threads()
+    rnn = call.rnn
+    threads = torch.get_num_threads()
     if 8 * call.real_steps < rnn.hidden_size:
         return False  # too few to pay for packing the weights
     # The kernel shares out rows, where oneDNN can share out one row's hidden units.
@@ -68,10 +69,11 @@ def native_beats_torch(call: Call, steps: int, rows: int) -> bool:
 
 def padding_is_cheaper(call: Call, costs: tuple[float, float, float]) -> bool:
     """Whether computing a time step's padding costs less than packing adds to that step."""
-    rnn, (missed_fusion, backward, copying) = call.rnn, costs
+    rnn = call.rnn
+    missed_fusion, backward, copying = costs
     empty_rows = len(call.lengths) - call.real_steps / max([1, *length_list(call.lengths)])
     products = GATES[rnn.mode] * rnn.hidden_size * (rnn.input_size + rnn.hidden_size)
-    added = missed_fusion * _is_fused(call)
+    added = missed_fusion if _is_fused(call) else 0
     if call.may_need_gradients:
         added += backward + copying * call.real_steps * rnn.hidden_size
     return empty_rows * products < added

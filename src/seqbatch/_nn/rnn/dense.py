@@ -28,10 +28,13 @@ def why_not(call: Call) -> str | None:
 
 
 def run(call: Call) -> tuple[Tensor, State]:
-    data, width, capturing = call.data, call.data.shape[1], is_capturing()
+    data = call.data
+    width = call.data.shape[1]
+    capturing = is_capturing()
     if not capturing:
         data = data[:, : int(call.lengths.max())]
-    lengths, state = move(call.lengths, data.device), call.initial_state()
+    lengths = move(call.lengths, data.device)
+    state = call.initial_state()
     if capturing or not call.lengths.all():
         filled = (lengths > 0)[:, None]
         output, final = _layers(call, data, lengths, tuple(s.where(filled, 0) for s in state))
@@ -44,11 +47,14 @@ def run(call: Call) -> tuple[Tensor, State]:
 
 
 def _layers(call: Call, data: Tensor, lengths: Tensor, state: State) -> tuple[Tensor, State]:
-    rnn, count = call.rnn, call.directions
-    mask, last = length_mask(lengths, data.shape[1]), (lengths - 1).clamp(min=0)
+    rnn = call.rnn
+    count = call.directions
+    mask = length_mask(lengths, data.shape[1])
+    last = (lengths - 1).clamp(min=0)
 
     def one_layer(data: Tensor, own: slice) -> tuple[Tensor, State]:
-        weights, start = call.weights[own], tuple(part[own] for part in state)
+        weights = call.weights[own]
+        start = tuple(part[own] for part in state)
         if rnn.mode in _CLOSING_SIGNS:
             data = torch.cat([data, (~mask)[..., None].to(data.dtype)], dim=-1)
             weights = [[_with_padding_column(first, rnn.mode), *rest] for first, *rest in weights]
@@ -75,7 +81,8 @@ def _with_padding_column(weight: Tensor, mode: str) -> Tensor:
 def _operate(
     call: Call, weights: list[list[Tensor]], data: Tensor, state: State
 ) -> tuple[Tensor, State]:
-    rnn, flat = call.rnn, [weight for direction in weights for weight in direction]
+    rnn = call.rnn
+    flat = [weight for direction in weights for weight in direction]
     # cuDNN keeps what the backward pass needs only in training mode. There is no dropout here.
     training = rnn.training or torch.is_grad_enabled() or is_capturing()
     output, *final = OPERATORS[rnn.mode](

@@ -38,7 +38,8 @@ def forward(self: nn.RNNBase, input: Any, hx: Any = None) -> Any:
 
 def _forward_tensor(rnn: nn.RNNBase, data: Tensor, state: State | None) -> tuple[Tensor, Any]:
     if data.ndim == 2:  # one sequence, without a batch axis
-        axis, state = int(not rnn.batch_first), state and tuple(s.unsqueeze(1) for s in state)
+        axis = 0 if rnn.batch_first else 1
+        state = state and tuple(s.unsqueeze(1) for s in state)
         output, final = _forward_tensor(rnn, data.unsqueeze(axis), state)
         return output.squeeze(axis), as_torch_state(
             tuple(s.squeeze(1) for s in as_state(final) or ())
@@ -54,7 +55,7 @@ def _run_tensor(steps: int, rows: int, call: Call) -> tuple[Tensor, State]:
     if not native_beats_torch(call, steps, rows):
         return call.run_module(call.data)
     # Time first in memory, as torch's result is, so that the same views of it work.
-    axes = (0, int(call.rnn.batch_first))
+    axes = (0, 1) if call.rnn.batch_first else (0, 0)
     order = order_of_packed([rows] * steps, (steps, rows))
     output, final = native.run_in_order(replace(call, data=call.data.transpose(*axes)), order)
     return output.transpose(*axes), final
@@ -83,7 +84,8 @@ def _permuted(state: State, order: Tensor | None) -> State:
 
 def _run_sorted(call: Call, order: StepOrder) -> tuple[Tensor, State]:
     """The call's data is (1, real steps, F), and its rows are longest first."""
-    route, data = choose(call, "auto"), call.data.squeeze(0)
+    route = choose(call, "auto")
+    data = call.data.squeeze(0)
     if route == "native":
         return native.run_in_order(replace(call, data=data), order)
     if route == "packed":

@@ -70,9 +70,11 @@ def speed_up_rnns(model: Model, *, undo: bool = False) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but is a {type(model).__name__}.")
     classes = _TORCH_CLASSES if require_bool("undo", undo) else _OUR_CLASSES
-    changed, skipped = [], []
+    changed = []
+    skipped = []
     for name, module in model.named_modules():
-        kind, plain = type(module), parametrize.type_before_parametrizations(module)
+        kind = type(module)
+        plain = parametrize.type_before_parametrizations(module)
         label = f"{name or 'the model'} ({plain.__name__})"
         if kind in classes:
             module.__class__ = classes[kind]

@@ -23,7 +23,8 @@ def run(call: Call) -> tuple[Tensor, State]:
         return _run_filled(call)
     # A PackedSequence cannot hold an empty row.
     rows = call.lengths.nonzero()[:, 0]
-    lengths, rows = call.lengths[rows], move(rows, call.data.device)
+    lengths = call.lengths[rows]
+    rows = move(rows, call.data.device)
     state = call.state and tuple(part[:, rows] for part in call.state)
     output, final = _run_filled(replace(call, data=call.data[rows], lengths=lengths, state=state))
     whole = output.new_zeros(call.data.shape[0], *output.shape[1:]).index_copy(0, rows, output)

@@ -32,7 +32,7 @@ class Call:
 
     @property
     def directions(self) -> int:
-        return 1 + self.rnn.bidirectional
+        return 2 if self.rnn.bidirectional else 1
 
     @cached_property
     def real_steps(self) -> int:
@@ -43,7 +43,10 @@ class Call:
         """For each layer and direction, in torch's order."""
         rnn = self.rnn
         names = ["weight_ih", "weight_hh"]
-        names += ["bias_ih", "bias_hh"] * bool(rnn.bias) + ["weight_hr"] * bool(rnn.proj_size)
+        if rnn.bias:
+            names += ["bias_ih", "bias_hh"]
+        if rnn.proj_size:
+            names.append("weight_hr")
         return [
             [f"{name}_l{layer}{suffix}" for name in names]
             for layer in range(rnn.num_layers)
@@ -69,7 +72,7 @@ class Call:
     def state_shapes(self) -> list[tuple[int, int, int]]:
         rnn = self.rnn
         output_size = getattr(rnn, "proj_size", 0) or rnn.hidden_size  # a quantized module has none
-        sizes = [output_size] + [rnn.hidden_size] * (rnn.mode == "LSTM")
+        sizes = [output_size, rnn.hidden_size] if rnn.mode == "LSTM" else [output_size]
         return [(rnn.num_layers * self.directions, self.lengths.shape[0], size) for size in sizes]
 
     def initial_state(self) -> State:
@@ -77,7 +80,8 @@ class Call:
 
     def run_module(self, given: Any) -> tuple[Any, State]:
         """The module's own code, on a tensor or a `PackedSequence`."""
-        rnn, state = self.rnn, [as_torch_state(self.state)] if self.state else []
+        rnn = self.rnn
+        state = [as_torch_state(self.state)] if self.state else []
         output, final = FORWARDS[rnn.mode](rnn, given, *state) if self.plain else rnn(given, *state)
         return output, tuple(final) if rnn.mode == "LSTM" else (final,)
 
@@ -85,8 +89,10 @@ class Call:
 def through_layers(
     call: Call, data: Tensor, run_layer: Callable[[Tensor, slice], tuple[Tensor, State]]
 ) -> tuple[Tensor, State]:
-    """With dropout between them. The slice picks a layer's directions from weights and states."""
-    rnn, count, finals = call.rnn, call.directions, []
+    """Run each layer, with dropout between them. The slice picks its weights and states."""
+    rnn = call.rnn
+    count = call.directions
+    finals = []
     for layer in range(rnn.num_layers):
         if layer:
             data = nn.functional.dropout(data, rnn.dropout, rnn.training)

@@ -26,9 +26,16 @@ def run_rnn(
 ) -> tuple[Padded, Any]:
     """Run an `nn.LSTM`, `GRU` or `RNN` over a batch, as if each sequence were alone.
 
-    Returns the outputs, (B, T, directions × size) with zeros in the padding whatever the module's
-    `batch_first`, and the final state in the module's layout. An empty row keeps its initial
-    state. All routes give the same values and gradients; "auto" takes the fastest.
+    Args:
+        rnn: the recurrent layer. Its `batch_first` makes no difference.
+        padded: the batch, (B, T, features), padded on either side.
+        state: the initial h, or for an LSTM (h, c), in the module's layout; by default zeros.
+        route: the code that runs it. All give the same values and gradients, and "auto" takes the
+            fastest of our "native" kernel, torch on the "dense" batch, and a "packed" sequence.
+
+    Returns:
+        The outputs, (B, T, directions × size) with zeros in the padding, and the final state in the
+            module's layout. An empty row keeps its initial state.
 
     >>> batch = Padded.from_lengths(torch.randn(2, 5, 3), [5, 2])
     >>> output, (h, c) = run_rnn(nn.LSTM(3, 4), batch)

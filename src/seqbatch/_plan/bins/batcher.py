@@ -1,4 +1,4 @@
-"""Draw one epoch's packed batches, in which the sum of lengths is capped."""
+"""Draw one epoch's bins: batches in which the sum of the lengths is capped."""
 
 import math
 
@@ -14,7 +14,8 @@ from seqbatch._plan.select import Counts, Selection
 
 class BinBatcher:
     def __init__(self, cost: Cost, selection: Selection) -> None:
-        self._costs, self._budget = cost.table[:, 0], cost.budget
+        self._costs = cost.table[:, 0]
+        self._budget = cost.budget
         self._shuffle = cost.options.shuffle
         self._sorted = FullSort(SortedSamples(self._costs, selection.eligible))
         self.has_constant_count = not self._shuffle

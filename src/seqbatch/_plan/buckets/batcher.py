@@ -27,10 +27,14 @@ _Pairing = tuple[int | None, int | None, float]
 
 class BucketBatcher:
     def __init__(self, lengths: Array, cost: Cost, selection: Selection) -> None:
-        self._lengths, self._costs, self._caps = lengths, cost.table, cost.caps
-        self._eligible, self._samples = selection.eligible, selection.size
+        self._lengths = lengths
+        self._costs = cost.table
+        self._caps = cost.caps
+        self._eligible = selection.eligible
+        self._samples = selection.size
         self._typical = selection.counts(0) if selection.identity else None
-        self._options = options = cost.options
+        options = cost.options
+        self._options = options
         self.fewest_batches = self._count_fewest_batches()
         self.bucket_size = self._bucket_size()
         self._count = self._bucket_count()
@@ -164,7 +168,8 @@ def _cut(
 ) -> Batches:
     # Greedy cutting works down from the longest, so that the one short batch holds short samples.
     if longest_first or not isinstance(caps, int):
-        order, bucket_edges = order[::-1], len(order) - bucket_edges[::-1]
+        order = order[::-1]
+        bucket_edges = len(order) - bucket_edges[::-1]
     if isinstance(caps, int):
         return Batches(order, even_edges(bucket_edges, caps))
     return Batches(order, greedy_edges(bucket_edges, caps[order]))

@@ -30,7 +30,8 @@ class SortedSamples:
         self.indices = np.argsort(key, kind="stable").astype(np.int32)
         if eligible is not None:
             self.indices = self.indices[eligible[self.indices]]
-        self.values, self.typical = key[self.indices], typical
+        self.values = key[self.indices]
+        self.typical = typical
 
     def select(self, selected: Array | None) -> tuple[Array, Array]:
         """The draws, which the caller may reorder, and their keys."""
@@ -91,7 +92,9 @@ class FixedBoundaries:
     def __init__(
         self, ranking: SortedSamples, boundaries: tuple[float, ...], shuffle: bool
     ) -> None:
-        self._ranking, self._boundaries, self._shuffle = ranking, boundaries, shuffle
+        self._ranking = ranking
+        self._boundaries = boundaries
+        self._shuffle = shuffle
 
     def arrange(self, rng: Generator, selected: Array | None, shift: float) -> tuple[Array, Array]:
         order, values = self._ranking.select(selected)
@@ -132,7 +135,9 @@ class PairGrid:
         count: int,
         typical: Array | None,
     ) -> None:
-        self._strips, self._key, self._count = strips, key, count
+        self._strips = strips
+        self._key = key
+        self._count = count
         self._step = caps if isinstance(caps, int) else 1
         draws = np.repeat(np.arange(len(key)), 1 if typical is None else typical)
         self._cuts = optimise_cuts(
@@ -151,5 +156,5 @@ class PairGrid:
             cuts = self._cuts.draw(values, self._step, rng.uniform(-0.5, 0.5), max(count, 1))
             _shuffle_runs(rng, strip, cuts[:-1], cuts[1:])
             if number % 2 and self._step == 1:
-                strip[:] = strip[::-1]  # a batch that runs into the next strip meets its like
+                strip[:] = strip[::-1]  # snake order, so a batch that spans two strips pads little
         return order, _ends(order)

@@ -142,13 +142,14 @@ def _grid(values: Array, step: int) -> Array:
 
 
 def _best_ranks(grid: Array, padding: _ExpectedPadding, count: int) -> tuple[Array, float]:
-    """The best cuts, and the padding that one more would save."""
+    """The best cuts, by dynamic programming, and the padding that one more would save."""
     size = len(grid)
     costs = np.full((size, size), np.inf)  # [stop, start]
     pairs = np.array(np.tril_indices(size, -1))
     for stop, start in np.array_split(pairs, 1 + size**2 // 4096, axis=1):  # to stay in the cache
         costs[stop, start] = padding(grid[start], grid[stop])
-    best, choices = costs[:, 0], []
+    best = costs[:, 0]
+    choices = []
     for _ in range(min(count, size - 1) - 1):
         totals = costs + best
         choices.append(totals.argmin(axis=1))

@@ -38,6 +38,7 @@ def batch_norm(operation: Operation) -> Tensor:
     result = functional.batch_norm(filled, mean, variance, weight / scale[0, 0], bias, True, 1, eps)
     count = count.flatten()
     unbiased = variance * (1 - 1 / mask.numel()) * count / (count - 1).clamp(min=1)
+    # A product, as a graph cannot branch: with too few values, the running statistics stay.
     momentum = operation.argument(6, "momentum", 0.1) * (count > 1)
     _update(operation, mean / scale.flatten(), unbiased, momentum)
     return operation.run.track(_like(steps, result))
@@ -80,14 +81,18 @@ def instance_norm(operation: Operation) -> Tensor:
         means = [
             (each.sum(dim=0) / rows.clamp(min=1)).flatten() for each in (mean / scale, unbiased)
         ]
-        _update(operation, means[0], means[1], operation.argument(6, "momentum", 0.1) * (rows > 0))
+        momentum = operation.argument(6, "momentum", 0.1) * (rows > 0)  # a graph cannot branch
+        _update(operation, means[0], means[1], momentum)
     return operation.run.track(result)
 
 
 def _normalise_rows(
     steps: Steps, groups: int, weight: Tensor, bias: Tensor, eps: float
 ) -> tuple[Steps, Tensor, Tensor, Tensor]:
-    """Also what `_with_mean_as_padding` gives for the (B, groups, channels in each, values)."""
+    """Normalise each row in groups of channels.
+
+    Also returns what `_with_mean_as_padding` gives for (B, groups, channels in each, values).
+    """
     data, mask = _flattened(steps)
     rows, channels, size = data.shape
     if channels % groups or weight.shape[0] != channels:
@@ -109,7 +114,7 @@ def _normalise_rows(
 def _with_mean_as_padding(
     data: Tensor, mask: Tensor, axes: tuple[int, int]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Also the scale of the real values, and how many of the mask's are real on those axes."""
+    """The scaled data with its mean as padding, that scale, and the real steps on those axes."""
     count = mask.sum(dim=axes, keepdim=True)
     places = mask.shape[axes[0]] * mask.shape[axes[1]]
     scale = (places / count.clamp(min=1)).sqrt()
@@ -120,7 +125,7 @@ def _with_mean_as_padding(
 
 
 def _real_values(steps: Steps) -> int:
-    """In one channel."""
+    """The number of real values in one channel."""
     in_each_step = steps.data[:, :1].numel() // steps.timeline.mask.numel()
     return int(steps.timeline.mask.sum()) * in_each_step
 

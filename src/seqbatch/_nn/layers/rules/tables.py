@@ -30,9 +30,8 @@ def from_width(operation: Operation) -> Any:
 def _time_axis(operation: Operation, width: Width) -> int | None:
     args = operation.args[1:] if operation.name in NEW_LIKE_SELF else operation.args
     if operation.name == "arange":
-        return (
-            0 if args and args[-1] is width and len(args) <= 2 and args[0] in (0, width) else None
-        )
+        starts_at_zero = len(args) == 1 or (len(args) == 2 and args[0] in (0, width))
+        return 0 if starts_at_zero and args[-1] is width else None
     if operation.name == "getitem":
         return _sliced_axis(args[1] if isinstance(args[1], tuple) else (args[1],), width)
     if operation.name in _NEW and args:

@@ -148,7 +148,8 @@ def _windows(
     windows = []
     for at in steps.axes.times:
         reach = on(at, dilation) * (on(at, size) - 1) + 1
-        before = after = on(at, padding)
+        before = on(at, padding)
+        after = before
         if isinstance(before, str):
             total = reach - 1 if before == "same" else 0
             before = total // 2

@@ -12,7 +12,7 @@ def allocate(*shape: int) -> Tensor:
 
 
 def allocate_private(floats: int) -> Tensor:
-    """For what no user sees."""
+    """A buffer that no user sees, and so can take NumPy's faster memory."""
     return torch.from_numpy(arrays.allocate(floats)[0])
 
 
@@ -23,7 +23,7 @@ class Addresses:
         self._held: list[Tensor | arrays.Scratch] = []
 
     def of(self, tensor: Tensor | None, *shape: int) -> int:
-        """Of a contiguous copy, if need be. None has the address 0."""
+        """The tensor's address, or that of a contiguous copy. None has the address 0."""
         if tensor is None:
             return 0
         fits = tensor.shape == shape and tensor.dtype == torch.float32

@@ -40,7 +40,8 @@ def _check_forward(mode: str, worker: Worker) -> None:
 
 
 def _check_backward(mode: str, worker: Worker) -> None:
-    sizes, data, state, weights = case = _tiny_case(mode)
+    case = _tiny_case(mode)
+    sizes, data, state, weights = case
     results = layer_by_torch(*case)
     given = [result.detach().cos() for result in results]
     wanted = torch.autograd.grad(results, [data, *state, *weights], given)

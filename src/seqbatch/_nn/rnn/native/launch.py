@@ -25,12 +25,14 @@ def forward(
     training: bool,
 ) -> tuple[Tensor, State, Tensor | None]:
     """The output, the final state, and in training the records that `backward` needs."""
-    memory, output = Addresses(), _new_steps(sizes, sizes.directions * sizes.hidden)
+    memory = Addresses()
+    output = _new_steps(sizes, sizes.directions * sizes.hidden)
     records = buffers.allocate_private(sizes.records[-1]) if training else None
     final, jobs = _describe(sizes, memory, data, output, state, weights, records)
     for job in jobs:
         job.update(memory.scratch(sizes.forward_buffers(training)))
-        job["record_stride"] *= training
+        if not training:
+            job["record_stride"] = 0
         biases = _of_direction(sizes, weights, job["reverse"])[2:]
         for name, bias in zip(("bias_ih", "bias_hh"), biases, strict=False):
             job[name] = memory.of(bias, sizes.columns)
@@ -51,7 +53,9 @@ def backward(
     """The gradients of the data, state and weights, from those of the output and final state."""
     memory = Addresses()
     to_state, jobs = _describe(sizes, memory, data, gradients[0], gradients[1:], weights, records)
-    to_data = [_new_steps(sizes, sizes.inputs) for _ in range(sizes.directions * for_data)]
+    to_data = []
+    if for_data:
+        to_data = [_new_steps(sizes, sizes.inputs) for _ in range(sizes.directions)]
     shapes = {
         "weight_ih_gradient": (sizes.columns, sizes.input_stride),
         "weight_hh_gradient": (sizes.columns, sizes.state_stride),
@@ -65,9 +69,10 @@ def backward(
             job["data_gradient"] = memory.of(
                 to_data[job["reverse"]], *sizes.order.shape, sizes.inputs
             )
-        for name, shape in shapes.items() if for_weights else ():
-            gradient, job[name] = memory.new(*shape)
-            to_weights.append(gradient)
+        if for_weights:
+            for name, shape in shapes.items():
+                gradient, job[name] = memory.new(*shape)
+                to_weights.append(gradient)
     worker.run([Job(**job) for job in jobs], sizes.threads)
     summed = _sum_groups(sizes, to_weights, len(weights)) if for_weights else [None] * len(weights)
     return _sum(to_data) if for_data else None, to_state, summed
@@ -98,7 +103,8 @@ def _describe(
     records: Tensor | None,
 ) -> tuple[State, list[Fields]]:
     """The state that the jobs will end with, and the fields that they have in both passes."""
-    steps, (directions, rows, hidden) = sizes.order.shape, sizes.state_shape
+    steps = sizes.order.shape
+    directions, rows, hidden = sizes.state_shape
     final, lasts = zip(*(memory.new(*sizes.state_shape) for _ in state), strict=True)
     shared = {**sizes.fields, "data": memory.of(data, *steps, sizes.inputs)}
     # The forward direction's address, and how much further on the backward direction's is.

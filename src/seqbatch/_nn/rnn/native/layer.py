@@ -33,7 +33,8 @@ class _Layer(torch.autograd.Function):
         output, final, records = launch.forward(
             worker, sizes, data, rest[:parts], rest[parts:], True
         )
-        ctx.sizes, ctx.parts = sizes, parts
+        ctx.sizes = sizes
+        ctx.parts = parts
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(records, data, *rest)  # not the output, which may change in place
         return output, *final
@@ -42,7 +43,8 @@ class _Layer(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         records, *inputs = ctx.saved_tensors
-        needed, parts = ctx.needs_input_grad[2:], ctx.parts
+        needed = ctx.needs_input_grad[2:]
+        parts = ctx.parts
         if torch.is_grad_enabled() or not all(g is None or has_memory(g) for g in gradients):
             return None, None, *_differentiate_again(ctx.sizes, parts, inputs, needed, gradients)
         weights = inputs[1 + parts :]

@@ -47,7 +47,7 @@ def run_in_order(call: Call, order: StepOrder) -> tuple[Tensor, State]:
     rnn = call.rnn
 
     def one_layer(data: Tensor, own: slice) -> tuple[Tensor, State]:
-        state: list[Tensor | None] = [None] * (1 + (rnn.mode == "LSTM"))
+        state: list[Tensor | None] = [None, None] if rnn.mode == "LSTM" else [None]
         if call.state is not None:
             state = [part[own] for part in call.state]
         weights = [weight for direction in call.weights[own] for weight in direction]

@@ -12,7 +12,9 @@ from seqbatch._nn.rnn.route import GATES
 from seqbatch._padded.order import StepOrder
 
 _BLOCK = 96  # real steps that share one pass over the weights, where their order allows it
-_LEAST_ROWS, _LEAST_STEPS = 2, 32  # in a group, as each packs its own copy of the weights
+# The least that a group must have, as each packs its own copy of the weights.
+_LEAST_ROWS = 2
+_LEAST_STEPS = 32
 _LEAST_PRODUCTS = 500_000  # fewer take less time than waking a thread
 
 
@@ -20,20 +22,26 @@ class Sizes:
     """Fixed in the forward pass. Both passes check every tensor against them."""
 
     def __init__(self, mode: str, inputs: int, hidden: int, directions: int, order: StepOrder):
-        self.mode, self.directions, self.order = mode, directions, order
-        self.inputs, self.hidden, self.columns = inputs, hidden, GATES[mode] * hidden
+        self.mode = mode
+        self.directions = directions
+        self.order = order
+        self.inputs = inputs
+        self.hidden = hidden
+        self.columns = GATES[mode] * hidden
         self.state_shape = (directions, len(order.rows), hidden)
 
         steps = order.real_steps
         products = directions * steps * self.columns * (inputs + hidden)
         self.threads = torch.get_num_threads() if products >= _LEAST_PRODUCTS else 1
         most = min(int(order.batch_sizes[0]) // _LEAST_ROWS, steps // _LEAST_STEPS)
-        self.groups = groups = max(min(self.threads // directions, most), 1)
+        groups = max(min(self.threads // directions, most), 1)
+        self.groups = groups
         shares = [steps] if groups == 1 else order.steps_in_groups(groups)
         self._rows = -(-len(order.rows) // groups)
         self._block = max(self._rows, min(_BLOCK, shares[0]))
 
-        self.input_stride, self.state_stride = _stride(inputs), _stride(hidden)
+        self.input_stride = _stride(inputs)
+        self.state_stride = _stride(hidden)
         self.gate_stride = _stride(self.columns - hidden + whole_vectors(hidden))
         self.record_stride = _stride(RECORD_SLOTS[mode] * whole_vectors(hidden))
         # Where each job's records begin, and where the last one's end.
@@ -41,9 +49,10 @@ class Sizes:
 
     @cached_property
     def fields(self) -> dict[str, int]:
-        """Those that all of the layer's jobs share."""
+        """The fields that all of the layer's jobs share."""
         order = self.order
-        rows, steps = len(order.rows), len(order.offsets)
+        rows = len(order.rows)
+        steps = len(order.offsets)
         return {
             "inputs": self.inputs,
             "hidden": self.hidden,
@@ -87,7 +96,7 @@ class Sizes:
         """Only in a GRU do the gradients of the two products differ."""
         return {
             **self._buffers(),
-            "panels_ih": _panels(self.columns, self.inputs) * for_data,
+            "panels_ih": _panels(self.columns, self.inputs) if for_data else 0,
             "panels_hh": _panels(self.columns, self.hidden),
             **({"state_gates": self._block * self.gate_stride} if self.mode == "GRU" else {}),
         }

@@ -19,7 +19,8 @@ def _exp2_plus(x: Any, addend: float) -> Any:
     """2ˣ + `addend`, as 2ⁿ (2ʳ − 1) + (2ⁿ + `addend`). With −1, that stays accurate near x = 0."""
     x = clamp(x, -_LIMIT, _LIMIT)
     rounded = x + _ROUNDER
-    r, power = x - (rounded - _ROUNDER), low_bits_as_exponent(rounded)
+    r = x - (rounded - _ROUNDER)
+    power = low_bits_as_exponent(rounded)
     series = ((((r * _T6 + _T5) * r + _T4) * r + _T3) * r + _T2) * r + _T1
     return (power * r) * series + (power + addend)
 

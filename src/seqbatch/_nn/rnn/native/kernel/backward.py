@@ -55,7 +55,8 @@ def _add_to_weights(job: Job, first: int, steps: int, rows: int, records: int, f
     x = by_panels(job.block_data, job.input_stride)
     multiply(total, ZERO if fresh else total, gates, x, job.columns, rows, job.inputs)
     total = by_rows(job.weight_hh_gradient, job.state_stride)
-    gates, h = by_columns(job.state_gates, job.gate_stride), by_panels(records, job.record_stride)
+    gates = by_columns(job.state_gates, job.gate_stride)
+    h = by_panels(records, job.record_stride)
     multiply(total, ZERO if fresh else total, gates, h, job.columns, rows, job.hidden)
     if fresh:
         fill_row(job.bias_gradients, 0, 2 * job.gate_stride)
@@ -70,27 +71,36 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
     @compiled
     def apply_cell(job: Job, count: int, offset: int, record: int) -> None:
         for row in range(count):
-            h, c = job.h + row * job.state_stride, job.c + row * job.state_stride
-            to_x, to_h = job.input_gates + offset, job.state_gates + offset
+            h = job.h + row * job.state_stride
+            c = job.c + row * job.state_stride
+            to_x = job.input_gates + offset
+            to_h = job.state_gates + offset
             # Records are read in reverse, which the CPU does not foresee.
             prefetch(record - count * job.record_stride, job.record_stride)
             # Last vector first: its spare lanes run into the next gate, which then overwrites them.
             for at in range((job.hidden - 1) // WIDTH * WIDTH, -1, -WIDTH):
                 cell(to_x + at, to_h + at, job.hidden, h + at, c + at, record + at, job.slot)
-            offset, record = offset + job.gate_stride, record + job.record_stride
+            offset = offset + job.gate_stride
+            record = record + job.record_stride
 
     def backward(job: Job) -> None:
-        inputs, hidden, columns = job.inputs, job.hidden, job.columns
+        inputs = job.inputs
+        hidden = job.hidden
+        columns = job.columns
         weight_hh = pack(job.panels_hh, job.weight_hh, columns, hidden)
         weight_ih = pack(job.panels_ih, job.weight_ih, columns, inputs if job.data_gradient else 0)
-        x, h = by_rows(job.block_data, job.input_stride), by_rows(job.h, job.state_stride)
+        x = by_rows(job.block_data, job.input_stride)
+        h = by_rows(job.h, job.state_stride)
         load_state(job)
-        end, record, fresh = job.steps, job.records, True
+        end = job.steps
+        record = job.records
+        fresh = True
         for step in range(job.steps):
             record += active(job, step)[0] * job.record_stride
         while end:
             steps, rows = next_block(job, end - 1, -1)
-            first, offset = end - steps, rows * job.gate_stride
+            first = end - steps
+            offset = rows * job.gate_stride
             for step in range(end - 1, first - 1, -1):
                 count = active(job, step)[0]
                 offset -= count * job.gate_stride
@@ -106,7 +116,8 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
                 to_x = by_rows(job.input_gates, job.gate_stride)
                 multiply(x, ZERO, to_x, weight_ih, rows, columns, inputs)
                 copy_block(job, job.data_gradient, first, steps, True)
-            end, fresh = first, False
+            end = first
+            fresh = False
         store_state(job)
 
     return backward

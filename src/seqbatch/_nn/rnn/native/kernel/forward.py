@@ -23,27 +23,34 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
     def apply_cell(job: Job, step: int, from_x: int, record: int) -> None:
         count, offset = active(job, step)
         for row in range(count):
-            h, c = job.h + row * job.state_stride, job.c + row * job.state_stride
+            h = job.h + row * job.state_stride
+            c = job.c + row * job.state_stride
             from_h = job.state_gates + row * job.gate_stride
             for at in range(0, job.hidden, WIDTH):
                 cell(from_x + at, from_h + at, job.hidden, h + at, c + at, record + at, job.slot)
-            from_x, record = from_x + job.gate_stride, record + job.record_stride
+            from_x = from_x + job.gate_stride
+            record = record + job.record_stride
         for row in range(count):
             target = job.output + place(job, offset, row) * job.output_stride
             copy(target, job.h + row * job.state_stride, job.hidden)
 
     def forward(job: Job) -> None:
-        inputs, hidden, columns = job.inputs, job.hidden, job.columns
+        inputs = job.inputs
+        hidden = job.hidden
+        columns = job.columns
         weight_ih = pack_transposed(job.panels_ih, job.weight_ih, inputs, columns)
         weight_hh = pack_transposed(job.panels_hh, job.weight_hh, hidden, columns)
-        bias_ih, bias_hh = by_rows(job.biases, 0), by_rows(job.biases + job.gate_stride, 0)
+        bias_ih = by_rows(job.biases, 0)
+        bias_hh = by_rows(job.biases + job.gate_stride, 0)
         fill_row(bias_ih[0], job.bias_ih, columns)
         fill_row(bias_hh[0], job.bias_hh, columns)
-        x, h = by_rows(job.block_data, job.input_stride), by_rows(job.h, job.state_stride)
+        x = by_rows(job.block_data, job.input_stride)
+        h = by_rows(job.h, job.state_stride)
         from_x = by_rows(job.input_gates, job.gate_stride)
         from_h = by_rows(job.state_gates, job.gate_stride)
         load_state(job)
-        first, record = 0, job.records
+        first = 0
+        record = job.records
         while first < job.steps:
             # The input's share of the gates does not wait for the state, so it is done in blocks.
             steps, rows = next_block(job, first, 1)
@@ -54,7 +61,8 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
                 count = active(job, step)[0]
                 multiply(from_h, bias_hh, h, weight_hh, count, hidden, columns)
                 apply_cell(job, step, gates, record)
-                gates, record = gates + count * job.gate_stride, record + count * job.record_stride
+                gates = gates + count * job.gate_stride
+                record = record + count * job.record_stride
             first += steps
         store_state(job)
 

@@ -9,7 +9,8 @@ from seqbatch._nn.rnn.native.kernel.activations import sigmoid, tanh
 def forward(from_x: int, from_h: int, size: int, h: int, c: int, record: int, slot: int) -> None:
     r = sigmoid(load(from_x) + load(from_h))
     z = sigmoid(load(from_x + size) + load(from_h + size))
-    old, share = load(h), load(from_h + 2 * size)
+    old = load(h)
+    share = load(from_h + 2 * size)
     n = tanh(load(from_x + 2 * size) + r * share)
     store(record, old)
     store(record + slot, r)
@@ -21,10 +22,15 @@ def forward(from_x: int, from_h: int, size: int, h: int, c: int, record: int, sl
 
 @inlined
 def backward(to_x: int, to_h: int, size: int, h: int, c: int, record: int, slot: int) -> None:
-    old, r, z = load(record), load(record + slot), load(record + 2 * slot)
-    n, share, dh = load(record + 3 * slot), load(record + 4 * slot), load(h)
+    old = load(record)
+    r = load(record + slot)
+    z = load(record + 2 * slot)
+    n = load(record + 3 * slot)
+    share = load(record + 4 * slot)
+    dh = load(h)
     dn = dh * (1 - z) * (1 - n * n)
-    dr, dz = dn * share * r * (1 - r), dh * (old - n) * z * (1 - z)
+    dr = dn * share * r * (1 - r)
+    dz = dh * (old - n) * z * (1 - z)
     store(to_x, dr)
     store(to_h, dr)
     store(to_x + size, dz)

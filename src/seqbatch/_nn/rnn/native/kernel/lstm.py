@@ -35,9 +35,13 @@ def backward(to_x: int, to_h: int, size: int, h: int, c: int, record: int, slot:
 
     `to_h` is `to_x` for every cell but the GRU.
     """
-    old, i, f = load(record + slot), load(record + 2 * slot), load(record + 3 * slot)
-    g, o = load(record + 4 * slot), load(record + 5 * slot)
-    squashed, dh = tanh(f * old + i * g), load(h)
+    old = load(record + slot)
+    i = load(record + 2 * slot)
+    f = load(record + 3 * slot)
+    g = load(record + 4 * slot)
+    o = load(record + 5 * slot)
+    squashed = tanh(f * old + i * g)
+    dh = load(h)
     dc = load(c) + dh * o * (1 - squashed * squashed)
     store(to_x, dc * g * i * (1 - i))
     store(to_x + size, dc * old * f * (1 - f))

@@ -15,11 +15,13 @@ PANEL = 2 * WIDTH
 ZERO = (0, 0, 0)  # its address stays 0 wherever a tile begins
 
 # A panel of this depth stays in the first cache, and this many rows beside it in the second.
-_DEPTH, _ROWS = 256, 96
+_DEPTH = 256
+_ROWS = 96
 
 # 6 × 2 sums, two vectors of the right side and a factor fill 15 of AVX2's 16 registers.
 _six, _five, _four, _three, _two, _one = (make_tile(rows, 2) for rows in range(6, 0, -1))
-_narrow_six, _narrow_one = make_tile(6, 1), make_tile(1, 1)
+_narrow_six = make_tile(6, 1)
+_narrow_one = make_tile(1, 1)
 
 
 @inlined
@@ -64,7 +66,9 @@ def _multiply_panel(
                 _two(result, start, left, right, depth)
             else:
                 _one(result, start, left, right, depth)
-        result, start, left = _from(result, count, 0), _from(start, count, 0), _from(left, count, 0)
+        result = _from(result, count, 0)
+        start = _from(start, count, 0)
+        left = _from(left, count, 0)
         rows -= count
 
 
@@ -93,7 +97,8 @@ def pack(target: int, weight: int, depth: int, columns: int) -> Matrix:
     for top in range(0, depth, WIDTH):
         for column in range(0, columns, PANEL):
             for row in range(top, min(top + WIDTH, depth)):
-                source, count = weight + row * columns + column, min(columns - column, PANEL)
+                source = weight + row * columns + column
+                count = min(columns - column, PANEL)
                 fill_row(target + column * depth + row * PANEL, source, count)
     return target, PANEL, depth * PANEL
 

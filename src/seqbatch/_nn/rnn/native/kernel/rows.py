@@ -35,9 +35,12 @@ def place(job: Job, offset: int, row: int) -> int:
 @compiled
 def next_block(job: Job, step: int, stride: int) -> tuple[int, int]:
     """From `step` onward (`stride` is 1) or back (−1): the steps that fit, and all their rows."""
-    steps = rows = 0
+    steps = 0
+    rows = 0
     while 0 <= step < job.steps and rows + active(job, step)[0] <= job.block:
-        steps, rows, step = steps + 1, rows + active(job, step)[0], step + stride
+        steps = steps + 1
+        rows = rows + active(job, step)[0]
+        step = step + stride
     return steps, rows
 
 
