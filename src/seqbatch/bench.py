@@ -2,7 +2,7 @@
 
 from seqbatch._bench.benchmark import benchmark
 from seqbatch._bench.result import Result, Row
-from seqbatch._budget.budget import Budget as Budget  # where its pickles look for it
+from seqbatch._budget.find import Budget as Budget  # where its pickles look for it
 from seqbatch._budget.find import find_budget
 
 __all__ = ["Result", "Row", "benchmark", "find_budget"]

@@ -1,6 +1,8 @@
-"""`find_budget`."""
+"""`find_budget`, and its result."""
 
+import textwrap
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,17 +11,41 @@ import numpy as np
 from seqbatch._arguments import require_positive
 from seqbatch._arrays import Array
 from seqbatch._bench.benchmark import checked_lengths
-from seqbatch._budget.budget import Budget
+from seqbatch._bench.table import PAGE_WIDTH
 from seqbatch._budget.costs import Costs
 from seqbatch._budget.extremes import Samples
 from seqbatch._budget.meter import Meter
 from seqbatch._budget.search import Search
 from seqbatch._collate.collator import PadCollator
 from seqbatch._loop.ranks import Ranks
+from seqbatch._pickling.base import Pickled, public_in
 from seqbatch._plan.lengths import public_lengths
 
 _SHARE_OF_FREE = 0.9
 _LOW_SHARE = 0.85  # of the memory; a heaviest step under it gets a note
+
+
+@public_in("seqbatch.bench")
+@dataclass(frozen=True, repr=False, eq=False)
+class Budget(Pickled):
+    """Give `lengths`, `max_tokens` and `cost` to a `BucketSampler`. It prints as that line."""
+
+    lengths: Array
+    max_tokens: float | tuple[float, ...]  # for pairs, one for each column
+    cost: Callable[[Array], Array] | None  # in tokens; None for pairs
+    peak_memory: int  # bytes, of the heaviest batch that was run at this budget
+    notes: list[str]
+    _cost_as_text: str
+
+    def __repr__(self) -> str:
+        cost = "" if self.cost is None else f", cost={self._cost_as_text}"
+        return "\n".join(
+            [
+                *(textwrap.fill(f"Note: {note}", PAGE_WIDTH) for note in self.notes),
+                f"The heaviest step takes {self.peak_memory / 2**20:,.1f} MiB, with:",
+                f"    BucketSampler(budget.lengths, max_tokens={self.max_tokens}{cost})",
+            ]
+        )
 
 
 def find_budget(

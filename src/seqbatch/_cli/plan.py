@@ -6,8 +6,7 @@ import numpy as np
 
 from seqbatch._arrays import Array
 from seqbatch._bench.bucket_sizes import BucketSizes, check_oversize
-from seqbatch._bench.plan_table import PlanRow, PlanTable
-from seqbatch._bench.table import describe
+from seqbatch._bench.table import PlanRow, PlanTable, describe
 from seqbatch._cli.output import show, table_options
 from seqbatch._cli.sources import MFCC_FRAMES, audio_frames, open_source
 from seqbatch._manifests.table.table import Column

@@ -16,9 +16,8 @@ from seqbatch._messages import progress, warn
 from seqbatch._padded.device import to_device
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planning import MaxTokens, plan_batches
-from seqbatch._samples.columns import Rows
 from seqbatch._samples.digest import digest_of
-from seqbatch._samples.reading import count_samples, start_loader
+from seqbatch._samples.reading import Rows, count_samples, start_loader
 from seqbatch._sampling.samplers import BucketSampler
 from seqbatch._scan.measure import Key, Measurer
 from seqbatch._stream.oversize import Oversize

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from seqbatch._nn.ctc.loss import ctc_loss, is_ctc
 from seqbatch._padded.axes import masked_axes
-from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.capture import never_compiled
 from seqbatch._padded.layout import Layout, layout_of
 from seqbatch._padded.padded import Padded
 from seqbatch._padded.transfer import move, send

@@ -1,6 +1,16 @@
-"""Whether torch is recording this code as a graph."""
+"""Whether torch is recording this code as a graph, and how to keep a function out of one."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import torch
+
+from seqbatch._internals.torch import disable_compiler
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 _is_exporting = getattr(torch.compiler, "is_exporting", bool)  # new in torch 2.7
 
@@ -25,3 +35,15 @@ def is_capturing() -> bool:
 def is_in_graph() -> bool:
     """Captured or compiled. There, a branch on a tensor's values is frozen, or breaks the graph."""
     return torch.compiler.is_compiling() or is_capturing()
+
+
+def never_compiled(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    disabled: Callable[Arguments, Returned] = disable_compiler(function)
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:
+        may_be_compiling = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        chosen = disabled if may_be_compiling and not is_exporting() else function
+        return chosen(*arguments, **options)
+
+    return call

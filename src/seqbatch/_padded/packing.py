@@ -11,8 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from seqbatch._arguments import optional_int
 from seqbatch._arrays import Array
 from seqbatch._padded.axes import length_list, length_mask
-from seqbatch._padded.capture import is_capturing
-from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.capture import is_capturing, never_compiled
 from seqbatch._padded.order import StepOrder, order_of_packed, order_of_padded
 from seqbatch._padded.padded import Padded
 from seqbatch._padded.right_padded import right_padded

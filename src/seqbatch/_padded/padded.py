@@ -18,8 +18,7 @@ from seqbatch._padded.axes import (
     masked_axes,
     resolve_axes,
 )
-from seqbatch._padded.capture import is_in_graph, is_tracing
-from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.capture import is_in_graph, is_tracing, never_compiled
 from seqbatch._padded.layout import layout_of
 from seqbatch._padded.misuse import NotATensor
 from seqbatch._padded.parts import inner_rows, outer_mask, slice_rows, take

@@ -1,12 +1,12 @@
-"""One pass over a dataset, in workers if asked, keeping a summary of each sample."""
+"""What counts as a dataset, and one pass over it that keeps a summary of each sample."""
 
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from seqbatch._arguments import require_int
-from seqbatch._messages import progress
+from seqbatch._messages import first_few, progress
 from seqbatch._plan.lengths import MAX_SAMPLES
 
 if TYPE_CHECKING:
@@ -92,3 +92,26 @@ def summaries(
         for chunk in source:
             yield from chunk
             bar.update(len(chunk))
+
+
+class Rows:
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        self._columns = dict(columns)
+        sizes = {
+            name: None if isinstance(column, str) or not hasattr(column, "__len__") else len(column)
+            for name, column in self._columns.items()
+        }
+        first, *others = set(sizes.values())
+        if first is None or others:
+            found = [f"{name} has {size or 'none'}" for name, size in sizes.items()]
+            raise ValueError(
+                f"dataset is a mapping, so each of its columns must have a row for every sample, "
+                f"but {first_few(found, 12)}. Leave out what is no column."
+            )
+        self._size = first
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {name: column[index] for name, column in self._columns.items()}

@@ -12,7 +12,7 @@ from seqbatch._nn.layers.rules.encoder import ENCODERS
 from seqbatch._nn.layers.rules.modules import made_visible
 from seqbatch._nn.layers.steps import Inexact, Steps
 from seqbatch._nn.layers.tracker import Tracker
-from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.capture import never_compiled
 from seqbatch._padded.padded import Padded
 from seqbatch._samples.structure import map_tensors, tensors_in
 

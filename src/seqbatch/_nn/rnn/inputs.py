@@ -14,8 +14,7 @@ from seqbatch._nn.rnn.choose import choose, native_beats_torch, stands_in_for_to
 from seqbatch._nn.rnn.native import route as native
 from seqbatch._nn.rnn.route import FORWARDS, Call, State, as_torch_state
 from seqbatch._nn.rnn.run import run_padded, without_cpu_autocast
-from seqbatch._padded.capture import is_capturing
-from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.capture import is_capturing, never_compiled
 from seqbatch._padded.order import StepOrder, order_of_packed
 from seqbatch._padded.packing import gather_steps, read_order, scatter_steps
 from seqbatch._padded.padded import Padded

@@ -11,8 +11,7 @@ from seqbatch._arguments import require_choice
 from seqbatch._nn.rnn.checks import as_state, check_call, check_module
 from seqbatch._nn.rnn.choose import ROUTES, choose, is_plain
 from seqbatch._nn.rnn.route import Call, State, as_torch_state
-from seqbatch._padded.capture import is_capturing
-from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.capture import is_capturing, never_compiled
 from seqbatch._padded.padded import Padded
 from seqbatch._padded.right_padded import right_padded, zero_padding
 

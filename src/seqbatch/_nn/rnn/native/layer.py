@@ -10,7 +10,7 @@ from seqbatch._nn.rnn.native import launch
 from seqbatch._nn.rnn.native.kernels import BACKWARD, FORWARD
 from seqbatch._nn.rnn.native.sizes import Sizes
 from seqbatch._nn.rnn.native.twin import layer_by_torch
-from seqbatch._padded.eager import never_compiled
+from seqbatch._padded.capture import never_compiled
 
 
 def run_layer(
