@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Compiling every installed file takes minutes, so Python compiles and keeps those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow mypy pytest bench gpu
+.PHONY: demo test test-slow mypy pytest docs bench gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/seqbatch bench $(SOURCE) --seconds 15 --output build/demo.png
@@ -26,6 +26,10 @@ pytest: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(PYTEST) -m slow
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+	@echo "To read it: $(BIN)/mkdocs serve, or open build/site/index.html (search needs the server)."
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ONLY)

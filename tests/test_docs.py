@@ -1,8 +1,8 @@
 import doctest
 import importlib
 import re
+from functools import partial
 
-import numpy as np
 import pickled
 import pytest
 import torch
@@ -13,17 +13,13 @@ import seqbatch
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = re.compile(r"^```(python|pycon)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+SLOW_PAGES = ("transformers", "tutorial")
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
-def in_a_worker(*arguments, **options):
-    return DataLoader(*arguments, num_workers=1, **options)
-
-
-def run_examples(page, loader=DataLoader):
-    """A page's blocks share one namespace, in which `dataset` is (noisy, clean) pairs."""
-    pairs = [tuple(np.random.default_rng(n).normal(size=(2, 5 + n % 40, 13))) for n in range(300)]
-    names = {"np": np, "torch": torch, "DataLoader": loader, "dataset": pairs}
+def run_examples(page):
+    """A page's blocks share one namespace. It starts empty, so that they can be pasted."""
+    names = {}
     for kind, code in EXAMPLES.findall(page.read_text(encoding="utf-8")):
         if kind == "python":
             exec(code, names)
@@ -36,7 +32,7 @@ def run_examples(page, loader=DataLoader):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] if page.stem == "transformers" else [])
+        pytest.param(page, marks=[pytest.mark.slow] if page.stem in SLOW_PAGES else [])
         for page in PAGES
         if EXAMPLES.search(page.read_text("utf-8"))
     ],
@@ -64,8 +60,19 @@ def test_the_examples_in_a_public_class_run(kind):
 
 
 @pytest.mark.slow
-def test_the_fixes_for_errors_work_in_workers_too():
-    run_examples(ROOT / "docs" / "errors.md", in_a_worker)
+@pytest.mark.parametrize("function", [seqbatch.hf.batch_by_length, seqbatch.hf.use_sampler])
+def test_the_examples_that_need_a_trainer_run(function, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [test] = doctest.DocTestFinder().find(function)
+    failed, attempted = doctest.DocTestRunner(optionflags=FLAGS).run(test)
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.slow
+def test_the_fixes_for_errors_work_in_workers_too(monkeypatch):
+    monkeypatch.setattr(torch.utils.data, "DataLoader", partial(DataLoader, num_workers=1))
+    run_examples(ROOT / "docs" / "errors.md")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -92,5 +99,5 @@ def test_the_map_of_the_code_matches_the_tree():
     text, source = (ROOT / "docs" / "code.md").read_text("utf-8"), ROOT / "src" / "seqbatch"
     folders = {path.parent.name for path in source.glob("*/__init__.py")}
     assert set(re.findall(r"^\| `(_\w+)` \|", text, re.MULTILINE)) == folders
-    files = re.findall(r"`(?!tests)([\w/*]+\.py)`", text)
+    files = re.findall(r"`(?!tests|docs)([\w/*]+\.py)`", text)
     assert [name for name in files if not any(source.rglob(name))] == []

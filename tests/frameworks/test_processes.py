@@ -29,42 +29,76 @@ def loss_on_one_process():
     return pytest.approx(exact_lightning.main(1)["exact"], abs=2e-6)
 
 
-def test_accelerate_gives_each_sample_once_or_says_why_not(tmp_path, loss_on_one_process):
-    torchrun(2, HERE / "job_accelerate.py", tmp_path)
-    one, other = results(tmp_path, "*.json")
+@pytest.fixture(scope="module")
+def accelerated(tmp_path_factory):
+    """Each rank's outcome of each scenario in job_accelerate.py, from one launch."""
+    folder = tmp_path_factory.mktemp("accelerate")
+    torchrun(2, HERE / "job_accelerate.py", folder)
+    return results(folder, "*.json")
 
-    def epochs(name):
-        return list(zip(one[name]["epochs"], other[name]["epochs"], strict=True))
 
-    plain = epochs("plain")
-    assert len({str(epoch) for epoch in plain}) == 4
-    for mine, theirs in plain:
+def epochs_of(ranks, scenario):
+    return list(zip(*(rank[scenario]["epochs"] for rank in ranks), strict=True))
+
+
+@pytest.mark.parametrize(("scenario", "count"), [("plain", 4), ("fixed_shapes", 3)])
+def test_accelerate_gives_each_sample_once_in_equal_steps(accelerated, scenario, count):
+    epochs = epochs_of(accelerated, scenario)
+    assert len(epochs) == count
+    for mine, theirs in epochs:
         assert len(mine) == len(theirs)
         assert sorted(flat(mine + theirs)) == list(range(101))
-        assert all(len(batch) * LENGTHS[batch].max() <= MAX_TOKENS for batch in mine + theirs)
-    assert len(epochs("fixed_shapes")) == 3
-    for mine, theirs in epochs("fixed_shapes"):
-        assert len(mine) == len(theirs)
-        assert sorted(flat(mine + theirs)) == list(range(101))
-    exact = {
-        **dict.fromkeys(("without_accelerator", "arguments_after_prepare"), plain[:1]),
-        **dict.fromkeys(("resume", "resume_with_stateful_workers"), plain[2:]),
-        "resume_of_a_subclass": plain[2:],
-        "loaders_state_and_epoch": plain[2:],
-        "skip_first_batches": plain[2:3],
-    }
-    for name, expected in exact.items():
-        assert (epochs(name), one[name]["said"]) == (expected, ""), name
-    for mine, theirs in epochs("tensor_parallel"):
-        assert (sorted(flat(mine)), mine) == (list(range(101)), theirs)
-    assert epochs("exact_recipe") == [([loss_on_one_process],) * 2]
-    for name, way_out in [
+
+
+def test_accelerate_gives_new_batches_in_each_epoch(accelerated):
+    assert len({str(epoch) for epoch in epochs_of(accelerated, "plain")}) == 4
+
+
+def test_accelerate_keeps_the_cap(accelerated):
+    batches = flat(flat(epochs_of(accelerated, "plain")))
+    assert max(len(batch) * LENGTHS[batch].max() for batch in batches) <= MAX_TOKENS
+
+
+@pytest.mark.parametrize(
+    ("scenario", "epochs"),
+    [
+        ("without_accelerator", slice(0, 1)),
+        ("arguments_after_prepare", slice(0, 1)),
+        ("resume", slice(2, 4)),
+        ("resume_with_stateful_workers", slice(2, 4)),
+        ("resume_of_a_subclass", slice(2, 4)),
+        ("loaders_state_and_epoch", slice(2, 4)),
+        ("skip_first_batches", slice(2, 3)),
+    ],
+)
+def test_accelerate_gives_the_batches_of_a_plain_run_without_a_word(accelerated, scenario, epochs):
+    assert epochs_of(accelerated, scenario) == epochs_of(accelerated, "plain")[epochs]
+    assert accelerated[0][scenario]["said"] == ""
+
+
+def test_tensor_parallel_ranks_get_the_same_whole_epochs(accelerated):
+    epochs = epochs_of(accelerated, "tensor_parallel")
+    assert len(epochs) == 2
+    for mine, theirs in epochs:
+        assert mine == theirs
+        assert sorted(flat(mine)) == list(range(101))
+
+
+def test_the_recipe_for_accelerate_has_the_loss_of_one_process(accelerated, loss_on_one_process):
+    assert epochs_of(accelerated, "exact_recipe") == [([loss_on_one_process],) * 2]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "fix"),
+    [
         ("exact_recipe", "Collect results with sampler.gather"),
         ("loaders_state", "loader.set_epoch(epoch)"),
         ("dispatch", "dispatch_batches=False"),
         ("wrong_argument", "batch_sampler="),
-    ]:
-        assert all(way_out in rank[name]["said"] for rank in (one, other)), name
+    ],
+)
+def test_a_use_of_accelerate_that_would_lose_samples_names_its_fix(accelerated, scenario, fix):
+    assert [fix in rank[scenario]["said"] for rank in accelerated] == [True, True]
 
 
 def test_lightning_ddp_shards_resumes_and_names_its_flag(tmp_path, loss_on_one_process):

@@ -58,8 +58,8 @@ class AudioDataset(Pickled, Dataset[Any]):
         targets: a second folder, matched by relative path without the suffix, or a manifest's
             column of files; or a list of them.
         labels: a function of each file's `Path`, a sequence, or a manifest's column.
-        samplerate: resample to this rate. Without it, all files must have the same.
-        cache: a folder that keeps computed features.
+        samplerate: resample to this rate, with soxr. Without it, all files must have the same.
+        cache: a folder that keeps computed features. Workers can share it.
         options: how the features are computed. "waveform" takes none, and "logmel" all but
             `numcep`, `ceplifter` and `appendEnergy`.
         winlen: a frame's length in seconds; 0.025 by default.
@@ -74,6 +74,19 @@ class AudioDataset(Pickled, Dataset[Any]):
         appendEnergy: whether the log energy replaces the first coefficient; True.
         winfunc: a function from a frame's size to its window, such as `numpy.hamming`; none.
         dtype: the features', `numpy.float32` or `numpy.float64`.
+
+    Attributes:
+        lengths: each item's number of steps, for a sampler.
+        durations: each item's seconds.
+        labels: each item's label, or None without `labels`.
+
+    Examples:
+        >>> import soundfile, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     soundfile.write(f"{folder}/a.wav", np.zeros(8000), 16000)
+        ...     clips = AudioDataset(folder)
+        ...     clips.lengths.tolist(), clips[0].shape
+        ([8000], (8000,))
     """
 
     _ENCODED = (
@@ -271,6 +284,14 @@ class MFCCDataset(AudioDataset):
         appendEnergy: whether the log energy replaces the first coefficient; True.
         winfunc: a function from a frame's size to its window, such as `numpy.hamming`; none.
         dtype: the features', `numpy.float32` or `numpy.float64`.
+
+    Examples:
+        >>> import soundfile, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     soundfile.write(f"{folder}/a.wav", np.zeros(8000), 16000)
+        ...     clips = MFCCDataset(folder)
+        ...     clips.lengths.tolist(), clips[0].shape
+        ([49], (49, 13))
     """
 
     def __init__(

@@ -54,8 +54,9 @@ def mfcc(
         appendEnergy: whether the log energy replaces the first coefficient; True.
         winfunc: a function from a frame's size to its window, such as `numpy.hamming`; none.
 
-    >>> mfcc(np.sin(np.arange(16000.0))).shape
-    (99, 13)
+    Examples:
+        >>> mfcc(np.sin(np.arange(16000.0))).shape
+        (99, 13)
     """
     given = {**options, "dtype": dtype}
     reusable = all(isinstance(value, Hashable) for value in given.values())

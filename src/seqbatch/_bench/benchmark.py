@@ -54,11 +54,12 @@ def benchmark(
         num_workers: the DataLoader's worker processes.
         seconds: the time for all rows together, counted from the end of the first step.
 
-    >>> dataset = [np.ones(1 + n % 50) for n in range(200)]
-    >>> step = lambda batch: batch.data.sum()
-    >>> result = benchmark(dataset, step, batch_size=8, bucket_sizes=[8], seconds=0.1)
-    >>> [row.bucket_size for row in result.rows]
-    [8, 200]
+    Examples:
+        >>> dataset = [np.ones(1 + n % 50) for n in range(200)]
+        >>> step = lambda batch: batch.data.sum()
+        >>> result = benchmark(dataset, step, batch_size=8, bucket_sizes=[8], seconds=0.1)
+        >>> [row.bucket_size for row in result.rows]
+        [8, 200]
     """
     options = make_plan_options(batch_size, max_tokens=max_tokens, oversize=oversize)
     seconds = require_positive("seconds", seconds)

@@ -73,10 +73,11 @@ def find_budget(
         A budget, with `lengths`, `max_tokens` and `cost` for a `BucketSampler`, the `peak_memory`
             of the heaviest step in bytes, and `notes`. It prints as the line to paste.
 
-    >>> dataset = [np.ones(1 + n % 50, np.float32) for n in range(500)]
-    >>> budget = find_budget(dataset, lambda batch: batch.data.repeat(1, 250), memory=1e6)
-    >>> 900 < budget.max_tokens < 1000
-    True
+    Examples:
+        >>> dataset = [np.ones(1 + n % 50, np.float32) for n in range(500)]
+        >>> budget = find_budget(dataset, lambda batch: batch.data.repeat(1, 250), memory=1e6)
+        >>> 900 < budget.max_tokens < 1000
+        True
     """
     memory = None if memory is None else require_positive("memory", memory)
     table = checked_lengths(dataset, step, lengths, workers=0)

@@ -43,9 +43,10 @@ def check_dataset(dataset: Any, *, num_workers: int = 0, allow_nan: Iterable[Any
             `indices` and `message`; `lengths`; and `collator()`, which gives a `PadCollator` with
             the rules that this data calls for.
 
-    >>> report = check_dataset([np.ones((5, 2)), np.ones((7, 2)), np.ones(4)])
-    >>> report.ok, report.problems[0].indices
-    (False, [2])
+    Examples:
+        >>> report = check_dataset([np.ones((5, 2)), np.ones((7, 2)), np.ones(4)])
+        >>> report.ok, report.problems[0].indices
+        (False, [2])
     """
     total = count_samples(dataset)
     may_have_nan = field_names("allow_nan", allow_nan)

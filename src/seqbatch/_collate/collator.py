@@ -67,9 +67,10 @@ class PadCollator(Pickled):
         shapes: a sampler's `shapes`. All padded fields get one width: the narrowest that is listed
             with this batch's count, and holds them. A rule with `multiple_of` keeps its own.
 
-    >>> tokens, labels = PadCollator()([([5, 0, 6, 0], 1), ([0], 2)])
-    >>> tokens.data.tolist(), tokens.lengths.tolist(), labels
-    ([[5, 0, 6, 0], [0, 0, 0, 0]], [4, 1], tensor([1, 2]))
+    Examples:
+        >>> tokens, labels = PadCollator()([([5, 0, 6, 0], 1), ([0], 2)])
+        >>> tokens.data.tolist(), tokens.lengths.tolist(), labels
+        ([[5, 0, 6, 0], [0, 0, 0, 0]], [4, 1], tensor([1, 2]))
     """
 
     _ENCODED = (

@@ -114,8 +114,9 @@ class Stack(_Rule):
         channels: convert images to 1 (grey), 3 (RGB) or 4 (RGBA) channels.
         channel_axis: where a sample's channels are, if its shape does not tell.
 
-    >>> Stack(dtype=torch.float32)([[1, 2], [3, 4]]).tolist()
-    [[1.0, 2.0], [3.0, 4.0]]
+    Examples:
+        >>> Stack(dtype=torch.float32)([[1, 2], [3, 4]]).tolist()
+        [[1.0, 2.0], [3.0, 4.0]]
     """
 
     def __call__(self, values: Sequence[Any]) -> Tensor:
@@ -166,10 +167,11 @@ class Pad(_Rule):
         channels: convert images to 1 (grey), 3 (RGB) or 4 (RGBA) channels.
         channel_axis: where a sample's channels are, if its shape does not tell.
 
-    >>> Pad(pad_value=-100, truncate=2)([[1, 2, 3], [4]]).data.tolist()
-    [[1, 2], [4, -100]]
-    >>> Pad(axis=(0, 1))([[[1], [2, 3]], [[4]]]).data.tolist()
-    [[[1, 0], [2, 3]], [[4, 0], [0, 0]]]
+    Examples:
+        >>> Pad(pad_value=-100, truncate=2)([[1, 2, 3], [4]]).data.tolist()
+        [[1, 2], [4, -100]]
+        >>> Pad(axis=(0, 1))([[[1], [2, 3]], [[4]]]).data.tolist()
+        [[[1, 0], [2, 3]], [[4, 0], [0, 0]]]
     """
 
     pad_value: float = INHERIT

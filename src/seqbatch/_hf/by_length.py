@@ -97,6 +97,14 @@ def batch_by_length(
 
     Returns:
         The same trainer.
+
+    Examples:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=1, n_head=2))
+        >>> samples = [{"input_ids": [7] * n, "labels": [7] * n} for n in (2, 2, 2, 2, 8)]
+        >>> trainer = Trainer(model, TrainingArguments("out"), train_dataset=samples)
+        >>> len(batch_by_length(trainer, max_tokens=8).get_train_dataloader())
+        2
     """
     host: Any = trainer
     require_trainer(host, "batch_by_length")

@@ -42,9 +42,12 @@ class FlatCollator(Pickled):
     Args:
         fields: rules, as in `PadCollator`, for the fields that are not to be joined.
 
-    >>> batch = FlatCollator()([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
-    >>> batch["position_ids"].tolist(), batch["labels"].tolist(), batch["cu_seq_lens_q"].tolist()
-    ([[0, 1, 2, 0, 1]], [[-100, 6, 7, -100, 9]], [0, 3, 5])
+    Examples:
+        >>> batch = FlatCollator()([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
+        >>> batch["position_ids"].tolist(), batch["labels"].tolist()
+        ([[0, 1, 2, 0, 1]], [[-100, 6, 7, -100, 9]])
+        >>> batch["cu_seq_lens_q"].tolist()
+        [0, 3, 5]
     """
 
     _ENCODED = ("_fields", "_rules")

@@ -41,10 +41,11 @@ class TokenCollator(Pickled):
         model: an encoder-decoder, which then supplies `decoder_input_ids`.
         shapes: a sampler's `shapes`. The fields that `multiple_of` would round get one width.
 
-    >>> samples = [{"input_ids": [5, 0], "labels": [1, 2]}, {"input_ids": [7], "labels": [3]}]
-    >>> batch = TokenCollator(0)(samples)
-    >>> batch["attention_mask"].tolist(), batch["labels"].tolist()
-    ([[1, 1], [1, 0]], [[1, 2], [3, -100]])
+    Examples:
+        >>> samples = [{"input_ids": [5, 0], "labels": [1, 2]}, {"input_ids": [7], "labels": [3]}]
+        >>> batch = TokenCollator(0)(samples)
+        >>> batch["attention_mask"].tolist(), batch["labels"].tolist()
+        ([[1, 1], [1, 0]], [[1, 2], [3, -100]])
     """
 
     _ENCODED = (

@@ -37,6 +37,16 @@ def use_sampler(trainer: AnyTrainer, sampler: EpochSampler) -> AnyTrainer:
 
     Returns:
         The same trainer.
+
+    Examples:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        >>> from seqbatch import BucketSampler, hf
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=1, n_head=2))
+        >>> samples = [{"input_ids": [7] * n, "labels": [7] * n} for n in (2, 2, 2, 2, 8)]
+        >>> trainer = Trainer(model, TrainingArguments("out"), hf.TokenCollator(0), samples)
+        >>> sampler = BucketSampler.from_dataset(samples, max_tokens=8)
+        >>> len(use_sampler(trainer, sampler).get_train_dataloader())
+        2
     """
     host: Any = trainer
     require_trainer(host, "use_sampler")

@@ -41,12 +41,13 @@ def check_padding(
             It prints with the fix. If a part of the check cannot run, there is a warning, and the
             report is not `complete`.
 
-    >>> import torch
-    >>> model = nn.Sequential(nn.Conv1d(2, 4, 3, padding=1), nn.Conv1d(4, 4, 3, padding=1))
-    >>> samples = [torch.randn(length, 2) for length in (9, 4)]
-    >>> report = check_padding(model, samples, forward=lambda x: model(x.data.transpose(1, 2)))
-    >>> report.ok, report.module
-    (False, '1')
+    Examples:
+        >>> import torch
+        >>> model = nn.Sequential(nn.Conv1d(2, 4, 3, padding=1), nn.Conv1d(4, 4, 3, padding=1))
+        >>> samples = [torch.randn(length, 2) for length in (9, 4)]
+        >>> report = check_padding(model, samples, forward=lambda x: model(x.data.transpose(1, 2)))
+        >>> report.ok, report.module
+        (False, '1')
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but is a {type(model).__name__}.")

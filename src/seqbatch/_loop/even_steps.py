@@ -38,8 +38,9 @@ def even_steps(
     Returns:
         An iterable of batches.
 
-    >>> list(even_steps([[1, 2], [3]]))
-    [[1, 2], [3]]
+    Examples:
+        >>> list(even_steps([[1, 2], [3]]))
+        [[1, 2], [3]]
     """
     if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
         raise TypeError(f"loader must be an iterable of batches, but is a {type(loader).__name__}.")

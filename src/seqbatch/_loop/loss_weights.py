@@ -30,8 +30,9 @@ def with_loss_weights(
         accumulate: the batches in an optimizer step, which are read ahead.
         group: the data-parallel process group, by default all ranks.
 
-    >>> [rest for _, *rest in with_loss_weights([[1, 2, 3], [4], [5]], len, accumulate=2)]
-    [[0.75, False], [0.25, True], [1.0, True]]
+    Examples:
+        >>> [rest for _, *rest in with_loss_weights([[1, 2, 3], [4], [5]], len, accumulate=2)]
+        [[0.75, False], [0.25, True], [1.0, True]]
     """
     if not callable(count):
         raise TypeError(

@@ -62,8 +62,9 @@ def map_batches(
             result. With False, this rank does all of its own.
         group: the data-parallel process group, by default all ranks.
 
-    >>> map_batches(lambda batch: batch.with_data(2 * batch.data), [[1], [2, 3]])
-    [tensor([2]), tensor([4, 6])]
+    Examples:
+        >>> map_batches(lambda batch: batch.with_data(2 * batch.data), [[1], [2, 3]])
+        [tensor([2]), tensor([4, 6])]
     """
     if isinstance(dataset, Mapping) and dataset and all(isinstance(name, str) for name in dataset):
         dataset = Rows(dataset)
@@ -124,8 +125,9 @@ def map_stream(
         collate_fn: makes a batch of a list of samples; by default `PadCollator()`.
         device: where each batch is moved to.
 
-    >>> list(map_stream(lambda batch: batch.lengths.tolist(), iter([[1, 2], [3]])))
-    [2, 1]
+    Examples:
+        >>> list(map_stream(lambda batch: batch.lengths.tolist(), iter([[1, 2], [3]])))
+        [2, 1]
     """
     options = _options(batch_size, max_tokens)
     oversize = Oversize(make_plan_options(**options))

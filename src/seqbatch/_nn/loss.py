@@ -44,12 +44,13 @@ def masked_loss(
         prediction: batch first. For CTC: log-probabilities, (B, T, classes).
         target: with the same real steps as the prediction. For CTC: labels, (B, S).
 
-    >>> target = Padded.from_lengths(torch.tensor([[1.0, 3.0], [2.0, 99.0]]), [2, 1])
-    >>> masked_loss(functional.l1_loss, torch.zeros(2, 2), target)
-    tensor(2.)
-    >>> log_probs = Padded.from_lengths(torch.full((1, 2, 2), 0.5).log(), [2])
-    >>> masked_loss(nn.CTCLoss(), log_probs, Padded.from_lengths(torch.tensor([[1]]), [1]))
-    tensor(0.2877)
+    Examples:
+        >>> target = Padded.from_lengths(torch.tensor([[1.0, 3.0], [2.0, 99.0]]), [2, 1])
+        >>> masked_loss(functional.l1_loss, torch.zeros(2, 2), target)
+        tensor(2.)
+        >>> log_probs = Padded.from_lengths(torch.full((1, 2, 2), 0.5).log(), [2])
+        >>> masked_loss(nn.CTCLoss(), log_probs, Padded.from_lengths(torch.tensor([[1]]), [1]))
+        tensor(0.2877)
     """
     if is_ctc(loss_fn):
         return ctc_loss(loss_fn, prediction, target)

@@ -21,8 +21,9 @@ def last_step(padded: Padded, *, bidirectional: bool = False) -> Tensor:
         bidirectional: take the second half of the features from the first real step, where the
             backward direction ends.
 
-    >>> last_step(Padded.from_lengths(torch.tensor([[1, 2, 3], [4, 0, 0]]), [3, 1]))
-    tensor([3, 4])
+    Examples:
+        >>> last_step(Padded.from_lengths(torch.tensor([[1, 2, 3], [4, 0, 0]]), [3, 1]))
+        tensor([3, 4])
     """
     data, mask = time_first(padded, "last_step")
     if bidirectional and (data.ndim < 3 or data.shape[-1] % 2):
@@ -48,8 +49,9 @@ def masked_mean(padded: Padded) -> Tensor:
     Args:
         padded: a batch with one length axis. Its padding may hold anything, even NaN.
 
-    >>> masked_mean(Padded.from_lengths(torch.tensor([[1.0, 2.0], [4.0, 9.0]]), [2, 1]))
-    tensor([1.5000, 4.0000])
+    Examples:
+        >>> masked_mean(Padded.from_lengths(torch.tensor([[1.0, 2.0], [4.0, 9.0]]), [2, 1]))
+        tensor([1.5000, 4.0000])
     """
     data, mask = time_first(padded, "masked_mean")
     if _suits_a_product(data):
@@ -87,8 +89,9 @@ def masked_max(padded: Padded) -> Tensor:
     Args:
         padded: a batch with one length axis. Its padding may hold anything, even NaN.
 
-    >>> masked_max(Padded.from_lengths(torch.tensor([[1, 2], [-4, 9]]), [2, 1]))
-    tensor([ 2, -4])
+    Examples:
+        >>> masked_max(Padded.from_lengths(torch.tensor([[1, 2], [-4, 9]]), [2, 1]))
+        tensor([ 2, -4])
     """
     data, mask = time_first(padded, "masked_max")
     if not is_tracing() and not data.shape[1]:
@@ -102,9 +105,10 @@ def masked_softmax(scores: Padded) -> Padded:
     Args:
         scores: a batch with one length axis, over which the softmax runs.
 
-    >>> masked_softmax(Padded.from_lengths(torch.tensor([[1.0, 1.0], [3.0, 9.0]]), [2, 1])).data
-    tensor([[0.5000, 0.5000],
-            [1.0000, 0.0000]])
+    Examples:
+        >>> masked_softmax(Padded.from_lengths(torch.tensor([[1.0, 1.0], [3.0, 9.0]]), [2, 1])).data
+        tensor([[0.5000, 0.5000],
+                [1.0000, 0.0000]])
     """
     data, mask = time_first(scores, "masked_softmax")
     weights = zero_padding(_below_all(data, mask).softmax(dim=1), mask)

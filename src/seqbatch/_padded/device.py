@@ -22,9 +22,10 @@ def to_device(batch: Batch, device: Any) -> Batch:
         batch: tensors, `Padded` and `PackedSequence`, in mappings, tuples, lists or dataclasses.
         device: where they go.
 
-    >>> import torch
-    >>> to_device({"x": torch.ones(2), "names": ["a", "b"]}, "meta")
-    {'x': tensor(..., device='meta', size=(2,)), 'names': ['a', 'b']}
+    Examples:
+        >>> import torch
+        >>> to_device({"x": torch.ones(2), "names": ["a", "b"]}, "meta")
+        {'x': tensor(..., device='meta', size=(2,)), 'names': ['a', 'b']}
     """
 
     def moved(value: Any) -> Any:

@@ -31,9 +31,10 @@ def pack(padded: Padded) -> PackedSequence:
     Args:
         padded: (B, T, ...) in any order, padded on either side, and without an empty row.
 
-    >>> batch = Padded.from_lengths(torch.tensor([[1, 0], [2, 3]]), [1, 2])
-    >>> pack(batch).data, unpack(pack(batch)).data.tolist()
-    (tensor([2, 1, 3]), [[1, 0], [2, 3]])
+    Examples:
+        >>> batch = Padded.from_lengths(torch.tensor([[1, 0], [2, 3]]), [1, 2])
+        >>> pack(batch).data, unpack(pack(batch)).data.tolist()
+        (tensor([2, 1, 3]), [[1, 0], [2, 3]])
     """
     steps = right_padded(padded, "pack")
     empty = (steps.lengths == 0).nonzero()
@@ -72,10 +73,11 @@ def unpack(packed: PackedSequence, *, total_length: int | None = None) -> Padded
         packed: the `PackedSequence`, such as the output of a recurrent module.
         total_length: the width to pad to. By default it is the longest row's length.
 
-    >>> from torch.nn.utils.rnn import pack_sequence
-    >>> data, lengths, mask = unpack(pack_sequence([torch.tensor([1, 2]), torch.tensor([3])]))
-    >>> data.tolist(), lengths.tolist()
-    ([[1, 2], [3, 0]], [2, 1])
+    Examples:
+        >>> from torch.nn.utils.rnn import pack_sequence
+        >>> data, lengths, mask = unpack(pack_sequence([torch.tensor([1, 2]), torch.tensor([3])]))
+        >>> data.tolist(), lengths.tolist()
+        ([[1, 2], [3, 0]], [2, 1])
     """
     if not isinstance(packed, PackedSequence):
         raise TypeError(

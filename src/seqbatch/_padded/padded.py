@@ -44,11 +44,12 @@ class Padded(NotATensor, _Fields):
         lengths: each row's number of real steps.
         mask: True on the real steps. `from_lengths` makes it for you.
 
-    >>> padded = Padded.from_lengths(torch.tensor([[5, 0, 6], [7, 0, 0]]), [3, 1])
-    >>> padded.mask.tolist()
-    [[True, True, True], [True, False, False]]
-    >>> padded.unbind()
-    [tensor([5, 0, 6]), tensor([7])]
+    Examples:
+        >>> padded = Padded.from_lengths(torch.tensor([[5, 0, 6], [7, 0, 0]]), [3, 1])
+        >>> padded.mask.tolist()
+        [[True, True, True], [True, False, False]]
+        >>> padded.unbind()
+        [tensor([5, 0, 6]), tensor([7])]
     """
 
     __slots__ = ()
@@ -138,8 +139,9 @@ class Padded(NotATensor, _Fields):
             dim0: an axis of `data`.
             dim1: the axis that it changes places with.
 
-        >>> Padded.from_lengths(torch.ones(2, 9, 4), [9, 5]).transpose(1, 2).mask.shape
-        torch.Size([2, 1, 9])
+        Examples:
+            >>> Padded.from_lengths(torch.ones(2, 9, 4), [9, 5]).transpose(1, 2).mask.shape
+            torch.Size([2, 1, 9])
         """
         data = self.data.transpose(dim0, dim1)
         one = dim0 % data.ndim
@@ -165,9 +167,10 @@ class Padded(NotATensor, _Fields):
             start: the first step to keep. A negative one counts from the row's own end.
             stop: the first step to leave out, counted in the same way.
 
-        >>> tokens = Padded.from_lengths(torch.tensor([[1, 2, 3], [4, 5, 0]]), [3, 2])
-        >>> tokens.slice(None, -1).data.tolist(), tokens.slice(1).data.tolist()
-        ([[1, 2], [4, 0]], [[2, 3], [5, 0]])
+        Examples:
+            >>> tokens = Padded.from_lengths(torch.tensor([[1, 2, 3], [4, 5, 0]]), [3, 2])
+            >>> tokens.slice(None, -1).data.tolist(), tokens.slice(1).data.tolist()
+            ([[1, 2], [4, 0]], [[2, 3], [5, 0]])
         """
         data, _ = time_first(self, "slice")
         start = optional_int("start", start, least=None)
@@ -181,10 +184,11 @@ class Padded(NotATensor, _Fields):
     def inner(self) -> "Padded":
         """A ragged batch (B, W, C, ...) as (all real words, C, ...), in order.
 
-        >>> from seqbatch import Pad
-        >>> words = Pad(axis=(0, 1))([[[1], [2, 3]], [[4]]])
-        >>> words.inner().data.tolist(), words.regroup(words.inner().lengths).data.tolist()
-        ([[1, 0], [2, 3], [4, 0]], [[1, 2], [1, 0]])
+        Examples:
+            >>> from seqbatch import Pad
+            >>> words = Pad(axis=(0, 1))([[[1], [2, 3]], [[4]]])
+            >>> words.inner().data.tolist(), words.regroup(words.inner().lengths).data.tolist()
+            ([[1, 0], [2, 3], [4, 0]], [[1, 2], [1, 0]])
         """
         lengths, mask, places = inner_rows(layout_of(*self))
         return self._with_parts(take(self.data, places), lengths, mask)

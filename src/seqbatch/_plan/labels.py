@@ -28,8 +28,9 @@ def balanced_weights(
         temperature: instead, parts in proportion to size ** (1 / temperature). 1 changes nothing.
         lengths: makes parts and sizes count tokens or seconds, not samples.
 
-    >>> balanced_weights(["cat", "dog", "cat"]).tolist()
-    [0.25, 0.5, 0.25]
+    Examples:
+        >>> balanced_weights(["cat", "dog", "cat"]).tolist()
+        [0.25, 0.5, 0.25]
     """
     if shares is not None and temperature is not None:
         raise ValueError("shares and temperature set the same thing. Pass only one of them.")

@@ -71,9 +71,10 @@ def plan_batches(
         rank: the process whose share to plan.
         world_size: the number of processes.
 
-    >>> plan = plan_batches([5, 50, 6, 51], batch_size=2, bucket_size=2)
-    >>> sorted(sorted(batch) for batch in plan)
-    [[0, 2], [1, 3]]
+    Examples:
+        >>> plan = plan_batches([5, 50, 6, 51], batch_size=2, bucket_size=2)
+        >>> sorted(sorted(batch) for batch in plan)
+        [[0, 2], [1, 3]]
     """
     options = make_plan_options(
         batch_size,

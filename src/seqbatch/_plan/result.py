@@ -16,12 +16,13 @@ from seqbatch._plan.batches import Batches
 class BatchPlan(Pickled):
     """The batches of one epoch, in order. Get one from `plan_batches` or `sampler.plan()`.
 
-    >>> from seqbatch import plan_batches
-    >>> plan = plan_batches([2, 9, 3, 8], batch_size=2, shuffle=False)
-    >>> list(plan), round(plan.padding, 3)
-    ([[1, 3], [2, 0]], 0.083)
-    >>> plan.restore(["b", "d", "c", "a"])
-    ['a', 'b', 'c', 'd']
+    Examples:
+        >>> from seqbatch import plan_batches
+        >>> plan = plan_batches([2, 9, 3, 8], batch_size=2, shuffle=False)
+        >>> list(plan), round(plan.padding, 3)
+        ([[1, 3], [2, 0]], 0.083)
+        >>> plan.restore(["b", "d", "c", "a"])
+        ['a', 'b', 'c', 'd']
     """
 
     _ENCODED = ("_batches", "_lengths", "_widths", "_warnings", "indices", "padding")

@@ -72,9 +72,10 @@ class BucketSampler(EpochSampler):
         rank: this process's, by default that of `torch.distributed`.
         world_size: the number of processes, by default that of `torch.distributed`. 1 never shards.
 
-    >>> sampler = BucketSampler([2, 2, 2, 2, 8, 8], max_tokens=8, shuffle=False)
-    >>> len(sampler), list(sampler)
-    (3, [[4], [5], [0, 1, 2, 3]])
+    Examples:
+        >>> sampler = BucketSampler([2, 2, 2, 2, 8, 8], max_tokens=8, shuffle=False)
+        >>> len(sampler), list(sampler)
+        (3, [[4], [5], [0, 1, 2, 3]])
     """
 
     def __init__(
@@ -176,8 +177,9 @@ class BucketSampler(EpochSampler):
             world_size: the number of processes, by default that of `torch.distributed`. 1 never
                 shards.
 
-        >>> len(BucketSampler.from_dataset([[1, 2, 3], [4], [5, 6]], batch_size=2))
-        2
+        Examples:
+            >>> len(BucketSampler.from_dataset([[1, 2, 3], [4], [5, 6]], batch_size=2))
+            2
         """
         _check_early(cls, batch_size=batch_size, **options)
         is_capped = options.get("max_tokens") is not None
@@ -208,8 +210,9 @@ class BinPackSampler(EpochSampler):
         rank: this process's, by default that of `torch.distributed`.
         world_size: the number of processes, by default that of `torch.distributed`. 1 never shards.
 
-    >>> sorted(sorted(batch) for batch in BinPackSampler([7, 3, 6, 4], max_tokens=10))
-    [[0, 1], [2, 3]]
+    Examples:
+        >>> sorted(sorted(batch) for batch in BinPackSampler([7, 3, 6, 4], max_tokens=10))
+        [[0, 1], [2, 3]]
     """
 
     def __init__(
@@ -286,8 +289,9 @@ class BinPackSampler(EpochSampler):
             world_size: the number of processes, by default that of `torch.distributed`. 1 never
                 shards.
 
-        >>> len(BinPackSampler.from_dataset([[1, 2, 3], [4], [5, 6]], max_tokens=3))
-        2
+        Examples:
+            >>> len(BinPackSampler.from_dataset([[1, 2, 3], [4], [5, 6]], max_tokens=3))
+            2
         """
         _check_early(cls, max_tokens=max_tokens, **options)
         lengths = find_lengths(dataset, Measurer(key, axis), cache, cache_key, num_workers, True)

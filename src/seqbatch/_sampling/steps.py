@@ -33,9 +33,10 @@ class StepSampler(EpochSampler):
         rank: this process's, by default that of `torch.distributed`.
         world_size: the number of processes, by default that of `torch.distributed`.
 
-    >>> sampler = StepSampler([9, 1, 1, 1, 2, 2, 8, 8], 4, micro_batches=2, shuffle=False)
-    >>> list(sampler)
-    [[0], [1, 2, 3], [6, 7], [4, 5]]
+    Examples:
+        >>> sampler = StepSampler([9, 1, 1, 1, 2, 2, 8, 8], 4, micro_batches=2, shuffle=False)
+        >>> list(sampler)
+        [[0], [1, 2, 3], [6, 7], [4, 5]]
     """
 
     _ENCODED = (*EpochSampler._ENCODED, "_micro_batches")

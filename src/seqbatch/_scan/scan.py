@@ -41,9 +41,10 @@ def scan_lengths(
         cache_key: a name for this data, by which the cache goes instead of by its attributes.
         num_workers: processes that read the samples.
 
-    >>> pairs = [{"source": [1, 2, 3], "target": [4]}, {"source": [5], "target": [6, 7]}]
-    >>> scan_lengths(pairs, key=("source", "target")).tolist()
-    [[3, 1], [1, 2]]
+    Examples:
+        >>> pairs = [{"source": [1, 2, 3], "target": [4]}, {"source": [5], "target": [6, 7]}]
+        >>> scan_lengths(pairs, key=("source", "target")).tolist()
+        [[3, 1], [1, 2]]
     """
     return find_lengths(dataset, Measurer(key, axis), cache, cache_key, num_workers)
 

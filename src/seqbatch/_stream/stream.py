@@ -29,9 +29,10 @@ class BucketStream(Stream):
         oversize: for a sample over `max_tokens`: an "error", a batch "alone", or "skip".
         cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
 
-    >>> stream = BucketStream([[1], [2, 2, 2], [3], [4, 4, 4]], batch_size=2)
-    >>> sorted(sorted(batch) for batch in stream)
-    [[[1], [3]], [[2, 2, 2], [4, 4, 4]]]
+    Examples:
+        >>> stream = BucketStream([[1], [2, 2, 2], [3], [4, 4, 4]], batch_size=2)
+        >>> sorted(sorted(batch) for batch in stream)
+        [[[1], [3]], [[2, 2, 2], [4, 4, 4]]]
     """
 
     def __init__(
@@ -78,9 +79,10 @@ class BinPackStream(Stream):
             into several that fit. Every field that is as long as the measured one is cut with it.
         cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
 
-    >>> stream = BinPackStream([[1, 2, 3, 4, 5, 6], [7, 8]], max_tokens=4, oversize="split")
-    >>> sorted(sorted(batch) for batch in stream)
-    [[[1, 2, 3, 4]], [[5, 6], [7, 8]]]
+    Examples:
+        >>> stream = BinPackStream([[1, 2, 3, 4, 5, 6], [7, 8]], max_tokens=4, oversize="split")
+        >>> sorted(sorted(batch) for batch in stream)
+        [[[1, 2, 3, 4]], [[5, 6], [7, 8]]]
     """
 
     def __init__(

@@ -32,13 +32,14 @@ def run_layers(module: nn.Module, padded: Padded, *, causal: bool = False) -> Pa
         causal: whether each step attends only to itself and earlier ones. It needs attention in the
             module, and changes no other layer.
 
-    >>> frames = Padded.from_lengths(torch.randn(2, 9, 4), [9, 5])
-    >>> front = nn.Sequential(nn.Conv1d(4, 8, 3, stride=2, padding=1), nn.BatchNorm1d(8), nn.ReLU())
-    >>> output = run_layers(front, frames.transpose(1, 2))
-    >>> output.data.shape, output.lengths.tolist()
-    (torch.Size([2, 8, 5]), [5, 3])
-    >>> run_layers(nn.TransformerEncoderLayer(4, 2), frames, causal=True).data.shape
-    torch.Size([2, 9, 4])
+    Examples:
+        >>> frames = Padded.from_lengths(torch.randn(2, 9, 4), [9, 5])
+        >>> front = nn.Sequential(nn.Conv1d(4, 8, 3, stride=2, padding=1), nn.BatchNorm1d(8))
+        >>> output = run_layers(front, frames.transpose(1, 2))
+        >>> output.data.shape, output.lengths.tolist()
+        (torch.Size([2, 8, 5]), [5, 3])
+        >>> run_layers(nn.TransformerEncoderLayer(4, 2), frames, causal=True).data.shape
+        torch.Size([2, 9, 4])
     """
     _check_arguments(module, padded, causal)
     if not torch.compiler.is_compiling() or not all(map(_can_be_compiled, module.modules())):

@@ -60,12 +60,13 @@ def speed_up_rnns(model: Model, *, undo: bool = False) -> Model:
         model: a module that holds the recurrent layers, or is one. It is also returned.
         undo: give torch's own classes back.
 
-    >>> import torch
-    >>> from seqbatch import Padded
-    >>> lstm = speed_up_rnns(nn.LSTM(3, 4))
-    >>> output, _ = lstm(Padded.from_lengths(torch.randn(2, 5, 3), [5, 2]))
-    >>> output.lengths.tolist(), isinstance(lstm, nn.LSTM)
-    ([5, 2], True)
+    Examples:
+        >>> import torch
+        >>> from seqbatch import Padded
+        >>> lstm = speed_up_rnns(nn.LSTM(3, 4))
+        >>> output, _ = lstm(Padded.from_lengths(torch.randn(2, 5, 3), [5, 2]))
+        >>> output.lengths.tolist(), isinstance(lstm, nn.LSTM)
+        ([5, 2], True)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but is a {type(model).__name__}.")

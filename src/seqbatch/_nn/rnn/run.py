@@ -36,10 +36,11 @@ def run_rnn(
         The outputs, (B, T, directions × size) with zeros in the padding, and the final state in the
             module's layout. An empty row keeps its initial state.
 
-    >>> batch = Padded.from_lengths(torch.randn(2, 5, 3), [5, 2])
-    >>> output, (h, c) = run_rnn(nn.LSTM(3, 4), batch)
-    >>> tuple(output.data.shape), torch.equal(h[0, 1], output.data[1, 1])
-    ((2, 5, 4), True)
+    Examples:
+        >>> batch = Padded.from_lengths(torch.randn(2, 5, 3), [5, 2])
+        >>> output, (h, c) = run_rnn(nn.LSTM(3, 4), batch)
+        >>> tuple(output.data.shape), torch.equal(h[0, 1], output.data[1, 1])
+        ((2, 5, 4), True)
     """
     require_choice("route", route, ("auto", *ROUTES))
     check_module(rnn)

@@ -1,0 +1,41 @@
+"""MkDocs hooks: add the README, the examples and the docstrings to the pages in this folder."""
+
+import re
+from pathlib import Path
+
+from mkdocs.structure.files import File
+
+ROOT = Path(__file__).parent.parent
+
+
+def on_files(files, config):
+    def add(name, text):
+        files.append(File.generated(config, name, content=text))
+
+    add("index.md", (ROOT / "README.md").read_text(encoding="utf-8"))
+    scripts = sorted((ROOT / "examples").glob("*.py"))
+    for script in scripts:
+        code = script.read_text(encoding="utf-8")
+        add(f"examples/{script.stem}.md", f"# {script.name}\n\n```python\n{code}```\n")
+    links = "".join(f"- [{script.name}]({script.stem}.md)\n" for script in scripts)
+    add("examples/index.md", f"# Examples\n\n{links}")
+    return files
+
+
+def on_page_markdown(markdown, page, **_):
+    """The pages' links are written for a clone, in which the README is beside `docs`."""
+    markdown = re.sub(r"\]\((?:\.\./)?(examples/\w+)\.py\)", r"](\1.md)", markdown)
+    if page.file.src_uri == "index.md":
+        return markdown.replace("](docs/", "](").replace("](examples)", "](examples/index.md)")
+    if page.file.src_uri == "api.md":
+        return "".join(map(with_docstrings, re.split(r"(?m)^(?=## )", markdown)))
+    return markdown
+
+
+def with_docstrings(section):
+    """Follow a section's table of names with each one's docstring, and link the names to those."""
+    heading = re.match(r"## `(seqbatch\.\w+)`", section)
+    module = heading[1] if heading else "seqbatch"
+    row = re.compile(r"(?m)^\| `(\w+)` \|")
+    docstrings = "".join(f"::: {module}.{name}\n\n" for name in row.findall(section))
+    return row.sub(rf"| [`\1`][{module}.\1] |", section) + "\n" + docstrings
