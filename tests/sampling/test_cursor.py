@@ -166,7 +166,10 @@ def test_a_plan_taken_before_a_later_pass_warns_when_it_restores(recwarn):
 def test_a_sampler_in_the_wrong_argument_names_the_right_one():
     sampler = BucketSampler(LENGTHS, 4)
     loader = DataLoader(list(range(40)), sampler=sampler)
-    with pytest.warns(UserWarning, match="as sampler="), pytest.raises(TypeError, match="batch_sampler=sampler"):
+    with (
+        pytest.warns(UserWarning, match="as sampler="),
+        pytest.raises(TypeError, match="batch_sampler=sampler"),
+    ):
         list(loader)
     with pytest.warns(UserWarning, match="batch_sampler="):
         assert next(iter(DataLoader(LENGTHS, sampler=sampler))).shape == (1, 4)
