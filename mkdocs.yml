@@ -7,6 +7,7 @@ exclude_docs: |
   __pycache__/
 not_in_nav: examples/*
 hooks: [docs/hooks.py]
+extra_css: [wide.css]
 watch: [README.md, examples, src]
 
 theme:

@@ -6,6 +6,7 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parent.parent
+RESULTS = ("BatchPlan", "Result", "Row")  # users get these from us, and need no constructor
 
 
 def on_files(files, config):
@@ -37,5 +38,10 @@ def with_docstrings(section):
     heading = re.match(r"## `(seqbatch\.\w+)`", section)
     module = heading[1] if heading else "seqbatch"
     row = re.compile(r"(?m)^\| `(\w+)` \|")
-    docstrings = "".join(f"::: {module}.{name}\n\n" for name in row.findall(section))
+    docstrings = ""
+    for name in row.findall(section):
+        docstrings += f"::: {module}.{name}\n"
+        if name in RESULTS:
+            docstrings += "    options: {merge_init_into_class: false}\n"
+        docstrings += "\n"
     return row.sub(rf"| [`\1`][{module}.\1] |", section) + "\n" + docstrings

@@ -9,7 +9,7 @@ import pytest
 import seqbatch
 from seqbatch import BinPackSampler, BucketSampler, BucketStream, hf
 from seqbatch._audio.options import FeatureOptions
-from seqbatch.audio import AudioDataset
+from seqbatch.audio import AudioDataset, mfcc
 
 MODULES = (seqbatch, seqbatch.audio, seqbatch.bench, seqbatch.hf)
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
@@ -100,5 +100,6 @@ def test_batch_by_length_lists_the_options_that_it_passes_on():
     assert keywords(hf.batch_by_length) == passed_on
 
 
-def test_a_dataset_lists_the_options_of_its_features():
+def test_a_dataset_and_mfcc_list_the_options_of_the_features():
     assert keywords(AudioDataset) == names_of(FeatureOptions)
+    assert keywords(mfcc) | {"dtype"} == names_of(FeatureOptions)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from seqbatch._pickling import old_names as _old_names
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _old_names.install()
 

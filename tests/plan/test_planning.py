@@ -234,3 +234,12 @@ def test_real_lengths_fill_their_budget(data, name):
     plan = plan_batches(lengths, max_tokens=budget)
     assert max(len(batch) * lengths[batch].max() for batch in plan) <= budget
     assert lengths.sum() / (len(plan) * budget) >= 0.88
+
+
+def test_no_rank_always_gets_the_costlier_batch_of_a_step():
+    lengths = spread_lengths(4000)
+    first, second = (
+        np.array([len(batch) * lengths[batch].max() for batch in plan])
+        for plan in (plan_batches(lengths, 8, rank=rank, world_size=2) for rank in (0, 1))
+    )
+    assert 0.35 < (first > second).sum() / (first != second).sum() < 0.65

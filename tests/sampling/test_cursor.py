@@ -174,3 +174,29 @@ def test_a_sampler_in_the_wrong_argument_names_the_right_one():
     with pytest.warns(UserWarning, match="batch_sampler="):
         assert next(iter(DataLoader(LENGTHS, sampler=sampler))).shape == (1, 4)
     assert next(iter(DataLoader(LENGTHS, sampler=sampler, batch_size=None))).shape == (4,)
+
+
+class CountingLoader:
+    """Sets each pass's epoch by its own count from 0, as accelerate's and Fabric's loaders do."""
+
+    def __init__(self, sampler):
+        self.sampler = sampler
+        self.passes = 0
+
+    def __iter__(self):
+        self.sampler.set_epoch(self.passes)
+        self.passes += 1
+        return iter(self.sampler)
+
+
+def test_a_loader_that_counts_from_zero_goes_on_from_the_resumed_epoch(monkeypatch):
+    monkeypatch.setattr("seqbatch._sampling.loader._FRAMEWORKS", [__name__.partition(".")[0]])
+    stopped = BucketSampler(LENGTHS, 4)
+    stopped.set_epoch(5)
+    before = list(islice(stopped, 3))
+    restarted = BucketSampler(LENGTHS, 4)
+    restarted.resume(stopped.state_after(3))
+    loader = CountingLoader(restarted)
+    assert before + list(loader) == list(stopped.plan(5))
+    assert list(loader) == list(stopped.plan(6))
+    assert list(loader) == list(stopped.plan(7))

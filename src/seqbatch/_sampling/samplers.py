@@ -33,7 +33,9 @@ class BinPackKeywords(TypedDict, total=False):
     world_size: int | None
 
 
-class BucketKeywords(BinPackKeywords, total=False):
+class BucketKeywords(TypedDict, total=False):
+    """The same for `BucketSampler`. The manual's reference would not show inherited keys."""
+
     max_tokens: MaxTokens
     bucket_size: int | None
     num_buckets: int | None
@@ -42,6 +44,16 @@ class BucketKeywords(BinPackKeywords, total=False):
     sort_within_batch: bool
     min_batch_size: int
     shapes: int | None
+    shuffle: bool
+    seed: int
+    oversize: Oversize
+    weights: Any
+    epoch_size: int | None
+    keep_apart: Any
+    cost: CostFunction
+    heaviest_first: bool
+    rank: int | None
+    world_size: int | None
 
 
 @public_in("seqbatch")
