@@ -3,6 +3,7 @@
 import math
 
 import torch
+from support import TAKES_WIDTH_AS_NUMBER
 from torch import nn
 from torch.nn import functional
 
@@ -105,7 +106,10 @@ def recurrent(self, x):
 
 def positional(self, x):
     assert x.size(1) <= 50
-    places = self.places(torch.arange(x.size(1), device=x.device))
+    if TAKES_WIDTH_AS_NUMBER:
+        places = self.places(torch.arange(x.size(1), device=x.device))
+    else:
+        places = self.places(torch.arange(50, device=x.device)[: x.size(1)])
     return self.encoder(x * math.sqrt(x.shape[-1]) + self.table[:, : x.size(1)] + places)
 
 

@@ -104,6 +104,13 @@ def _later_plans():
     ]
 
 
+PLANS_SINCE_0_3_0 = [
+    (BucketSampler, "tokens", {"batch_size": 4, "shapes": 4}),
+    (BucketSampler, "tokens", {"max_tokens": 200, "shapes": 3, "drop_last": True}),
+    (BucketSampler, "tokens", {"max_tokens": 200, "shapes": 4, "heaviest_first": True}),
+    (BucketSampler, "pairs", {"max_tokens": 200, "heaviest_first": True}),
+    (BinPackSampler, "tokens", {"max_tokens": 150, "heaviest_first": True}),
+]
 _ARGUMENTS = {
     **WEIGHTS,
     "ids": IDS,
@@ -116,6 +123,8 @@ def plans():
     """Each rank's batches in two epochs, and the CRC by which an iterator's state knows them."""
     found = {}
     cases = PLANS if pickled.IS_FIRST_RELEASE else PLANS + _later_plans()
+    if hasattr(BucketSampler, "shapes"):
+        cases = cases + PLANS_SINCE_0_3_0
     for (kind, lengths, options), world in product(cases, (1, 4)):
         given = {name: _ARGUMENTS.get(str(value), value) for name, value in options.items()}
         with warnings.catch_warnings():

@@ -18,7 +18,8 @@ import seqbatch
 from seqbatch import BucketSampler, Pad, PadCollator, Padded, hf
 from seqbatch._pickling import base
 
-FOLDERS = ["release-0.1.0", "release-0.2.0", "pickles-1"]
+NEEDS_NUMPY_2 = pytest.mark.skipif(np.__version__ < "1.26", reason="NumPy 2 wrote these arrays")
+FOLDERS = ["release-0.1.0", "release-0.2.0", "pickles-1", "release-0.3.0"]
 # These have the classes of reports and sped-up modules. If one moves, old_names.py must list it.
 UNEXPORTED = {"seqbatch._check.report", "seqbatch._leaks.report", "seqbatch._nn.rnn.modules"}
 
@@ -44,7 +45,7 @@ def assert_alike(found, expected):
         assert found == (pytest.approx(expected, abs=1e-3) if type(expected) is float else expected)
 
 
-@pytest.mark.skipif(np.__version__ < "1.26", reason="NumPy 2 wrote these arrays")
+@NEEDS_NUMPY_2
 @pytest.mark.parametrize(
     ("folder", "name"), [(folder, name) for folder in FOLDERS for name in frozen_pickles(folder)]
 )
@@ -62,11 +63,13 @@ def test_every_public_class_is_among_the_frozen_pickles():
 
 
 @pytest.mark.slow
+@NEEDS_NUMPY_2
 def test_an_old_pickle_loads_where_nothing_has_been_imported():
     code = "import pickle, sys; [*map(pickle.loads, pickle.load(open(sys.argv[1], 'rb')).values())]"
     python("-c", code, FROZEN / "release-0.1.0" / "pickles.pickle")
 
 
+@NEEDS_NUMPY_2
 def test_an_old_dataset_gains_the_attributes_of_later_releases():
     dataset = pickle.loads(frozen_pickles("release-0.1.0")["MFCCs"])
     assert dataset.labels == [7, 8, 9]

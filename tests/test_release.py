@@ -1,13 +1,15 @@
 import json
 import pickle
+import re
 
+import numpy as np
 import pytest
 import release
 import torch
 from support import FROZEN
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
 def folder(request):
     return FROZEN / f"release-{request.param}"
 
@@ -43,9 +45,20 @@ def test_the_commands_keep_their_flags(folder):
         assert set(flags) <= set(new[command])
 
 
+def has_vector_sort():
+    """The plans were frozen with NumPy 2's sort for x86. Others put some ties in another order."""
+    ties = np.arange(12.0) % 2
+    return ties.argsort().tolist() != ties.argsort(kind="stable").tolist()
+
+
 def test_the_batches_have_not_changed(folder):
     old, new = frozen(folder, "plans"), release.plans()
-    assert [name for name in old if new[name] != old[name]] == []
+    changed = [name for name in old if new[name] != old[name]]
+    if not has_vector_sort():
+        changed = [
+            name for name in changed if not re.search("StepSampler|weights|keep_apart", name)
+        ]
+    assert changed == []
 
 
 @pytest.mark.filterwarnings("ignore:sample .* of the stream")

@@ -4,6 +4,9 @@ import tokenizers
 import torch
 import transformers
 
+# Python 3.10 gets 5.20 at most.
+HAS_OLD_TRANSFORMERS = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
+
 
 def causal_model(family="gpt2", attention="sdpa", **options):
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 64}

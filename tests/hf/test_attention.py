@@ -10,7 +10,7 @@ from hf.one_step import SAMPLES, arguments, error_after
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import python
-from tiny import causal_model, token_samples
+from tiny import HAS_OLD_TRANSFORMERS, causal_model, token_samples
 from torch.nn import functional
 from transformers import Trainer
 
@@ -19,6 +19,7 @@ from seqbatch._hf.attention import attending_by_groups
 
 pytestmark = pytest.mark.slow
 
+CHECKPOINTING = "gradient_checkpointing" if HAS_OLD_TRANSFORMERS else "activation_checkpointing"
 SHARP = {"initializer_range": 0.3}  # so that attention is far from even
 WINDOW = {"sliding_window": 3, **SHARP}
 EXPERTS = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
@@ -31,7 +32,7 @@ def with_lora():
 
 def with_checkpointing():
     model = causal_model("mistral", **WINDOW).train()
-    model.activation_checkpointing_enable()
+    getattr(model, f"{CHECKPOINTING}_enable")()
     return model
 
 
@@ -49,6 +50,8 @@ MODELS = {
     "LoRA": with_lora,
     "checkpointing": with_checkpointing,
 }
+if HAS_OLD_TRANSFORMERS:
+    del MODELS["chunks"]  # they count from the start of the row there, and not of each document
 
 
 @pytest.fixture
@@ -107,7 +110,7 @@ def test_another_model_in_the_step_keeps_its_own_attention(widths):
 @pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_training_attends_by_groups_and_builds_no_mask(tmp_path, widths, checkpoints, dtype):
-    options = arguments(tmp_path, activation_checkpointing=checkpoints)
+    options = arguments(tmp_path, **{CHECKPOINTING: checkpoints})
     trainer = Trainer(causal_model("llama").to(dtype), options, train_dataset=SAMPLES)
     hf.batch_by_length(trainer, 40, packed=True).train()
     assert max(widths) <= 10

@@ -11,7 +11,16 @@ import torch
 import transformers
 import trl
 from hf.one_step import SAMPLES, arguments, error_after, gpt2, relabelled
-from tiny import bert, causal_model, llava, token_samples, tokenizer, wav2vec2, whisper
+from tiny import (
+    HAS_OLD_TRANSFORMERS,
+    bert,
+    causal_model,
+    llava,
+    token_samples,
+    tokenizer,
+    wav2vec2,
+    whisper,
+)
 from torch.nn import functional
 from torch.utils.data import SequentialSampler
 from transformers import Trainer
@@ -54,7 +63,8 @@ def prompt_tuned():
     ("task", "model_type", "expected"),
     [
         *(("causal", name, "equal") for name in ("bart", "mamba", "whisper")),
-        *(("causal, packed", name, "equal") for name in ("falcon", "gemma2", "qwen2_moe")),
+        *(("causal, packed", name, "equal") for name in ("gemma2", "qwen2_moe")),
+        ("causal, packed", "falcon", "refused" if HAS_OLD_TRANSFORMERS else "equal"),
         *(("causal, packed", name, "refused") for name in ("lfm2", "llama4_text", "pegasus")),
         *((task, "modernbert", "equal") for task in ("masked", "classifying", "tagging")),
         *((task, "fnet", "warned") for task in ("masked", "classifying", "tagging")),

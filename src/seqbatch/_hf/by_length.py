@@ -103,7 +103,7 @@ def batch_by_length(
         >>> model = GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=1, n_head=2))
         >>> samples = [{"input_ids": [7] * n, "labels": [7] * n} for n in (2, 2, 2, 2, 8)]
         >>> trainer = Trainer(model, TrainingArguments("out"), train_dataset=samples)
-        >>> len(batch_by_length(trainer, max_tokens=8).get_train_dataloader())
+        >>> len(batch_by_length(trainer, 8, shuffle=False).get_train_dataloader())
         2
     """
     host: Any = trainer

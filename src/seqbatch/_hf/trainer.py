@@ -44,7 +44,7 @@ def use_sampler(trainer: AnyTrainer, sampler: EpochSampler) -> AnyTrainer:
         >>> model = GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=1, n_head=2))
         >>> samples = [{"input_ids": [7] * n, "labels": [7] * n} for n in (2, 2, 2, 2, 8)]
         >>> trainer = Trainer(model, TrainingArguments("out"), hf.TokenCollator(0), samples)
-        >>> sampler = BucketSampler.from_dataset(samples, max_tokens=8)
+        >>> sampler = BucketSampler.from_dataset(samples, max_tokens=8, shuffle=False)
         >>> len(use_sampler(trainer, sampler).get_train_dataloader())
         2
     """

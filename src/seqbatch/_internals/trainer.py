@@ -85,6 +85,34 @@ def wrap_saving(trainer: Any, overrides: Any, wrapper: Any) -> None:
     overrides.wrap("_save_checkpoint", wrapper)
 
 
+def replace_skipping(trainer: Any, overrides: Any, resume: Any) -> None:
+    """On resuming, call `resume(loader, batches)` where Trainer would skip that many batches."""
+    if hasattr(trainer, "get_resumed_dataloader"):
+        overrides.set("get_resumed_dataloader", resume)
+        return
+    # The last release for Python 3.10 has no such method, and calls a function of its module.
+    module: Any = sys.modules["transformers.trainer"]
+
+    def train(inner: Any, *arguments: Any, **options: Any) -> Any:
+        own = require(module, "skip_first_batches")
+        module.skip_first_batches = resume
+        try:
+            return inner(*arguments, **options)
+        finally:
+            module.skip_first_batches = own
+
+    overrides.wrap("train", train)
+
+
+def ends_a_short_step() -> bool:
+    """Whether Trainer takes an optimizer step where a stream ends in mid-accumulation.
+
+    Release 5.20 would add those gradients to the next step's.
+    """
+    release = sys.modules["transformers"].__version__.split(".")[:2]
+    return tuple(map(int, release)) >= (5, 27)
+
+
 def is_split_by_node(dataset: Any) -> bool:
     """Whether it is a stream of `datasets` that has been through `split_dataset_by_node`."""
     return getattr(dataset, "_distributed", None) is not None

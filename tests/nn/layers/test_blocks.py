@@ -10,6 +10,7 @@ from each_alone import assert_equals_each_alone, rows_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from recurrent import batch_of
+from support import NO_WIDTH_AS_NUMBER
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -116,8 +117,14 @@ def test_a_recurrent_layer_by_itself_gives_what_run_rnn_does(change):
         (lambda x: x + x.transpose(1, 2), "add .* different axes"),
         (lambda x: x + functional.max_pool1d(functional.pad(x, (5, 0)), 2), "different lengths"),
         (lambda x: x * torch.linspace(0, 1, 4), "mul .* varies along time"),
-        (lambda x: x * torch.linspace(0, 1, x.shape[2]), "linspace .* padded width"),
-        (lambda x: x * torch.arange(x.shape[2]).flip(0), "calls flip"),
+        pytest.param(
+            lambda x: x * torch.linspace(0, 1, x.shape[2]),
+            "linspace .* padded width",
+            marks=NO_WIDTH_AS_NUMBER,
+        ),
+        pytest.param(
+            lambda x: x * torch.arange(x.shape[2]).flip(0), "calls flip", marks=NO_WIDTH_AS_NUMBER
+        ),
         (lambda x: x / x.shape[2], "div .* padded width"),
         (lambda x: x @ torch.eye(4), "matmul .* is time"),
         (lambda x: functional.pad(x, (0, -1)), "pad .* only add steps"),

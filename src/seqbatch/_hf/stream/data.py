@@ -41,8 +41,13 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Any]:
         steps = with_loss_weights(self.even, lambda _: 1, accumulate=self._accumulate)
+        count = 0
         for batch, weight, _ in steps:
+            count += 1
             yield batch if weight else Repeat(batch)
+        if not internals.ends_a_short_step():
+            for _ in range(-count % self._accumulate):
+                yield Repeat(batch)
 
 
 class StreamedData:
@@ -112,9 +117,8 @@ class StreamedData:
     def loader_maker(
         self, collator: Collate | None, columns: tuple[str, ...], overrides: Overrides
     ) -> Callable[[], Any]:
-        internals.require(self._trainer, "get_resumed_dataloader")
         internals.wrap_saving(self._trainer, overrides, self._save_checkpoint)
-        overrides.set("get_resumed_dataloader", self._resume)
+        internals.replace_skipping(self._trainer, overrides, self._resume)
         return partial(self._loader, collator, columns)
 
     def _stream(self, source: Any, batching: Batching) -> Any:
