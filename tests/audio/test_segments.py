@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from seqbatch._audio import decode, decoded
 from seqbatch._audio.cache import entry_name
 from seqbatch._audio.clips import Clip
+from seqbatch._audio.decoded import DecodedRecordings
 from seqbatch.audio import AudioDataset
 
 
@@ -121,3 +122,13 @@ def test_a_cache_entry_of_release_0_2_is_kept_unless_its_seek_was_inexact(suffix
     key = (os.path.abspath(clip.path), 1, 2, 5, 9, None, "settings")
     digest = hashlib.sha256(ascii(key).encode()).hexdigest()
     assert (entry_name(clip, 1, 2, "settings") == f"{digest[:2]}/{digest[2:40]}.v1") == is_kept
+
+
+def test_only_the_most_recently_used_recordings_stay_open(tmp_path, monkeypatch):
+    monkeypatch.setattr("seqbatch._audio.decoded.MAX_RECORDINGS", 2)
+    soundfile.write(tmp_path / "a.wav", np.zeros(100), 8000)
+    files = [soundfile.SoundFile(tmp_path / "a.wav") for _ in range(3)]
+    recordings = DecodedRecordings()
+    for number in (0, 1, 0, 2):
+        recordings.read(number, lambda number=number: files[number], 10, 10)
+    assert [file.closed for file in files] == [False, True, False]

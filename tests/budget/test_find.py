@@ -11,6 +11,7 @@ from support import python, spread_lengths, torchrun
 from torch import nn
 
 from seqbatch import BucketSampler, PadCollator, run_rnn
+from seqbatch._budget.costs import Costs
 from seqbatch.bench import find_budget
 
 LENGTHS = spread_lengths(1500)
@@ -203,3 +204,7 @@ def test_the_memory_of_our_kernel_is_counted(needs_numba):
 @pytest.mark.slow
 def test_all_ranks_get_one_budget_or_all_fail():
     torchrun(2, Path(__file__).parent / "job_ranks.py")
+
+
+def test_a_pairs_caps_are_rounded_down_to_stay_within_the_budget():
+    assert Costs(longest=(10.0, 7.0)).max_tokens(2.55) == (25, 17)

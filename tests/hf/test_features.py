@@ -2,12 +2,13 @@
 
 import datasets
 import pytest
-from hf.one_step import gpt2
+from hf.one_step import arguments, gpt2
 from hf.test_trial import preference_trainer
-from tiny import token_samples
+from tiny import causal_model, token_samples
 from transformers import Trainer, TrainingArguments
 
 from seqbatch import hf
+from seqbatch._hf.counts import Repeat
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:.*test_features")]
 
@@ -97,3 +98,15 @@ def test_large_evaluation_batches_get_a_warning_with_a_size_that_fits(tmp_path):
         hf.batch_by_length(trainer, 40)
     trainer.args.per_device_eval_batch_size = 4
     hf.batch_by_length(trainer, 40)
+
+
+def test_a_repeated_batch_counts_for_nothing_in_the_log(tmp_path):
+    trainer = Trainer(causal_model(), arguments(tmp_path), train_dataset=SAMPLES)
+    hf.batch_by_length(trainer, 20)
+    padded, full = (
+        hf.TokenCollator(0)([{"input_ids": [5] * n, "labels": [5] * n} for n in lengths])
+        for lengths in ([4, 2], [4, 4])
+    )
+    trainer.get_batch_samples(iter([padded, Repeat(full)]), 2, "cpu")
+    trainer.log({"learning_rate": 0.1})
+    assert trainer.state.log_history[-1]["padding"] == 0.25

@@ -57,7 +57,8 @@ def test_one_step_on_a_stream_equals_that_on_one_padded_batch(tmp_path, packed):
 def test_a_stream_of_ours_keeps_its_options(tmp_path):
     rows = [{"input_ids": list(range(1, 26))}]
     stream = BinPackStream(rows, max_tokens=99, oversize="split")
-    trainer = hf.batch_by_length(Trainer(gpt2(), arguments(tmp_path), train_dataset=stream), 10)
+    options = arguments(tmp_path, accumulate=1)
+    trainer = hf.batch_by_length(Trainer(gpt2(), options, train_dataset=stream), 10)
     pieces = [batch["input_ids"][0].tolist() for batch in trainer.get_train_dataloader()]
     assert sorted(pieces) == [list(range(1, 11)), list(range(11, 21)), list(range(21, 26))]
 

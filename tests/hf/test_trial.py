@@ -26,6 +26,7 @@ from torch.utils.data import SequentialSampler
 from transformers import Trainer
 
 from seqbatch import BucketSampler, hf
+from seqbatch._hf.repairs import ShiftedLabels
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:.*test_trial")]
 
@@ -370,3 +371,11 @@ def test_samples_that_are_padded_already_get_a_warning(tmp_path):
     )
     with pytest.warns(UserWarning, match="padded already"):
         hf.batch_by_length(trainer, 20)
+
+
+def test_padding_on_the_left_predicts_no_shifted_label():
+    collate = ShiftedLabels(hf.TokenCollator(0, side="left"))
+    samples = [{"input_ids": ids, "labels": ids} for ids in ([5, 6, 7], [8, 9])]
+    with pytest.warns(UserWarning, match="Left padding"):
+        labels = collate(samples)["labels"]
+    assert labels.tolist() == [[6, 7, -100], [-100, 9, -100]]

@@ -76,3 +76,10 @@ def test_a_state_resumes_either_way_with_the_same_batches(options, was_first, st
 def test_results_are_gathered_in_dataset_order():
     sampler = BucketSampler(LENGTHS, max_tokens=900, heaviest_first=True)
     assert sampler.gather(flat(sampler)) == list(range(600))
+
+
+def test_the_widest_shape_comes_first_though_narrower_ones_hold_more_tokens():
+    lengths = np.array([2] * 900 + [30] * 3000 + [400] * 2)
+    sampler = BucketSampler(lengths, max_tokens=900, shapes=4, heaviest_first=True)
+    assert sampler.shapes == [(450, 2), (30, 30), (2, 400)]
+    assert {lengths[batch].max() for batch in islice(sampler, 3)} >= {2, 400}

@@ -159,3 +159,14 @@ def test_a_sampler_without_shapes_lists_none():
 def test_what_cannot_have_fixed_shapes_is_refused_with_the_fix(options, message):
     with pytest.raises(ValueError, match=message):
         BucketSampler(**{"lengths": [1, 2, 9], "batch_size": 2, "shapes": 3, **options})
+
+
+def test_samples_that_move_up_a_width_are_spread_over_its_batches():
+    lengths = np.array([1] * 7 + [10] * 153)
+    plan = plan_batches(lengths, 8, shapes=3)
+    assert max((lengths[batch] == 1).sum() for batch in plan) <= 3
+
+
+def test_drop_last_gives_the_short_steps_shape_to_the_full_ones():
+    assert len(BucketSampler(LENGTHS, 8, shapes=4).shapes) == 3
+    assert len(BucketSampler(LENGTHS, 8, shapes=4, drop_last=True).shapes) == 4

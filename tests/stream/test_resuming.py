@@ -192,3 +192,20 @@ def test_stored_states_of_format_2_still_resume(number, kind):
     state, rest = frozen["states"][number]
     stream.load_state_dict(state)
     assert json.loads(json.dumps(contents(stream))) == rest
+
+
+def test_a_state_is_not_trusted_where_the_lengths_after_it_are_all_alike():
+    lengths = np.full(3000, 5)
+    lengths[np.random.default_rng(0).permutation(3000)[:60]] = np.arange(1, 61)  # they come first
+
+    def make():
+        return BucketStream(Seekable(lengths, lies=3), 4, key="x", buffer_size=100)
+
+    stopped = make()
+    batches = iter(stopped)
+    list(islice(batches, 500))
+    restarted = make()
+    restarted.load_state_dict(stopped.state_dict())
+    with pytest.warns(UserWarning, match="own state does not lead to the same samples"):
+        rest = [[sample["index"] for sample in batch] for batch in restarted]
+    assert rest == [[sample["index"] for sample in batch] for batch in batches]
