@@ -30,7 +30,7 @@ plugins:
             docstring_style: google
             # The keys of **options are described too. tests/test_docstrings.py checks them.
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
-            extensions: [unpack_typeddict]
+            extensions: ["docs/hooks.py:UnpackOptions"]
             filters: ["!^_", "!^(batch_size|sampler)$"]
             heading_level: 3
             inherited_members: true

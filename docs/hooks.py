@@ -3,10 +3,18 @@
 import re
 from pathlib import Path
 
+import griffe
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ("BatchPlan", "Result", "Row")  # users get these from us, and need no constructor
+
+
+class UnpackOptions(griffe.UnpackTypedDictExtension):
+    """Show each key of `**options: Unpack[...]` as an argument, inherited keys too."""
+
+    def on_class(self, **_):
+        """Leave a `TypedDict` as it is. Griffe would delete the keys that its subclasses need."""
 
 
 def on_files(files, config):

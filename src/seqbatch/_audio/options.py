@@ -30,20 +30,9 @@ class FeatureKeywords(TypedDict, total=False):
     winfunc: Callable[[int], Any] | None
 
 
-class DatasetKeywords(TypedDict, total=False):
-    """A dataset's, with `dtype`. The manual's reference would not show inherited keys."""
+class DatasetKeywords(FeatureKeywords, total=False):
+    """The same for a dataset, whose `dtype` is among them."""
 
-    winlen: float
-    winstep: float
-    numcep: int
-    nfilt: int
-    nfft: int | None
-    lowfreq: float
-    highfreq: float | None
-    preemph: float
-    ceplifter: float
-    appendEnergy: bool
-    winfunc: Callable[[int], Any] | None
     dtype: Any
 
 

@@ -33,8 +33,8 @@ class BinPackKeywords(TypedDict, total=False):
     world_size: int | None
 
 
-class BucketKeywords(TypedDict, total=False):
-    """The same for `BucketSampler`. The manual's reference would not show inherited keys."""
+class BucketKeywords(BinPackKeywords, total=False):
+    """The same for `BucketSampler`, which has more options."""
 
     max_tokens: MaxTokens
     bucket_size: int | None
@@ -44,16 +44,6 @@ class BucketKeywords(TypedDict, total=False):
     sort_within_batch: bool
     min_batch_size: int
     shapes: int | None
-    shuffle: bool
-    seed: int
-    oversize: Oversize
-    weights: Any
-    epoch_size: int | None
-    keep_apart: Any
-    cost: CostFunction
-    heaviest_first: bool
-    rank: int | None
-    world_size: int | None
 
 
 @public_in("seqbatch")
