@@ -56,5 +56,5 @@ def first_few(items: Collection[Any], most: int = 5) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def counted(number: int, noun: str, plural_ending: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else plural_ending}"

@@ -207,5 +207,5 @@ def test_a_state_is_not_trusted_where_the_lengths_after_it_are_all_alike():
     restarted = make()
     restarted.load_state_dict(stopped.state_dict())
     with pytest.warns(UserWarning, match="own state does not lead to the same samples"):
-        rest = [[sample["index"] for sample in batch] for batch in restarted]
-    assert rest == [[sample["index"] for sample in batch] for batch in batches]
+        rest = contents(restarted)
+    assert rest == contents(batches)

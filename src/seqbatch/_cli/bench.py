@@ -54,8 +54,7 @@ def run(args: Namespace) -> int:
                 synthesise_speech(Path(folder))
             source = open_source(folder if args.source is None else args.source, args)
             dataset, column = _data(source, args)
-            has_axis = source.dataset is not None and args.axis
-            collator = PadCollator(axis=args.axis if has_axis else 0)
+            collator = PadCollator(axis=_axis(source, args))
             print(f"Timing {trained}, for {args.seconds:g} seconds.")
             result = benchmark(
                 dataset,
@@ -85,6 +84,11 @@ def run(args: Namespace) -> int:
     return 0
 
 
+def _axis(source: Source, args: Namespace) -> int:
+    """The samples' length axis. `--axis` applies only to a user's own dataset."""
+    return args.axis if source.dataset is not None and args.axis else 0
+
+
 def _call(source: Source, column: Column, args: Namespace) -> str:
     """How the user's script starts a sampler whose lengths, and so caps, are in our unit."""
     if source.dataset is None and column.name != MFCC_FRAMES:
@@ -93,8 +97,8 @@ def _call(source: Source, column: Column, args: Namespace) -> str:
     if source.dataset is not None and args.column:
         key = tuple(args.column.split(","))
         call += f", key={key if len(key) > 1 else key[0]!r}"
-    if source.dataset is not None and args.axis:
-        call += f", axis={args.axis}"
+    if axis := _axis(source, args):
+        call += f", axis={axis}"
     return call
 
 

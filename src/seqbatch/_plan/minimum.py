@@ -97,16 +97,17 @@ class Minimum:
                 samples = f"{'as few as ' if is_weighted else ''}{samples}"
                 samples += f" in bucket {bucket} of boundaries"
                 fix = "move the boundaries"
-            cause = f"{samples} must go into {_batches(batches[bucket])}"
+            needed = batches[bucket]
         elif on_all_ranks > self.most_batches(in_buckets):
-            samples = counted(in_buckets.sum(), "sample")
-            cause = f"{samples} on {world_size} ranks must go into {_batches(on_all_ranks)}"
+            samples = f"{counted(in_buckets.sum(), 'sample')} on {world_size} ranks"
+            needed = on_all_ranks
             fix = "use fewer ranks"
         else:
             return
         raise ValueError(
-            f"{cause}, so one would fall below min_batch_size={self.size}. Lower that, "
-            f"{fix}, or pass drop_last=True to leave such samples out."
+            f"{samples} must go into {counted(needed, 'batch', 'es')}, so one would fall below "
+            f"min_batch_size={self.size}. Lower that, {fix}, or pass drop_last=True to leave such "
+            "samples out."
         )
 
     def _room(self, batches: Batches) -> Array:
@@ -114,7 +115,3 @@ class Minimum:
         buckets = self.bucket_of_batches(batches)
         most = np.bincount(buckets, batches.sizes) // self.size
         return np.asarray((most - np.bincount(buckets))[buckets])
-
-
-def _batches(count: int) -> str:
-    return "1 batch" if count == 1 else f"{count:,} batches"
