@@ -27,11 +27,10 @@ class Accelerators:
         for index in self.indices or [None]:
             try:
                 self.api.synchronize(index)
-            except (
-                RuntimeError
-            ):  # some backends cannot synchronise, so wait by reading a value back
+            except RuntimeError:
                 if self.api is torch.cuda:
                     raise
+                # Some backends cannot synchronise, so wait by reading a value back.
                 device = self.api.current_accelerator() if index is None else index
                 torch.zeros(1, device=device).cpu()
 
