@@ -19,7 +19,7 @@ from torch import nn
 from benchmarks import speech_jobs, text_jobs
 from benchmarks.harness import publish, race
 from seqbatch import Padded
-from seqbatch._leaks.precision import full_precision
+from seqbatch._nn.precision import full_precision
 from seqbatch._nn.rnn.native import launch
 
 PARTS = ("loading", "our RNN kernel", "the rest of the model", "loss", "optimizer")

@@ -14,8 +14,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from support import NO_GPU
 
-from seqbatch._leaks.precision import full_precision
 from seqbatch._native import arrays, host
+from seqbatch._nn.precision import full_precision
 from seqbatch._nn.rnn.native import buffers
 
 settings.register_profile(

@@ -11,7 +11,7 @@ from torch import nn
 
 import seqbatch
 from seqbatch import Padded, hf, masked_mean, run_layers, run_rnn, to_device
-from seqbatch._leaks import modes
+from seqbatch._nn import modes
 from seqbatch.bench import benchmark
 
 

@@ -9,7 +9,7 @@ from tiny import causal_model
 from transformers import Trainer
 
 from seqbatch import hf
-from seqbatch._leaks.precision import full_precision
+from seqbatch._nn.precision import full_precision
 
 pytestmark = [NO_GPU, pytest.mark.gpu, pytest.mark.filterwarnings("error::UserWarning:.*on_gpu")]
 

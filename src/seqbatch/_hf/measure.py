@@ -9,8 +9,8 @@ from seqbatch._arrays import Array
 from seqbatch._collate.collator import Collate
 from seqbatch._hf.counts import input_size
 from seqbatch._hf.fields import AUDIO, collate_copies, mask_name, refuse_extra_axis
-from seqbatch._leaks.modes import seeded
 from seqbatch._messages import first_few
+from seqbatch._nn.modes import seeded
 from seqbatch._samples.values import has_parts, shape_of
 from seqbatch._scan.measure import Measurer
 from seqbatch._scan.scan import find_lengths, scan_lengths

@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 
 from seqbatch._collate.collator import Collate, PadCollator
-from seqbatch._leaks import modes
 from seqbatch._leaks.batches import find_rows, size_of
 from seqbatch._leaks.comparison import Case, Comparison, Outcome
 from seqbatch._leaks.real_parts import BatchRow
 from seqbatch._leaks.report import PaddingReport, fix_for
 from seqbatch._leaks.training import check_training
 from seqbatch._messages import warn
+from seqbatch._nn import modes
 from seqbatch._padded.device import to_device
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from seqbatch._leaks.blame import OUTPUT, Expected, HookPoint, Marks, watching
 from seqbatch._leaks.control import NOISY_RUNS, is_half_precision, noisy_layers, with_noise
-from seqbatch._leaks.modes import Mode, evaluate
 from seqbatch._leaks.real_parts import BatchRow, Part, all_parts
+from seqbatch._nn.modes import Mode, evaluate
 from seqbatch._samples.structure import FieldPath, field_name, map_tensors
 
 

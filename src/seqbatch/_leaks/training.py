@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from seqbatch._collate.collator import Collate
-from seqbatch._leaks import modes
 from seqbatch._leaks.batches import find_rows, size_of, widened
 from seqbatch._leaks.comparison import Case, Comparison, Outcome
 from seqbatch._leaks.real_parts import BatchRow
+from seqbatch._nn import modes
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 

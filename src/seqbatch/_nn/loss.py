@@ -1,7 +1,7 @@
 """A loss over the real steps alone."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,8 @@ _ELEMENTWISE = (
     functional.huber_loss,
     functional.poisson_nll_loss,
 )
+_OF_CLASSES_MODULES = (nn.CrossEntropyLoss, nn.NLLLoss)
+_OF_CLASSES = (functional.cross_entropy, functional.nll_loss)
 
 
 @never_compiled
@@ -54,30 +56,62 @@ def masked_loss(
     """
     if is_ctc(loss_fn):
         return ctc_loss(loss_fn, prediction, target)
-    leader = prediction if isinstance(prediction, Padded) else target
-    if not isinstance(leader, Padded):
+    if not isinstance(prediction, Padded) and not isinstance(target, Padded):
         raise TypeError(
             "masked_loss needs a mask, but neither prediction nor target is a Padded. Pass the "
             "batch from PadCollator, not its .data."
         )
-    layout = layout_of(*leader)
-    if isinstance(target, Padded) and target.mask is not leader.mask:
-        _check_same_mask(layout, layout_of(*target))
-    places = send(layout.places, leader.data.device)
-    predicted = _real(prediction, leader, places, "prediction")
-    predicted, wanted = _matched(predicted, _real(target, leader, places, "target"), loss_fn)
+    return loss_of_rows(loss_fn, *paired_rows(loss_fn, prediction, target))
+
+
+def paired_rows(
+    loss_fn: object, prediction: Padded | Tensor, target: Padded | Tensor
+) -> tuple[Tensor, Tensor]:
+    """The two tensors that the loss gets. If either is padded, their rows are the real steps."""
+    leader = prediction if isinstance(prediction, Padded) else target
+    if isinstance(leader, Padded):
+        layout = layout_of(*leader)
+        if isinstance(target, Padded) and target.mask is not leader.mask:
+            _check_same_mask(layout, layout_of(*target))
+        places = send(layout.places, leader.data.device)
+        prediction = _real(prediction, leader, places, "prediction")
+        target = _real(target, leader, places, "target")
+    return _matched(cast(Tensor, prediction), cast(Tensor, target), loss_fn)
+
+
+def loss_of_rows(loss_fn: Callable[..., Tensor], predicted: Tensor, wanted: Tensor) -> Tensor:
+    """The loss, which is a zero on the graph if there are no rows or every label is ignored."""
     if not len(predicted):
         return predicted.sum()
     loss = loss_fn(predicted, wanted)
     if wanted.is_floating_point() or not isinstance(loss, Tensor) or loss.ndim:
         return loss
     # A mean over no labels is 0 / 0.
-    return loss.masked_fill(loss.isnan() & (wanted == _ignore_index(loss_fn)).all(), 0)
+    return loss.masked_fill(loss.isnan() & (wanted == ignore_index(loss_fn)).all(), 0)
 
 
-def _ignore_index(loss_fn: object) -> Any:
-    options = getattr(loss_fn, "keywords", {})  # of a functools.partial
-    return getattr(loss_fn, "ignore_index", options.get("ignore_index", -100))
+def option_of(loss_fn: object, name: str, default: Any = None) -> Any:
+    """An attribute of a loss module, or a keyword of a `functools.partial`."""
+    return getattr(loss_fn, name, getattr(loss_fn, "keywords", {}).get(name, default))
+
+
+def ignore_index(loss_fn: object) -> Any:
+    return option_of(loss_fn, "ignore_index", -100)
+
+
+def function_of(loss_fn: object) -> object:
+    """The loss itself, or what a `functools.partial` wraps."""
+    return getattr(loss_fn, "func", loss_fn)
+
+
+def is_elementwise(loss_fn: object) -> bool:
+    function = function_of(loss_fn)
+    return function in _ELEMENTWISE or isinstance(function, _ELEMENTWISE_MODULES)
+
+
+def takes_classes(loss_fn: object) -> bool:
+    function = function_of(loss_fn)
+    return function in _OF_CLASSES or isinstance(function, _OF_CLASSES_MODULES)
 
 
 def _compact(layout: Layout) -> Tensor:
@@ -121,25 +155,16 @@ def _real(value: Padded | Tensor, leader: Padded, places: Tensor, name: str) -> 
 def _matched(predicted: Tensor, wanted: Tensor, loss_fn: object) -> tuple[Tensor, Tensor]:
     if predicted.shape == wanted.shape:
         return predicted, wanted
-    function = getattr(loss_fn, "func", loss_fn)  # through functools.partial
-    elementwise = function in _ELEMENTWISE or isinstance(function, _ELEMENTWISE_MODULES)
-    may_be_classes = not elementwise and not wanted.is_floating_point()
+    may_be_classes = not is_elementwise(loss_fn) and not wanted.is_floating_point()
     labels = predicted.shape[:1] + predicted.shape[2:]
-    if predicted.shape == (*wanted.shape, 1) and not (may_be_classes and _takes_classes(function)):
+    if predicted.shape == (*wanted.shape, 1) and not (may_be_classes and takes_classes(loss_fn)):
         return predicted[..., 0], wanted
     if wanted.shape == (*predicted.shape, 1) or (may_be_classes and wanted.shape == (*labels, 1)):
         return predicted, wanted[..., 0]
     if may_be_classes and wanted.shape == labels:
         return predicted, wanted
     raise ValueError(
-        f"Each step of prediction has shape {tuple(predicted.shape[1:])} and of target "
-        f"{tuple(wanted.shape[1:])}, and masked_loss does not broadcast. Make them equal, or pass "
+        f"Each step or sample of prediction has shape {tuple(predicted.shape[1:])} and of target "
+        f"{tuple(wanted.shape[1:])}, and the loss does not broadcast. Make them equal, or pass "
         "integer class indices as the target of a classification loss."
-    )
-
-
-def _takes_classes(function: object) -> bool:
-    modules = (nn.CrossEntropyLoss, nn.NLLLoss)
-    return function in (functional.cross_entropy, functional.nll_loss) or isinstance(
-        function, modules
     )

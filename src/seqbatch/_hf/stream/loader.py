@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from seqbatch._collate.collator import Collate
 from seqbatch._hf.stream.peek import unchanged
-from seqbatch._leaks.modes import seeded
+from seqbatch._nn.modes import seeded
 from seqbatch._sampling.state import check_fields, check_version
 from seqbatch._stream.base import Stream
 from seqbatch._stream.state import worker_place

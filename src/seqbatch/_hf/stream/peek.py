@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from seqbatch._hf.fields import copied
 from seqbatch._hf.loader import loader_options
 from seqbatch._internals.trainer import is_split_by_node
-from seqbatch._leaks.modes import seeded
 from seqbatch._loop.ranks import Ranks
 from seqbatch._messages import warn
+from seqbatch._nn.modes import seeded
 from seqbatch._samples.digest import digest_of
 from seqbatch._samples.values import shape_of
 from seqbatch._stream.state import worker_place

@@ -15,8 +15,8 @@ from seqbatch._hf.overrides import temporarily
 from seqbatch._hf.padded import TokenCollator
 from seqbatch._hf.weights import items_for, loss_as_whole_step
 from seqbatch._internals.trainer import prepare_inputs
-from seqbatch._leaks import modes
 from seqbatch._leaks.control import NOISY_RUNS, gaps_between, is_beyond_rounding, noisy_layers
+from seqbatch._nn import modes
 from seqbatch._padded.device import to_device
 from seqbatch._samples.structure import map_tensors
 

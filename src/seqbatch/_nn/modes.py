@@ -1,4 +1,4 @@
-"""Put a model in the modes that the check needs, and leave it as it was found."""
+"""Put a model in the modes that a trial run needs, and leave it as it was found."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from seqbatch._internals.torch import own_buffers
-from seqbatch._leaks.precision import full_precision
+from seqbatch._nn.precision import full_precision
 
 Mode = Callable[[nn.Module], None]
 
