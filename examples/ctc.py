@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from seqbatch import BucketSampler, PadCollator, masked_loss, run_layers, run_rnn
+from seqbatch import BucketSampler, PadCollator, UnbiasedLoss, run_layers, run_rnn
 
 SYMBOLS = 5  # 0 is CTC's blank
 
@@ -39,11 +39,12 @@ if __name__ == "__main__":
     sampler = BucketSampler.from_dataset(dataset, batch_size=16)
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollator())
     model = Recogniser()
+    criterion = UnbiasedLoss(nn.CTCLoss())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for epoch in range(5):
         for frames, symbols in loader:
-            loss = masked_loss(nn.CTCLoss(), model(frames), symbols)
+            loss = criterion(model(frames), symbols)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-        print(f"epoch {epoch}: loss {loss.item():.4f}")
+        print(f"epoch {epoch}: loss {loss.item() / criterion.scale:.4f}")

@@ -1,4 +1,4 @@
-"""Train nn.LSTM(13, 13) to clean up MFCCs, on (corrupted, clean) pairs of 440 to 1219 frames.
+"""Train an LSTM to clean up MFCCs, on (corrupted, clean) pairs of 440 to 1219 frames.
 
     python examples/denoise.py [CORRUPTED_FOLDER CLEAN_FOLDER]
 
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
-from seqbatch import BucketSampler, PadCollator, masked_loss, run_rnn
+from seqbatch import BucketSampler, PadCollator, UnbiasedLoss, run_rnn
 from seqbatch.audio import MFCCDataset
 
 
@@ -37,7 +37,8 @@ def record(folder, count, rate=8000):
 def train(dataset, epochs):
     sampler = BucketSampler.from_dataset(dataset, batch_size=128)
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollator())
-    lstm = nn.LSTM(13, 13)
+    lstm = nn.LSTM(13, 13, batch_first=True)
+    criterion = UnbiasedLoss(nn.MSELoss())
     optimizer = torch.optim.Adam(lstm.parameters(), lr=0.02)
     for epoch in range(epochs):
         losses = []
@@ -45,11 +46,11 @@ def train(dataset, epochs):
             # An LSTM's output lies within ±1, so the features are scaled to about that.
             noisy, clean = (part.with_data(part.data / 30) for part in (noisy, clean))
             output, _ = run_rnn(lstm, noisy)
-            loss = masked_loss(nn.functional.mse_loss, output, clean)
+            loss = criterion(output, clean)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            losses.append(loss.item())
+            losses.append(loss.item() / criterion.scale)  # the plain mean
         print(f"epoch {epoch}: loss {np.mean(losses):.4f}, padding {sampler.plan().padding:.1%}")
 
 

@@ -12,14 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from seqbatch import (
-    BucketSampler,
-    PadCollator,
-    map_batches,
-    masked_mean,
-    run_rnn,
-    with_loss_weights,
-)
+from seqbatch import BucketSampler, PadCollator, UnbiasedLoss, map_batches, masked_mean, run_rnn
 from seqbatch.audio import MFCCDataset
 
 
@@ -47,25 +40,24 @@ def load(folder):
     return [[((x - mean) / deviation, digit) for x, digit in part] for part in (training, test)]
 
 
-def train(training, epochs=10, seed=0, kind=Classifier, sampler=None, accumulate=1):
+def train(training, epochs=10, seed=0, kind=Classifier, sampler=None):
     """Yield the model after each epoch."""
     torch.manual_seed(seed)
     sampler = sampler or BucketSampler.from_dataset(training, batch_size=32, seed=seed)
     loader = DataLoader(training, batch_sampler=sampler, collate_fn=PadCollator())
     model = kind()
+    # Each clip counts the same, also if you cap the batches by max_tokens.
+    criterion = UnbiasedLoss(nn.CrossEntropyLoss())
     optimizer = torch.optim.Adam(model.parameters())
-    steps = epochs * len(sampler) // accumulate
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, steps)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, epochs * len(loader))
     for _ in range(epochs):
         model.train()
-        weighted = with_loss_weights(loader, lambda batch: len(batch[1]), accumulate=accumulate)
-        for (features, digits), weight, last in weighted:
-            (weight * nn.functional.cross_entropy(model(features), digits)).backward()
-            if last:
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                schedule.step()
+        for features, digits in loader:
+            optimizer.zero_grad()
+            criterion(model(features), digits).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0 * criterion.scale)
+            optimizer.step()
+            schedule.step()
         yield model.eval()
 
 

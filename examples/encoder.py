@@ -1,4 +1,4 @@
-"""Tag parts of speech with a Transformer encoder, on shuffled batches that cost no padding.
+"""Tag parts of speech with a Transformer encoder that knows nothing of padding.
 
     python examples/encoder.py FOLDER
 
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from seqbatch import PadCollator, map_batches, masked_loss, run_layers
+from seqbatch import BucketSampler, PadCollator, UnbiasedLoss, map_batches, run_layers
 
 TAGS = 18  # UD's 17, which count from 1
 
@@ -39,19 +39,20 @@ def load(folder):
     return [[(one["words"], one["tags"]) for one in part] for part in tagger.load(folder)]
 
 
-def train(training, epochs=6, seed=0, sampler=None, run=run_layers):
-    """Yield the model after each epoch. Without a sampler, the batches are plainly shuffled."""
+def train(training, epochs=6, seed=0, sampler=None, run=run_layers, criterion=None):
+    """Yield the model after each epoch."""
     torch.manual_seed(seed)
-    batching = {"batch_sampler": sampler} if sampler else {"batch_size": 32, "shuffle": True}
-    loader = DataLoader(training, collate_fn=PadCollator(), **batching)
+    sampler = sampler or BucketSampler.from_dataset(training, batch_size=32, seed=seed)
+    loader = DataLoader(training, batch_sampler=sampler, collate_fn=PadCollator())
     model = Tagger(1 + max(max(words) for words, _ in training))
+    criterion = criterion or UnbiasedLoss(nn.CrossEntropyLoss())
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, epochs * len(loader))
     for _ in range(epochs):
         model.train()
         for words, tags in loader:
             optimizer.zero_grad()
-            masked_loss(nn.functional.cross_entropy, run(model, words), tags).backward()
+            criterion(run(model, words), tags).backward()
             optimizer.step()
             schedule.step()
         yield model.eval()

@@ -9,7 +9,14 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader
 from toy import Copier, count_steps, make_dataset
 
-from seqbatch import BucketSampler, PadCollator, StepSampler, scan_lengths, with_loss_weights
+from seqbatch import (
+    BucketSampler,
+    PadCollator,
+    StepSampler,
+    masked_loss,
+    scan_lengths,
+    with_loss_weights,
+)
 
 ACCUMULATE = 2
 
@@ -30,7 +37,8 @@ def main():
     model, optimizer, loader, validation = accelerator.prepare(model, optimizer, *loaders)
 
     for batch, weight, last in with_loss_weights(loader, count_steps, accumulate=ACCUMULATE):
-        accelerator.backward(weight * model(batch))
+        loss = masked_loss(torch.nn.MSELoss(), model(batch), batch["steps"])
+        accelerator.backward(weight * loss)
         if last:
             optimizer.step()
             optimizer.zero_grad()

@@ -10,7 +10,14 @@ import torch
 from torch.utils.data import DataLoader
 from toy import Copier, count_steps, make_dataset
 
-from seqbatch import BucketSampler, PadCollator, StepSampler, scan_lengths, with_loss_weights
+from seqbatch import (
+    BucketSampler,
+    PadCollator,
+    StepSampler,
+    masked_loss,
+    scan_lengths,
+    with_loss_weights,
+)
 
 ACCUMULATE = 2
 
@@ -34,7 +41,8 @@ class Module(lightning.LightningModule):
 
     def training_step(self, weighted):
         batch, weight, _ = weighted
-        return ACCUMULATE * weight * self.model(batch)  # as Lightning divides by it
+        loss = masked_loss(torch.nn.MSELoss(), self.model(batch), batch["steps"])
+        return ACCUMULATE * weight * loss  # as Lightning divides by it
 
     def val_dataloader(self):
         return DataLoader(self.dataset, batch_sampler=self.held_out, collate_fn=PadCollator())

@@ -11,11 +11,14 @@ import torch
 from toy import Copier
 from with_parquet import make_steps, write_shards
 
+from seqbatch import UnbiasedLoss
+
 
 class Module(lightning.LightningModule):
     def __init__(self, folder):
         super().__init__()
         self.model = Copier()
+        self.criterion = UnbiasedLoss(torch.nn.MSELoss())  # a submodule, so checkpoints keep it
         self.folder = folder
 
     def prepare_data(self):
@@ -26,7 +29,7 @@ class Module(lightning.LightningModule):
         return make_steps(self.folder, self.global_rank, self.trainer.world_size, prefetched=1)
 
     def training_step(self, batch):
-        return self.model(batch)
+        return self.criterion(self.model(batch), batch["steps"])
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01)

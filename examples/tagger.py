@@ -15,16 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from seqbatch import (
-    BucketSampler,
-    Pad,
-    PadCollator,
-    last_step,
-    map_batches,
-    masked_loss,
-    run_rnn,
-    with_loss_weights,
-)
+from seqbatch import BucketSampler, Pad, PadCollator, UnbiasedLoss, last_step, map_batches, run_rnn
 
 # "chars" is ragged: it has a list of characters for each word.
 collate = PadCollator({"chars": Pad(axis=(0, 1))})
@@ -81,25 +72,22 @@ def load(folder):
     return [*map(sample, training)], [*map(sample, test)]
 
 
-def count_words(batch):
-    return batch["tags"].lengths.sum()
-
-
-def train(training, epochs=10, seed=0, sampler=None, accumulate=1):
+def train(training, epochs=10, seed=0, sampler=None, accumulate=1, criterion=None):
     """Yield the model after each epoch."""
     torch.manual_seed(seed)
     sampler = sampler or BucketSampler.from_dataset(training, batch_size=32, seed=seed)
     loader = DataLoader(training, batch_sampler=sampler, collate_fn=collate)
     model = Tagger(training)
+    # Each word counts the same, in a batch of short sentences as in a batch of long ones.
+    criterion = criterion or UnbiasedLoss(nn.CrossEntropyLoss())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for epoch in range(epochs):
         optimizer.param_groups[0]["lr"] = 0.01 * (1 - epoch / epochs)
         model.train()
-        # Each word of a step counts the same, however the step falls into batches and ranks.
-        for batch, weight, last in with_loss_weights(loader, count_words, accumulate=accumulate):
-            loss = masked_loss(nn.functional.cross_entropy, model(batch), batch["tags"])
-            (weight * loss).backward()
-            if last:
+        for number, batch in enumerate(loader, 1):
+            loss = criterion(model(batch), batch["tags"])
+            (loss / accumulate).backward()
+            if number % accumulate == 0:
                 optimizer.step()
                 optimizer.zero_grad()
         yield model.eval()

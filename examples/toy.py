@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from seqbatch import masked_loss, masked_mean, run_rnn
+from seqbatch import masked_mean, run_rnn
 
 
 def make_dataset(count=96):
@@ -21,7 +21,7 @@ def count_steps(batch):
 
 
 class Copier(nn.Module):
-    """Learns to repeat its input. Returns the loss."""
+    """Learns to repeat its input."""
 
     def __init__(self):
         super().__init__()
@@ -30,9 +30,9 @@ class Copier(nn.Module):
 
     def forward(self, batch):
         output, _ = run_rnn(self.lstm, batch["steps"])
-        return masked_loss(nn.functional.mse_loss, self.head(output.data), batch["steps"])
+        return output.with_data(self.head(output.data))
 
     def each_loss(self, batch):
-        output, _ = run_rnn(self.lstm, batch["steps"])
-        errors = (self.head(output.data) - batch["steps"].data).square().mean(dim=-1)
+        output = self(batch)
+        errors = (output.data - batch["steps"].data).square().mean(dim=-1)
         return masked_mean(output.with_data(errors))

@@ -10,13 +10,14 @@ import torch
 from torch.utils.data import DataLoader
 from toy import Copier, make_dataset
 
-from seqbatch import BucketSampler, PadCollator
+from seqbatch import BucketSampler, PadCollator, UnbiasedLoss
 
 
 class Module(lightning.LightningModule):
     def __init__(self, num_workers=0):
         super().__init__()
         self.model = Copier()
+        self.criterion = UnbiasedLoss(torch.nn.MSELoss())  # a submodule, so checkpoints keep it
         self.dataset = make_dataset()
         self.num_workers = num_workers
         self.sampler = BucketSampler.from_dataset(self.dataset, batch_size=8)
@@ -28,7 +29,7 @@ class Module(lightning.LightningModule):
 
     def training_step(self, batch):
         self.steps += 1
-        return self.model(batch)
+        return self.criterion(self.model(batch), batch["steps"])
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01)

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchdata.stateful_dataloader import StatefulDataLoader
 from toy import Copier, count_steps, make_dataset
 
-from seqbatch import BucketStream, PadCollator, even_steps, with_loss_weights
+from seqbatch import BucketStream, PadCollator, even_steps, masked_loss, with_loss_weights
 
 EPOCHS = 3
 SHARD_EDGES = [0, 150, 190, 290, 320]  # of unequal size, so the ranks get unequal work
@@ -60,9 +60,11 @@ def train(folder):
 
     for epoch in range(first_epoch, EPOCHS):
         steps.set_epoch(epoch)
+        # Under max_tokens the steps have about equal terms. These weights leave out the repeats.
         for batch, weight, _ in with_loss_weights(steps, count_steps):
             optimizer.zero_grad()
-            (weight * model(batch)).backward()
+            loss = masked_loss(torch.nn.MSELoss(), model(batch), batch["steps"])
+            (weight * loss).backward()
             optimizer.step()
             saved = {name: part.state_dict() for name, part in parts.items()}  # on every rank
             if rank == 0:

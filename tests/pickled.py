@@ -155,6 +155,14 @@ def _since_0_2_0():
     }
 
 
+def _since_0_3_0():
+    if not hasattr(seqbatch, "UnbiasedLoss"):
+        return {}
+    criterion = seqbatch.UnbiasedLoss(nn.L1Loss())
+    criterion(torch.zeros(5), torch.ones(5))
+    return {"UnbiasedLoss": criterion}
+
+
 def _datasets():
     with mock.patch.object(os, "getcwd", str):  # so that their paths stay relative
         found = {
@@ -221,7 +229,8 @@ def objects():
     """The working folder must be one that `write_audio` has filled."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _samplers() | _streams() | _datasets() | _collators() | _reports() | _since_0_2_0()
+        first = _samplers() | _streams() | _datasets() | _collators() | _reports()
+        return first | _since_0_2_0() | _since_0_3_0()
 
 
 def _use_sampler(sampler):
@@ -254,6 +263,8 @@ def _use(value):
         return [value.ok, value.problems[0].indices, value.lengths, repr(value.collator())]
     if hasattr(value, "difference"):
         return [value.ok, value.module, value.difference, "run_rnn" in repr(value)]
+    if hasattr(value, "scale"):
+        return [value.scale, value(torch.zeros(3), torch.ones(3))]
     if isinstance(value, nn.Module):
         return value(Pad()([torch.ones(3, 2), torch.ones(1, 2)]))
     if isinstance(value, Pad):

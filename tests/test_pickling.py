@@ -19,7 +19,7 @@ from seqbatch import BucketSampler, Pad, PadCollator, Padded, hf
 from seqbatch._pickling import base
 
 NEEDS_NUMPY_2 = pytest.mark.skipif(np.__version__ < "1.26", reason="NumPy 2 wrote these arrays")
-FOLDERS = ["release-0.1.0", "release-0.2.0", "pickles-1", "release-0.3.0"]
+FOLDERS = ["release-0.1.0", "release-0.2.0", "pickles-1", "release-0.3.0", "pickles-1-loss"]
 # These have the classes of reports and sped-up modules. If one moves, old_names.py must list it.
 UNEXPORTED = {"seqbatch._check.report", "seqbatch._leaks.report", "seqbatch._nn.rnn.modules"}
 
@@ -59,7 +59,9 @@ def test_a_frozen_pickle_goes_on_as_it_would_have(folder, name):
 
 def test_every_public_class_is_among_the_frozen_pickles():
     assert set(pickled.public_classes()) <= {type(value) for value in pickled.objects().values()}
-    assert frozen_pickles(FOLDERS[-1]).keys() == pickled.objects().keys()
+    assert {
+        name for folder in FOLDERS for name in frozen_pickles(folder)
+    } == pickled.objects().keys()
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from seqbatch._nn.pooling import masked_softmax as masked_softmax
     from seqbatch._nn.rnn.modules import speed_up_rnns as speed_up_rnns
     from seqbatch._nn.rnn.run import run_rnn as run_rnn
+    from seqbatch._nn.unbiased import UnbiasedLoss as UnbiasedLoss
     from seqbatch._padded.device import to_device as to_device
     from seqbatch._padded.packing import pack as pack
     from seqbatch._padded.packing import unpack as unpack
@@ -56,6 +57,7 @@ else:
         "Padded": "_padded.padded",
         "Stack": "_collate.rules",
         "StepSampler": "_sampling.steps",
+        "UnbiasedLoss": "_nn.unbiased",
         "balanced_weights": "_plan.labels",
         "check_dataset": "_check.check",
         "check_padding": "_leaks.check",

@@ -21,6 +21,7 @@ from seqbatch import (
     Pad,
     PadCollator,
     Padded,
+    UnbiasedLoss,
     last_step,
     map_batches,
     masked_loss,
@@ -162,7 +163,7 @@ def tagging():
     ]
 
     def loss_of(model, batch):
-        return masked_loss(functional.cross_entropy, model(batch), batch["tags"])
+        return UnbiasedLoss(nn.CrossEntropyLoss())(model(batch), batch["tags"])
 
     return tagger.Tagger(samples), tagger.collate(samples), loss_of
 
@@ -176,12 +177,16 @@ def tagged(model, words):
     return masked_loss(functional.cross_entropy, run_layers(model, words), words)
 
 
+def copied(model, batch):
+    return UnbiasedLoss(nn.MSELoss())(model(batch), batch["steps"])
+
+
 EXAMPLES = {
     "tagger": tagging,
     "digits": lambda: classifying(digits.Classifier),
     "digits_attention": lambda: classifying(digits_attention.Classifier),
     "encoder": lambda: (encoder.Tagger(9), Pad()([[1, 2], [3]]), tagged),
-    "toy": lambda: (toy.Copier(), PadCollator()(toy.make_dataset(3)), nn.Module.__call__),
+    "toy": lambda: (toy.Copier(), PadCollator()(toy.make_dataset(3)), copied),
     "ctc": lambda: (ctc.Recogniser(), batch_of([9, 4], 5), lambda model, x: model(x).data.sum()),
 }
 

@@ -25,7 +25,7 @@ def main(folder, fatal_step=None):
     model, seen = torch.nn.parallel.DistributedDataParallel(Copier()), []
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollator())
     for steps, batch in enumerate(loader, 1):
-        model(batch).backward()
+        model(batch).data.sum().backward()
         if str(steps) == fatal_step:
             os.kill(os.getpid(), signal.SIGKILL)
         seen.append(batch["index"].tolist())

@@ -199,7 +199,7 @@ def test_a_sampler_that_repeats_samples_is_refused(tmp_path, form):
 )
 def test_any_other_order_of_its_own_gets_a_warning(tmp_path, methods, options, replaced):
     kind = type("Own", (Trainer,), methods)
-    trainer = kind(gpt2(), arguments(tmp_path, **options), train_dataset=SAMPLES)
+    trainer = kind(gpt2(), arguments(tmp_path, **options), hf.TokenCollator(0), SAMPLES)
     with pytest.warns(UserWarning, match=f"use_sampler replaces Own's own {replaced}"):
         hf.use_sampler(trainer, BucketSampler.from_dataset(SAMPLES, 2))
 

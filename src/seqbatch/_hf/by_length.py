@@ -9,23 +9,20 @@ from torch.utils.data import IterableDataset
 from typing_extensions import Unpack
 
 from seqbatch._arguments import require_bool
-from seqbatch._hf.attention import call_by_groups
 from seqbatch._hf.batching import Batching
 from seqbatch._hf.flat import FlatCollator
 from seqbatch._hf.indexed import IndexedData, reader
 from seqbatch._hf.measure import CollatedLength, require_measurable
 from seqbatch._hf.overrides import Overrides
 from seqbatch._hf.stream.data import StreamedData
-from seqbatch._hf.trainer import AnyTrainer, install, require_trainer, rows_per_sample
+from seqbatch._hf.trainer import AnyTrainer, install, require_trainer, rows_per_sample, try_loss
 from seqbatch._hf.trial import caps
 from seqbatch._hf.trial.collating import Collators, choose_collators, require_padding
 from seqbatch._hf.trial.examples import Examples
 from seqbatch._hf.trial.labels import with_next_token_labels, with_one_start_token
-from seqbatch._hf.trial.loss import find_loss_shape
 from seqbatch._hf.trial.packing import try_flat_rows
 from seqbatch._hf.trial.running import undisturbed
 from seqbatch._hf.trial.sampling import check_own_sampler
-from seqbatch._hf.weights import LossWeights
 from seqbatch._internals.trainer import keep_columns
 from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 
@@ -64,8 +61,9 @@ def batch_by_length(
     """Train on batches of at most `max_tokens` tokens, padding included.
 
     It measures the trainer's own dataset or stream through its own collator, and takes its seed.
-    A short trial run then mends, warns of or refuses what would train wrongly. Every loss term of
-    an optimizer step counts the same. `evaluate` and `predict` keep their own, padded batches.
+    A short trial run then mends, warns of or refuses what would train wrongly. Every loss term
+    counts the same, whichever batch and step it is in. `evaluate` and `predict` keep their own,
+    padded batches.
 
     Args:
         trainer: a `transformers.Trainer`, or one of its subclasses.
@@ -119,8 +117,7 @@ def batch_by_length(
         [given] = reader(host, data.samples, collators.training_columns)([0])
         is_flat = caps.makes_flat_batches(training, examples.few)
     by_groups = is_flat and try_flat_rows(host, training, examples.rows)
-    try_loss = partial(find_loss_shape, host, training, examples.few, shifts)
-    weights = LossWeights(host, partial(call_by_groups, host, try_loss) if by_groups else try_loss)
+    weights = try_loss(host, training, examples.few, shifts, by_groups)
     caps.warn_of_unused_masks(host, first, given, training)
     if not is_flat:
         caps.warn_of_padded_samples(examples.few)
@@ -136,8 +133,7 @@ def batch_by_length(
     overrides.set("data_collator", collators.evaluation)
     keep_columns(host, collators.evaluation_columns)
     data.batching.let_trainer_lower(host, overrides)
-    install(host, overrides, make_loader, by_groups, rows)
-    weights.install(overrides)
+    install(host, overrides, make_loader, by_groups, rows, weights)
     return trainer
 
 

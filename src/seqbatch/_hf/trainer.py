@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from seqbatch._collate.collator import Collate
 from seqbatch._hf.attention import call_by_groups
 from seqbatch._hf.counts import count_rows
-from seqbatch._hf.fields import collate_copies
+from seqbatch._hf.fields import collate_copies, is_causal
 from seqbatch._hf.flat import FLAT_COLUMNS
 from seqbatch._hf.indexed import examples_of, reader
 from seqbatch._hf.loader import require_fit, sampler_loader
@@ -16,9 +16,11 @@ from seqbatch._hf.log import TrainingLog
 from seqbatch._hf.overrides import Overrides
 from seqbatch._hf.trial.caps import makes_flat_batches, warn_of_unused_masks
 from seqbatch._hf.trial.collating import own_collator
+from seqbatch._hf.trial.loss import find_loss_shape
 from seqbatch._hf.trial.packing import try_flat_rows
 from seqbatch._hf.trial.running import undisturbed
 from seqbatch._hf.trial.sampling import check_own_sampler
+from seqbatch._hf.weights import LossWeights
 from seqbatch._sampling.base import EpochSampler
 
 AnyTrainer = TypeVar("AnyTrainer")
@@ -27,8 +29,9 @@ AnyTrainer = TypeVar("AnyTrainer")
 def use_sampler(trainer: AnyTrainer, sampler: EpochSampler) -> AnyTrainer:
     """Train on the batches of a sampler that you have built.
 
-    Evaluation and the loss are unchanged. If batches are flat, the model is tried first, and
-    refused if it lets samples see each other.
+    The loss is weighted so that every term counts the same, as under `batch_by_length`, and
+    evaluation is unchanged. If batches are flat, a model that lets samples see each other is
+    refused.
 
     Args:
         trainer: a `transformers.Trainer`, or one of its subclasses.
@@ -65,12 +68,16 @@ def use_sampler(trainer: AnyTrainer, sampler: EpochSampler) -> AnyTrainer:
         read = reader(host, dataset, columns)
         first = dataset[0]
         [given] = read([0])
-        rows = examples_of(read, sampler, sampler._planner.lengths).rows if is_flat else []
-    by_groups = is_flat and try_flat_rows(host, collator, rows)
+        examples = examples_of(read, sampler, sampler._planner.lengths)
+    by_groups = is_flat and try_flat_rows(host, collator, examples.rows)
+    shifts = is_causal(host.accelerator.unwrap_model(host.model))
+    weights = try_loss(host, collator, examples.few, shifts, by_groups)
     warn_of_unused_masks(host, first, given, collator)
     make_loader = partial(sampler_loader, host, sampler, None, columns)
     overrides.set("data_collator", collator)
-    install(host, overrides, make_loader, by_groups, rows_per_sample(host, collator, given))
+    install(
+        host, overrides, make_loader, by_groups, rows_per_sample(host, collator, given), weights
+    )
     return trainer
 
 
@@ -95,10 +102,25 @@ def rows_per_sample(trainer: Any, collator: Collate, sample: Any) -> int:
     return 1
 
 
+def try_loss(
+    trainer: Any, collator: Collate, samples: list[Any], shifts: bool, by_groups: bool
+) -> LossWeights:
+    find_shape = partial(find_loss_shape, trainer, collator, samples, shifts)
+    if by_groups:
+        find_shape = partial(call_by_groups, trainer, find_shape)
+    return LossWeights(trainer, find_shape)
+
+
 def install(
-    trainer: Any, overrides: Overrides, make_loader: Callable[[], Any], by_groups: bool, rows: int
+    trainer: Any,
+    overrides: Overrides,
+    make_loader: Callable[[], Any],
+    by_groups: bool,
+    rows: int,
+    weights: LossWeights,
 ) -> None:
     overrides.set("get_train_dataloader", make_loader)
     TrainingLog(trainer, rows).install(overrides)
     if by_groups:
         overrides.wrap("training_step", partial(call_by_groups, trainer))
+    weights.install(overrides)

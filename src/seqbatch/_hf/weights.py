@@ -1,7 +1,8 @@
-"""Make every loss term of an optimizer step count the same, whatever the model does about it.
+"""Make every loss term of a run count the same, whatever the model does about it.
 
 Each batch's loss is computed as if that batch were a whole step on one rank. It is then multiplied
-by the batch's share of the step's terms.
+by the batch's share of the step's terms, and by the step's scale: its terms over those of the mean
+step so far. The clipping threshold has that scale too, and what is logged does not.
 """
 
 from collections import deque
@@ -15,9 +16,12 @@ from torch import Tensor
 
 from seqbatch._hf.counts import Count, Repeat
 from seqbatch._hf.overrides import Overrides, temporarily
-from seqbatch._internals.trainer import is_overridden, will_divide_loss
+from seqbatch._internals.trainer import is_overridden, will_divide_loss, wrap_clipping
 from seqbatch._loop.loss_weights import weights_of_step
 from seqbatch._messages import warn_once
+from seqbatch._nn.weighting import RunningMean, weighted_by
+
+_SAVED_AS = "seqbatch_loss_weights"  # among the states of callbacks, in trainer_state.json
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ def loss_as_whole_step(trainer: Any, compute_loss: Callable[[], Any]) -> Any:
     with (
         temporarily(trainer, current_gradient_accumulation_steps=1),
         temporarily(args, gradient_accumulation_steps=1, average_tokens_across_devices=averages),
+        weighted_by("Trainer"),
     ):
         return compute_loss()
 
@@ -51,10 +56,26 @@ class LossWeights:
         self._find_shape = find_shape
         self._try_loss()
         self._weights = deque[float]()  # of the step's batches that are still to come
+        self._scale = 1.0  # of the step
 
     def install(self, overrides: Overrides) -> None:
         overrides.wrap("get_batch_samples", self._get_batch_samples)
         overrides.wrap("training_step", self._training_step)
+        overrides.wrap("train", self._train)
+        wrap_clipping(self._trainer, overrides, self._clip)
+
+    def _train(self, inner: Any, *arguments: Any, **options: Any) -> Any:
+        accelerator = self._trainer.accelerator
+        clip = partial(self._clip, accelerator.clip_grad_norm_)
+        with temporarily(accelerator, clip_grad_norm_=clip):
+            return inner(*arguments, **options)
+
+    def _clip(
+        self, inner: Any, parameters: Any, max_norm: float, *arguments: Any, **options: Any
+    ) -> Any:
+        """A fixed threshold would give every large step the same norm, and so undo the scale."""
+        norm = inner(parameters, max_norm * self._scale, *arguments, **options)
+        return None if norm is None else norm / self._scale
 
     def _try_loss(self) -> None:
         self._tried = self._trainer.compute_loss, self._trainer.compute_loss_func
@@ -66,13 +87,27 @@ class LossWeights:
             self._try_loss()
         batches, items = inner(*arguments, **options)
         are_new = [not isinstance(batch, Repeat) for batch in batches]
+        self._scale = 1.0
         if (terms := self._shape.terms) is None:
             weights = [trainer.args.world_size if is_new else 0.0 for is_new in are_new]
         else:
             pairs = zip(batches, are_new, strict=True)
-            weights = weights_of_step([terms(batch) if is_new else 0 for batch, is_new in pairs])
-        self._weights = deque(weights)
+            counts = [terms(batch) if is_new else 0 for batch, is_new in pairs]
+            weights, of_step = weights_of_step(counts)
+            if of_step:
+                self._scale = self._scale_of(of_step)
+        self._weights = deque(weight * self._scale for weight in weights)
         return batches, items
+
+    def _scale_of(self, terms: float) -> float:
+        """The mean is kept in the trainer's state, which each run resets or resumes."""
+        saved = self._trainer.state.stateful_callbacks
+        mean = RunningMean()
+        if _SAVED_AS in saved:
+            mean.load(saved[_SAVED_AS])
+        scale = float(mean.add(terms))
+        saved[_SAVED_AS] = mean.state()
+        return scale
 
     def _training_step(
         self, inner: Any, model: Any, inputs: Any, *arguments: Any, **options: Any
@@ -85,13 +120,14 @@ class LossWeights:
         with temporarily(trainer, compute_loss=weighted):
             loss = inner(model, inputs, *arguments, **options)
         if not weighted.was_called:
+            self._scale = 1.0
             warn_once(
                 "training_step",
                 "The trainer's training_step does not call compute_loss, so batches of different "
                 "sizes get no weights. Compute the loss there, or divide its sum by "
                 "num_items_in_batch.",
             )
-        return loss
+        return loss / self._scale
 
 
 class _WeightedLoss:

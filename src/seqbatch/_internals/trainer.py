@@ -85,6 +85,12 @@ def wrap_saving(trainer: Any, overrides: Any, wrapper: Any) -> None:
     overrides.wrap("_save_checkpoint", wrapper)
 
 
+def wrap_clipping(trainer: Any, overrides: Any, wrapper: Any) -> None:
+    """Newer releases clip without accelerate where gradients are on several device meshes."""
+    if hasattr(trainer, "_mixed_mesh_grad_norm"):
+        overrides.wrap("_mixed_mesh_grad_norm", wrapper)
+
+
 def replace_skipping(trainer: Any, overrides: Any, resume: Any) -> None:
     """On resuming, call `resume(loader, batches)` where Trainer would skip that many batches."""
     if hasattr(trainer, "get_resumed_dataloader"):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from seqbatch._arguments import require_int
 from seqbatch._loop.even_steps import EvenSteps
 from seqbatch._loop.ranks import Ranks
+from seqbatch._nn.weighting import weighted_by
 
 Batch = TypeVar("Batch")
 
@@ -22,6 +23,8 @@ def with_loss_weights(
 
     With these weights, a step of `accumulate` batches on each rank of DDP has the gradient of one
     large batch. A rank that has run out repeats its last batch with a weight of 0, until all have.
+    Every step still has the same say, however few terms it has. For bucketed batches, use
+    `UnbiasedLoss` in place of this function.
 
     Args:
         loader: this rank's batches. To save a position, pass `even_steps(loader)`, and take its
@@ -41,19 +44,31 @@ def with_loss_weights(
         )
     accumulate = require_int("accumulate", accumulate)
     even = loader if isinstance(loader, EvenSteps) else EvenSteps(loader, True, group)
+    return _announced(weighted_batches(even, count, accumulate, group))
+
+
+def weighted_batches(
+    even: EvenSteps[Batch], count: Callable[[Batch], Any], accumulate: int, group: Any = None
+) -> Iterator[tuple[Batch, float, bool]]:
     steps = even._steps(accumulate, lambda batch: _as_count(count(batch)), group, warns=False)
-    return (
-        (batch, _weight(terms, step.mean_terms), place == len(step.batches))
-        for step in steps
-        for place, (batch, terms) in enumerate(zip(step.batches, step.terms, strict=True), 1)
-    )
+    for step in steps:
+        for place, (batch, terms) in enumerate(zip(step.batches, step.terms, strict=True), 1):
+            yield batch, _weight(terms, step.mean_terms), place == len(step.batches)
 
 
-def weights_of_step(counts: list[Any]) -> list[float]:
-    """For batches with these numbers of terms, where all ranks are known to have a step."""
+def _announced(batches: Iterator[Batch]) -> Iterator[Batch]:
+    with weighted_by("with_loss_weights"):
+        yield from batches
+
+
+def weights_of_step(counts: list[Any]) -> tuple[list[float], float]:
+    """For batches with these numbers of terms, where all ranks are known to have a step.
+
+    It also gives the step's number of terms on the mean rank, which is the same on every rank.
+    """
     terms = [_as_count(count) for count in counts]
-    mean_terms = Ranks(None).numbers([sum(terms)]).mean() if terms else 0
-    return [_weight(own, mean_terms) for own in terms]
+    mean_terms = float(Ranks(None).numbers([sum(terms)]).mean()) if terms else 0.0
+    return [_weight(own, mean_terms) for own in terms], mean_terms
 
 
 def _weight(terms: float, mean_terms: float) -> float:

@@ -81,7 +81,7 @@ def paired_rows(
 
 def loss_of_rows(loss_fn: Callable[..., Tensor], predicted: Tensor, wanted: Tensor) -> Tensor:
     """The loss, which is a zero on the graph if there are no rows or every label is ignored."""
-    if not len(predicted):
+    if not predicted.numel():
         return predicted.sum()
     loss = loss_fn(predicted, wanted)
     if wanted.is_floating_point() or not isinstance(loss, Tensor) or loss.ndim:

@@ -23,7 +23,7 @@ from seqbatch._hf.stream.shard import share_of
 from seqbatch._hf.trial.examples import Examples, choose_examples
 from seqbatch._internals import trainer as internals
 from seqbatch._loop.even_steps import StatefulEvenSteps
-from seqbatch._loop.loss_weights import with_loss_weights
+from seqbatch._loop.loss_weights import weighted_batches
 from seqbatch._sampling.samplers import BucketSampler
 from seqbatch._stream.base import Stream
 from seqbatch._stream.stream import BinPackStream, BucketStream
@@ -40,7 +40,7 @@ class _Batches:
         self._accumulate = accumulate
 
     def __iter__(self) -> Iterator[Any]:
-        steps = with_loss_weights(self.even, lambda _: 1, accumulate=self._accumulate)
+        steps = weighted_batches(self.even, lambda _: 1, self._accumulate)
         count = 0
         for batch, weight, _ in steps:
             count += 1
