@@ -58,6 +58,7 @@ nav:
   - Pad less:
       - Batch by length: sampling.md
       - Choose a bucket size: bucket-size.md
+      - Keep the accuracy of shuffling: accuracy.md
       - Balance classes or cap a cost: weights.md
       - Batch a stream: streams.md
       - Collate samples: collating.md

@@ -1,11 +1,9 @@
-"""A Transformer encoder under `run_layers`, beside torch's with its mask: speed and accuracy."""
+"""A Transformer encoder under `run_layers`, beside torch's with its mask."""
 
 import sys
-import time
 from functools import partial
 from unittest import mock
 
-import encoder as example
 import numpy as np
 import torch
 from tagger import read_sentences
@@ -17,7 +15,6 @@ from seqbatch import BucketSampler, Pad, run_layers
 from seqbatch._nn import attention
 
 WIDTH = 128
-SEEDS = 8
 
 
 def corpora_and_batches():
@@ -78,37 +75,7 @@ def call_costs():
         print(name, {cost: f"{t / times[0]:.2f}" for cost, t in zip(costs, times, strict=True)})
 
 
-def tagger_by_hand(model, words):
-    vectors = model.embed(words.data) * words.mask[..., None]
-    vectors = vectors + model.neighbours(vectors.transpose(1, 2)).transpose(1, 2)
-    return model.head(with_mask(model.encoder, words.with_data(vectors)).data)
-
-
-def accuracy():
-    training, test = example.load(corpora.DATA / "ud")
-    lengths = [len(words) for words, _ in training]
-    ways = {
-        "shuffled, with torch's mask": ({"num_buckets": 1}, tagger_by_hand),
-        "bucketed, with torch's mask": ({}, tagger_by_hand),
-        "shuffled, with `run_layers`": ({"num_buckets": 1}, run_layers),
-    }
-    results = {way: [] for way in ways}
-    for seed in range(SEEDS):
-        for way, (options, run) in ways.items():
-            sampler = BucketSampler(lengths, 32, seed=seed, **options)
-            began = time.perf_counter()
-            *_, model = example.train(training, seed=seed, sampler=sampler, run=run)
-            seconds = time.perf_counter() - began
-            results[way].append((example.accuracy(model, test), seconds))
-    rows = []
-    for way, trials in results.items():
-        accuracies, times = np.array(trials).T
-        spread = f"{accuracies.mean():.2%} ± {100 * accuracies.std(ddof=1):.2f}"
-        rows.append([way, spread, f"{np.median(times):.1f} s"])
-    publish("accuracy-encoder", ["batches", "test accuracy", "median training time"], rows)
-
-
 if __name__ == "__main__":
-    for part in (speed, call_costs, accuracy):
+    for part in (speed, call_costs):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

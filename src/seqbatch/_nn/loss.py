@@ -1,6 +1,7 @@
 """A loss over the real steps alone."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -92,7 +93,9 @@ def loss_of_rows(loss_fn: Callable[..., Tensor], predicted: Tensor, wanted: Tens
 
 def option_of(loss_fn: object, name: str, default: Any = None) -> Any:
     """An attribute of a loss module, or a keyword of a `functools.partial`."""
-    return getattr(loss_fn, name, getattr(loss_fn, "keywords", {}).get(name, default))
+    if isinstance(loss_fn, partial):
+        return loss_fn.keywords.get(name, default)
+    return getattr(loss_fn, name, default)
 
 
 def ignore_index(loss_fn: object) -> Any:

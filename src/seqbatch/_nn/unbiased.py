@@ -86,7 +86,8 @@ class UnbiasedLoss(Pickled, nn.Module):
             _is_inside_another.reset(inside)
         if not is_weighted:
             return loss
-        self._was_padded = is_padded
+        if self._was_padded is None:  # setting a module's attribute is slow
+            self._was_padded = is_padded
         scale = self._mean.add(count)
         return loss * (scale.to(loss) if isinstance(scale, Tensor) else scale)
 
