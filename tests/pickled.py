@@ -4,9 +4,11 @@ release.py runs this with a release's own code, so it uses only what that releas
 """
 
 import dataclasses
+import inspect
 import json
 import os
 import warnings
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -60,10 +62,13 @@ class NamedDataset(audio.MFCCDataset):
         return {**vars(self), "handle": None}
 
 
-def public_classes():
+def _public():
     modules = (seqbatch, audio, seqbatch.bench, hf)
-    public = [getattr(module, name) for module in modules for name in module.__all__]
-    return [value for value in public if isinstance(value, type)]
+    return {name: getattr(module, name) for module in modules for name in module.__all__}
+
+
+def public_classes():
+    return [value for value in _public().values() if isinstance(value, type)]
 
 
 def write_audio(folder):
@@ -163,6 +168,43 @@ def _since_0_3_0():
     return {"UnbiasedLoss": criterion}
 
 
+def _even_steps():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def over_stream(**options):
+        stream = BucketStream(SOURCE, 3, key="ids", buffer_size=12, seed=4)
+        return seqbatch.even_steps(stream, **options)
+
+    resumed = over_stream(prefetched=1)
+    resumed.load_state_dict(_after(3, over_stream()).state_dict())
+    sampler = BucketSampler(LENGTHS, 4)
+    loader = StatefulDataLoader(SOURCE, batch_sampler=sampler, collate_fn=list)
+    return {
+        "new even_steps": seqbatch.even_steps([SOURCE[:2], SOURCE[2:5]], end="stop"),
+        "even_steps over a loader": _after(0, seqbatch.even_steps(loader)),
+        "even_steps in mid-epoch": _after(3, over_stream(prefetched=1)),
+        "even_steps after an epoch": _after(None, over_stream()),
+        "resumed even_steps": resumed,
+    }
+
+
+def _without_a_public_class():
+    """What public functions return, and the functions themselves."""
+    if seqbatch.__version__ < "0.3":
+        return {}
+    torch.manual_seed(0)
+    layers = [nn.LSTM(2, 2), nn.GRU(2, 2, bidirectional=True), nn.RNN(2, 2, 2)]
+    samples = [np.ones(length, np.float32) for length in LENGTHS]
+    budget = seqbatch.bench.find_budget(samples, lambda x: x.data.repeat(1, 250), memory=2e5)
+    return _even_steps() | {
+        "sped-up model": seqbatch.speed_up_rnns(nn.ModuleList(layers)),
+        "budget": budget,
+        "partials": {
+            name: partial(value) for name, value in _public().items() if inspect.isfunction(value)
+        },
+    }
+
+
 def _datasets():
     with mock.patch.object(os, "getcwd", str):  # so that their paths stay relative
         found = {
@@ -230,7 +272,7 @@ def objects():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         first = _samplers() | _streams() | _datasets() | _collators() | _reports()
-        return first | _since_0_2_0() | _since_0_3_0()
+        return first | _since_0_2_0() | _without_a_public_class() | _since_0_3_0()
 
 
 def _use_sampler(sampler):
@@ -246,13 +288,26 @@ def _use_result(result):
     return [result.recommended, saved["samples"], [row["padding"] for row in saved["rows"]]]
 
 
+def _indices_of_two_passes(batches):
+    return [[[sample["index"] for sample in batch] for batch in batches] for _ in range(2)]
+
+
 def _use(value):
+    if isinstance(value, dict):
+        return {name: one.func is _public()[name] for name, one in value.items()}
+    if type(value).__name__ == "Budget":
+        return [value.lengths, value.max_tokens, value.cost(np.array([3, 50])), repr(value)]
+    if isinstance(value, nn.ModuleList):
+        return [_use(layer) for layer in value]
+    if type(value).__name__.endswith("EvenSteps"):
+        epoch = value.state_dict()["epoch"] if hasattr(value, "state_dict") else None
+        return [epoch, _indices_of_two_passes(value)]
     if hasattr(value, "state_after"):
         return _use_sampler(value)
     if isinstance(value, BatchPlan):
         return [list(value), value.padding, value.restore(value.indices.tolist())]
     if isinstance(value, torch.utils.data.IterableDataset):
-        return [[[sample["index"] for sample in batch] for batch in value] for _ in range(2)]
+        return _indices_of_two_passes(value)
     if isinstance(value, torch.utils.data.Dataset):
         items = [value[index] for index in range(len(value))]
         return [value.lengths, [path.as_posix() for path in value.paths], items]

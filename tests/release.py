@@ -1,6 +1,6 @@
 """What a release promises to keep. Run with that release's code, this freezes it:
 
-python tests/release.py tests/frozen/release-0.2.0
+python tests/release.py tests/frozen/release-0.4.0
 
 It writes the files that the folder lacks, and never changes one.
 """
@@ -11,16 +11,18 @@ import io
 import json
 import os
 import pickle
+import re
 import sys
 import tempfile
 import warnings
+from functools import partial
 from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
 import pickled
 import torch
-from support import write_noise
+from support import FROZEN, write_noise
 
 import seqbatch
 from seqbatch import BinPackSampler, BucketSampler, BucketStream, Pad, PadCollator, Stack
@@ -119,24 +121,41 @@ _ARGUMENTS = {
 }
 
 
-def plans():
-    """Each rank's batches in two epochs, and the CRC by which an iterator's state knows them."""
-    found = {}
-    cases = PLANS if pickled.IS_FIRST_RELEASE else PLANS + _later_plans()
-    if hasattr(BucketSampler, "shapes"):
-        cases = cases + PLANS_SINCE_0_3_0
-    for (kind, lengths, options), world in product(cases, (1, 4)):
+def sampler_cases():
+    """By name, a function that makes the samplers of all ranks."""
+
+    def make(kind, lengths, options, world):
         given = {name: _ARGUMENTS.get(str(value), value) for name, value in options.items()}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            ranks = [
-                kind(LENGTHS[lengths], seed=3, rank=rank, world_size=world, **given)
-                for rank in range(world)
-            ]
-            found[f"{kind.__name__} of {lengths}, {options}, on {world}"] = {
-                "batches": [[list(rank.plan(epoch)) for rank in ranks] for epoch in (0, 5)],
-                "crc": iter(ranks[0]).state_dict()["plan"],
-            }
+        return [
+            kind(LENGTHS[lengths], seed=3, rank=rank, world_size=world, **given)
+            for rank in range(world)
+        ]
+
+    cases = product(PLANS + _later_plans() + PLANS_SINCE_0_3_0, (1, 4))
+    return {
+        f"{kind.__name__} of {lengths}, {options}, on {world}": partial(
+            make, kind, lengths, options, world
+        )
+        for (kind, lengths, options), world in cases
+    }
+
+
+def sampler_states():
+    """Both kinds of state after one optimizer step of epoch 5, and the samples still to come."""
+    found = {}
+    for name, make in sampler_cases().items():
+        ranks = make()
+        steps = int(re.search(r"'micro_batches': (\d)|$", name)[1] or 1)
+        passes = []
+        for sampler in ranks:
+            sampler.set_epoch(5)
+            passes.append(iter(sampler))
+            list(islice(passes[-1], steps))
+        found[name] = {
+            "sampler": ranks[0].state_after(steps),
+            "iterator": passes[0].state_dict(),
+            "rest": sorted(index for batches in passes for batch in batches for index in batch),
+        }
     return found
 
 
@@ -232,20 +251,26 @@ def _as_lines(table):
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
+def _unfrozen_pickles():
+    paths = FROZEN.glob("*/pickles.pickle")
+    frozen = {name for path in paths for name in pickle.loads(path.read_bytes())}
+    objects = pickled.objects().items()
+    return {name: pickle.dumps(value, protocol=4) for name, value in objects if name not in frozen}
+
+
 def frozen_files():
     """Their contents, by name. It writes to the working folder."""
     Path("commands").mkdir()
     pickled.write_audio(Path())
-    pickles = {name: pickle.dumps(value, protocol=4) for name, value in pickled.objects().items()}
+    pickles = _unfrozen_pickles()
     tables = {
-        "plans": plans(),
+        "sampler-states": sampler_states(),
+        "streams": streams(),
         "signatures": signatures(),
         "flags": flags(),
         "json-keys": json_keys(Path("commands")),
         "behaviour": {name: pickled.behaviour(pickle.loads(p)) for name, p in pickles.items()},
     }
-    if not pickled.IS_FIRST_RELEASE:
-        tables["streams"] = streams()
     return {
         **{f"{name}.json": _as_lines(table) for name, table in tables.items()},
         "objects.pickle": pickle.dumps(objects(), protocol=4),

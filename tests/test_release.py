@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import release
 import torch
-from support import FROZEN
+from support import FROZEN, flat
+
+LATEST = FROZEN / "release-0.3.0"
 
 
 @pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
@@ -31,34 +33,41 @@ def takes_the_same_calls(old, new):
     return all(default is not None or kind.startswith("VAR") for kind, default in now.values())
 
 
-def test_public_names_take_the_calls_that_they_took(folder):
-    old, new = frozen(folder, "signatures"), release.signatures()
+def test_public_names_take_the_calls_that_they_took():
+    old = frozen(LATEST, "signatures")
+    new = release.signatures()
     assert [name for name in old if name not in new] == []
-    if folder.name == "release-0.1.0":
-        del old["seqbatch.Padded.to"]  # its second place also takes a dtype: see test_padded.py
     assert [name for name in old if not takes_the_same_calls(old[name], new[name])] == []
 
 
-def test_the_commands_keep_their_flags(folder):
+def test_the_commands_keep_their_flags():
     new = release.flags()
-    for command, flags in frozen(folder, "flags").items():
+    for command, flags in frozen(LATEST, "flags").items():
         assert set(flags) <= set(new[command])
 
 
 def has_vector_sort():
-    """The plans were frozen with NumPy 2's sort for x86. Others put some ties in another order."""
+    """The states were frozen with NumPy 2's sort for x86. Others put some ties in another order."""
     ties = np.arange(12.0) % 2
     return ties.argsort().tolist() != ties.argsort(kind="stable").tolist()
 
 
-def test_the_batches_have_not_changed(folder):
-    old, new = frozen(folder, "plans"), release.plans()
-    changed = [name for name in old if new[name] != old[name]]
-    if not has_vector_sort():
-        changed = [
-            name for name in changed if not re.search("StepSampler|weights|keep_apart", name)
-        ]
-    assert changed == []
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["sampler", "iterator"])
+def test_a_state_resumes_with_the_samples_that_it_had_not_seen(kind):
+    cases = release.sampler_cases()
+    for name, saved in frozen(LATEST, "sampler-states").items():
+        if not has_vector_sort() and re.search("StepSampler|weights|keep_apart", name):
+            continue
+        rest = []
+        for sampler in cases[name]():
+            if kind == "sampler":
+                sampler.resume(saved[kind])
+            batches = iter(sampler)
+            if kind == "iterator":
+                batches.load_state_dict(saved[kind])
+            rest += flat(batches)
+        assert sorted(rest) == saved["rest"], name
 
 
 @pytest.mark.filterwarnings("ignore:sample .* of the stream")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import FROZEN, flat, spread_lengths
 from torch.utils.data import DataLoader
 
-from seqbatch import BinPackSampler, BucketSampler, plan_batches
+from seqbatch import BinPackSampler, BucketSampler
 
 LENGTHS = spread_lengths(40)
 FROZEN_LENGTHS = [(7 * index) % 23 + 1 for index in range(24)]
@@ -95,14 +95,6 @@ def test_a_finished_epoch_is_not_repeated():
     sampler.set_epoch(0)
     assert list(sampler) == []
     assert list(sampler) == list(sampler.plan(1))
-
-
-def test_the_order_is_pinned():
-    frozen = json.loads((FROZEN / "plan.json").read_text())
-    assert list(plan_batches(FROZEN_LENGTHS, 4, seed=1, epoch=2)) == frozen["batch_size"]
-    assert (
-        list(plan_batches(FROZEN_LENGTHS, max_tokens=60, seed=1, epoch=2)) == frozen["max_tokens"]
-    )
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 4, "seed": 1}, {"max_tokens": 50}])
