@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from seqbatch._native import host
+from seqbatch._kernels import host
 
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -7,7 +7,7 @@ from collections import deque
 from pathlib import Path
 
 from benchmarks.harness import publish, race
-from seqbatch._manifests.open import open_manifest
+from seqbatch._audio.manifests.open import open_manifest
 
 TEXT = "the quick brown fox jumps over the lazy dog"
 RECORDING = (

@@ -18,7 +18,7 @@ import soundfile
 from benchmarks import corpora
 from benchmarks.harness import publish, race
 from seqbatch import scan_lengths
-from seqbatch._manifests.open import open_manifest
+from seqbatch._audio.manifests.open import open_manifest
 from seqbatch.audio import AudioDataset
 
 ROWS = 10**7

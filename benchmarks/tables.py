@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import corpora
 from benchmarks.harness import publish, race
-from seqbatch._manifests.open import open_manifest
+from seqbatch._audio.manifests.open import open_manifest
 
 
 def write(path, count, header="frames", row="{1}"):

@@ -14,7 +14,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from support import NO_GPU
 
-from seqbatch._native import arrays, host
+from seqbatch._kernels import arrays, host
 from seqbatch._nn.precision import full_precision
 from seqbatch._nn.rnn.native import buffers
 
@@ -122,7 +122,7 @@ def threads(request, monkeypatch):
     """Even the smallest batch is then shared among them."""
     for name in ("_LEAST_ROWS", "_LEAST_STEPS", "_LEAST_PRODUCTS"):
         monkeypatch.setattr(f"seqbatch._nn.rnn.native.sizes.{name}", 1)
-    monkeypatch.setattr("seqbatch._nn.ctc.native._LEAST_CELLS", 1)
+    monkeypatch.setattr("seqbatch._nn.losses.ctc.native._LEAST_CELLS", 1)
     torch.set_num_threads(request.param)
     yield request.param
     torch.set_num_threads(1)
@@ -178,7 +178,7 @@ def seed():
 
 @pytest.fixture(autouse=True)
 def nothing_warned_of_yet(monkeypatch):
-    monkeypatch.setattr("seqbatch._messages._warned_of", set())
+    monkeypatch.setattr("seqbatch._base.messages._warned_of", set())
 
 
 @pytest.fixture(autouse=True)

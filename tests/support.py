@@ -19,7 +19,7 @@ ENVIRONMENT = {
     **os.environ,
     "OMP_NUM_THREADS": "1",
     "ACCELERATE_USE_CPU": "1",
-    "PYTHONPATH": os.pathsep.join([str(ROOT / "examples"), str(ROOT / "tests")]),
+    "PYTHONPATH": os.pathsep.join(str(ROOT / name) for name in ("src", "examples", "tests")),
     **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
 }
 

@@ -6,15 +6,18 @@ from support import ROOT, python
 SOURCE = ROOT / "src" / "seqbatch"
 # Each may import only from those before it.
 LAYERS = [
-    *("_arrays", "_arguments", "_messages", "_atomic", "_pickling", "_internals", "_native"),
-    *("_plan", "_samples", "_scan", "_sampling", "_stream", "_padded", "_collate", "_nn"),
-    *("_loop", "_leaks", "_check", "_manifests", "_audio", "_bench", "_budget", "_hf", "_cli"),
+    *("_base", "_frameworks", "_kernels", "_plan", "_samples", "_batch"),
+    *("_loading", "_nn", "_diagnose", "_audio", "_hf", "_cli"),
 ]
+
+
+def test_the_source_has_those_folders_and_no_other():
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(LAYERS)
 
 
 def test_imports_point_one_way():
     for place, layer in enumerate(LAYERS):
-        for path in [*SOURCE.glob(f"{layer}.py"), *SOURCE.glob(f"{layer}/**/*.py")]:
+        for path in SOURCE.glob(f"{layer}/**/*.py"):
             used = set(re.findall(r"from seqbatch\.(\w+)", path.read_text(encoding="utf-8")))
             assert used <= set(LAYERS[: place + 1]), path
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import seqbatch
 from seqbatch import Padded, hf, masked_mean, run_layers, run_rnn, to_device
+from seqbatch._base.random_state import random_state
 from seqbatch._nn import modes
 from seqbatch.bench import benchmark
 
@@ -83,11 +84,11 @@ def test_check_padding_watches_and_restores_the_generator_of_the_models_device(m
     )
     monkeypatch.setattr(torch, "meta", generator, raising=False)
     model = nn.Linear(1, 1, device="meta")
-    before = modes.random_state(model)
+    before = random_state(model)
     with modes.left_as_found(model):
         states.append(torch.ones(1))
-        assert modes.random_state(model) != before
-    assert modes.random_state(model) == before
+        assert random_state(model) != before
+    assert random_state(model) == before
 
 
 def test_a_cuda_graph_gets_no_remembered_layout(accelerator, monkeypatch, waits):

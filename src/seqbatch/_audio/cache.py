@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from seqbatch._arrays import Array
-from seqbatch._atomic import atomic_write
 from seqbatch._audio.clips import Clip
-from seqbatch._messages import printable, warn
+from seqbatch._base import Array
+from seqbatch._base.atomic import atomic_write
+from seqbatch._base.messages import printable, warn
 
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sIIQII")  # mark, version, bytes in a number, frames, columns, CRC-32

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqbatch._arrays import Array
 from seqbatch._audio.decode import MAX_SECONDS, AudioFault, read_samples
 from seqbatch._audio.headers import Header
+from seqbatch._audio.manifests.record import SLACK, AudioList
 from seqbatch._audio.scan import scan_headers
-from seqbatch._manifests.record import SLACK, AudioList
-from seqbatch._messages import counted, printable, warn
+from seqbatch._base import Array
+from seqbatch._base.messages import counted, printable, warn
 
 _MOST_LISTED = 1000
 _CANCELLED = 0.02  # of the energy that the mean of unrelated channels would have

@@ -11,9 +11,6 @@ import numpy as np
 from torch.utils.data import Dataset
 from typing_extensions import Unpack
 
-from seqbatch._arguments import optional_int, require_choice
-from seqbatch._arrays import Array
-from seqbatch._atomic import Location, user_path
 from seqbatch._audio.cache import FeatureCache
 from seqbatch._audio.clips import (
     Clip,
@@ -26,11 +23,14 @@ from seqbatch._audio.clips import (
 from seqbatch._audio.features import Extractor, Waveform, decode_extractor
 from seqbatch._audio.files import list_source
 from seqbatch._audio.headers import Header
+from seqbatch._audio.manifests.record import AudioList
 from seqbatch._audio.options import DatasetKeywords, make_feature_options
 from seqbatch._audio.targets import read_targets, target_clips
-from seqbatch._manifests.record import AudioList
-from seqbatch._messages import printable
-from seqbatch._pickling.base import Pickled, Values, public_in
+from seqbatch._base import Array
+from seqbatch._base.arguments import optional_int, require_choice
+from seqbatch._base.atomic import Location, user_path
+from seqbatch._base.messages import printable
+from seqbatch._base.pickling import Pickled, Values, public_in
 
 Labels = Callable[[Path], Any] | Sequence[Any] | str | None
 Targets = Location | Sequence[Location] | None

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from seqbatch._arrays import Array
 from seqbatch._audio.decoded import DecodedRecordings
 from seqbatch._audio.headers import (
     Header,
@@ -20,6 +19,7 @@ from seqbatch._audio.headers import (
     ogg_is_cut,
     plain_wav_header,
 )
+from seqbatch._base import Array
 
 MAX_SECONDS = 6 * 3600  # of one clip; a segment of a longer file is fine
 _BLOCK = 2**16

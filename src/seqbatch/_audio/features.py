@@ -11,14 +11,14 @@ import scipy.sparse
 from python_speech_features import get_filterbanks
 from typing_extensions import Unpack
 
-from seqbatch._arguments import require_positive
-from seqbatch._arrays import Array
 from seqbatch._audio.clips import average_channels
 from seqbatch._audio.native.job import FLOOR, Job
 from seqbatch._audio.native.launch import FFT_SIZES, Launcher
 from seqbatch._audio.options import FeatureKeywords, FeatureOptions, framing, make_feature_options
-from seqbatch._native.kernel import Kernel, require_close
-from seqbatch._native.threads import Worker
+from seqbatch._base import Array
+from seqbatch._base.arguments import require_positive
+from seqbatch._kernels.kernel import Kernel, require_close
+from seqbatch._kernels.threads import Worker
 
 _BLOCK = 2**16  # numbers in one block of frames
 _ONE_THREAD = 2**18  # multiplications

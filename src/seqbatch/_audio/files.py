@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from seqbatch._atomic import user_path
-from seqbatch._manifests.open import as_root, open_manifest
-from seqbatch._manifests.record import AudioList, Manifest
-from seqbatch._manifests.table.names import is_audio_file
-from seqbatch._messages import counted, first_few, printable, warn
+from seqbatch._audio.manifests.open import as_root, open_manifest
+from seqbatch._audio.manifests.record import AudioList, Manifest
+from seqbatch._audio.manifests.table.names import is_audio_file
+from seqbatch._base.atomic import user_path
+from seqbatch._base.messages import counted, first_few, printable, warn
 
 _UNDECODABLE = (".aac", ".amr", ".m4a", ".webm", ".wma")
 

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from seqbatch._arguments import optional_int, require_bool, require_int, require_positive
+from seqbatch._base.arguments import optional_int, require_bool, require_int, require_positive
 
 _MAX_NFFT = 2**20
 _OF_CEPSTRA = ("numcep", "ceplifter", "appendEnergy")

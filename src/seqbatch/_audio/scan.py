@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from seqbatch._audio.decode import AudioFault, read_header
 from seqbatch._audio.headers import Header
-from seqbatch._messages import progress
+from seqbatch._base.messages import progress
 
 _CHUNK = 64
 _THREADS = 16

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from seqbatch._atomic import Location, user_path
 from seqbatch._audio.clips import Clip, scan_clips
 from seqbatch._audio.files import find_audio
-from seqbatch._manifests.record import AudioList, Manifest
-from seqbatch._messages import counted, first_few, printable, warn
+from seqbatch._audio.manifests.record import AudioList, Manifest
+from seqbatch._base.atomic import Location, user_path
+from seqbatch._base.messages import counted, first_few, printable, warn
 
 
 def read_targets(targets: Any) -> list[Location]:

@@ -11,23 +11,23 @@ from typing import Any
 
 import torch
 
-from seqbatch._arguments import require_positive
 from seqbatch._audio.dataset import MFCCDataset
-from seqbatch._bench.benchmark import benchmark
+from seqbatch._audio.manifests.paths import ROOT_ADVICE
+from seqbatch._audio.manifests.record import NoPlainAudioError
+from seqbatch._audio.manifests.table.names import unit_word
+from seqbatch._audio.manifests.table.table import Column
+from seqbatch._base.arguments import require_positive
+from seqbatch._base.messages import printable, progress, warn
+from seqbatch._batch.collate.collator import PadCollator
 from seqbatch._cli.closing_line import closing_line
 from seqbatch._cli.models import DESCRIPTIONS, Training
 from seqbatch._cli.output import show, table_options
 from seqbatch._cli.sources import MFCC_FRAMES, Source, open_source
 from seqbatch._cli.step import load_step
 from seqbatch._cli.synthetic import RECORDINGS, RandomFeatures, synthesise_speech
-from seqbatch._collate.collator import PadCollator
-from seqbatch._manifests.paths import ROOT_ADVICE
-from seqbatch._manifests.record import NoPlainAudioError
-from seqbatch._manifests.table.names import unit_word
-from seqbatch._manifests.table.table import Column
-from seqbatch._messages import printable, progress, warn
+from seqbatch._diagnose.bench.benchmark import benchmark
+from seqbatch._samples.scan.measure import Measurer
 from seqbatch._samples.structure import Kind, kind_of
-from seqbatch._scan.measure import Measurer
 
 
 def run(args: Namespace) -> int:

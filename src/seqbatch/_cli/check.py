@@ -9,10 +9,10 @@ from typing import Any
 from seqbatch._audio.clips import UnusableAudioError, read_clip, scan_clips
 from seqbatch._audio.dataset import MFCCDataset
 from seqbatch._audio.features import mfcc
-from seqbatch._check.check import check_dataset
+from seqbatch._audio.manifests.record import AudioList
+from seqbatch._base.messages import printable
 from seqbatch._cli.sources import open_source
-from seqbatch._manifests.record import AudioList
-from seqbatch._messages import printable
+from seqbatch._diagnose.dataset.check import check_dataset
 
 
 def run(args: Namespace) -> int:

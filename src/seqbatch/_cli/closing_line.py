@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from seqbatch._bench.benchmark import estimate_of
-from seqbatch._bench.bucket_sizes import BucketSizes
-from seqbatch._bench.result import Result
-from seqbatch._bench.threads import threads_wait
-from seqbatch._bench.timing import RowTimer, Runner, measure
+from seqbatch._base.messages import warn
 from seqbatch._cli.models import Training
-from seqbatch._messages import warn
-from seqbatch._native.host import why_no_numba
+from seqbatch._diagnose.bench.benchmark import estimate_of
+from seqbatch._diagnose.bench.bucket_sizes import BucketSizes
+from seqbatch._diagnose.bench.result import Result
+from seqbatch._diagnose.bench.threads import threads_wait
+from seqbatch._diagnose.bench.timing import RowTimer, Runner, measure
+from seqbatch._kernels.host import why_no_numba
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import PlanOptions
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from seqbatch import __version__
-from seqbatch._atomic import user_path
-from seqbatch._messages import printable
+from seqbatch._base.atomic import user_path
+from seqbatch._base.messages import printable
 
 _SOURCE = "a folder of audio, a manifest, a file of lengths, or module:name for a dataset"
 _FORMATS = "nemo, lhotse, kaldi, fairseq, speechbrain, espnet, commonvoice, ljspeech or table"

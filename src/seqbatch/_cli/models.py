@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqbatch._nn.loss import masked_loss
+from seqbatch._batch.padded.padded import Padded, time_first
+from seqbatch._nn.losses.masked import masked_loss
 from seqbatch._nn.rnn.choose import NOT_NATIVE
 from seqbatch._nn.rnn.run import run_padded
-from seqbatch._padded.padded import Padded, time_first
 
 DESCRIPTIONS = {
     "lstm": "a BiLSTM(64)",

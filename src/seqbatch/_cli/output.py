@@ -6,9 +6,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from seqbatch._atomic import check_writable
-from seqbatch._bench.table import check_output
-from seqbatch._messages import printable
+from seqbatch._base.atomic import check_writable
+from seqbatch._base.messages import printable
+from seqbatch._diagnose.bench.table import check_output
 from seqbatch._plan.options import PlanOptions, make_plan_options
 
 

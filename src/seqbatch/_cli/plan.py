@@ -4,13 +4,13 @@ from argparse import Namespace
 
 import numpy as np
 
-from seqbatch._arrays import Array
-from seqbatch._bench.bucket_sizes import BucketSizes, check_oversize
-from seqbatch._bench.table import PlanRow, PlanTable, describe
+from seqbatch._audio.manifests.table.table import Column
+from seqbatch._base import Array
+from seqbatch._base.messages import printable, progress
 from seqbatch._cli.output import show, table_options
 from seqbatch._cli.sources import MFCC_FRAMES, audio_frames, open_source
-from seqbatch._manifests.table.table import Column
-from seqbatch._messages import printable, progress
+from seqbatch._diagnose.bench.bucket_sizes import BucketSizes, check_oversize
+from seqbatch._diagnose.bench.table import PlanRow, PlanTable, describe
 from seqbatch._plan.lengths import as_lengths
 
 _BINS = 12

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seqbatch._arguments import optional_int
-from seqbatch._arrays import Array
 from seqbatch._audio.clips import common_rate, sample_counts, scan_clips
 from seqbatch._audio.files import list_files, manifest_at, refuse_unused
+from seqbatch._audio.manifests.npy import is_npy, read_npy
+from seqbatch._audio.manifests.open import open_manifest
+from seqbatch._audio.manifests.record import AudioList, Manifest
+from seqbatch._audio.manifests.table.table import Column
 from seqbatch._audio.options import FeatureOptions, framing
+from seqbatch._base import Array
+from seqbatch._base.arguments import optional_int
+from seqbatch._base.messages import printable
 from seqbatch._cli.users_code import explaining, import_name, is_name
-from seqbatch._manifests.npy import is_npy, read_npy
-from seqbatch._manifests.open import open_manifest
-from seqbatch._manifests.record import AudioList, Manifest
-from seqbatch._manifests.table.table import Column
-from seqbatch._messages import printable
-from seqbatch._scan.scan import scan_lengths
+from seqbatch._samples.scan.scan import scan_lengths
 
 MFCC_FRAMES = "MFCC frames"
 

@@ -5,9 +5,9 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from seqbatch._bench.accelerators import is_out_of_memory
+from seqbatch._base.accelerators import is_out_of_memory
+from seqbatch._base.messages import printable
 from seqbatch._cli.users_code import explaining, import_name, is_name
-from seqbatch._messages import printable
 from seqbatch._samples.structure import shapes_in
 
 

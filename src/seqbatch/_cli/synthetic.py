@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from seqbatch._arrays import Array
-from seqbatch._manifests.table.names import unit_of
-from seqbatch._manifests.table.table import Column
+from seqbatch._audio.manifests.table.names import unit_of
+from seqbatch._audio.manifests.table.table import Column
+from seqbatch._base import Array
 
 RECORDINGS = 1000
 MAX_STEPS = 1_000_000

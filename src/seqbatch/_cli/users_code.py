@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from seqbatch._messages import printable
+from seqbatch._base.messages import printable
 
 
 def is_name(text: str) -> bool:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from seqbatch._frameworks.transformers import start_batch_size_at, tried_batch_size
 from seqbatch._hf.overrides import Overrides
-from seqbatch._internals.trainer import start_batch_size_at, tried_batch_size
 
 
 @dataclass(frozen=True)

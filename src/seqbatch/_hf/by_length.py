@@ -8,7 +8,8 @@ import numpy as np
 from torch.utils.data import IterableDataset
 from typing_extensions import Unpack
 
-from seqbatch._arguments import require_bool
+from seqbatch._base.arguments import require_bool
+from seqbatch._frameworks.transformers import keep_columns
 from seqbatch._hf.batching import Batching
 from seqbatch._hf.flat import FlatCollator
 from seqbatch._hf.indexed import IndexedData, reader
@@ -23,7 +24,6 @@ from seqbatch._hf.trial.labels import with_next_token_labels, with_one_start_tok
 from seqbatch._hf.trial.packing import try_flat_rows
 from seqbatch._hf.trial.running import undisturbed
 from seqbatch._hf.trial.sampling import check_own_sampler
-from seqbatch._internals.trainer import keep_columns
 from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 
 _SPREAD_SAMPLES = 16  # that choose the collator, before any length is known

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._collate.dtypes import cast
-from seqbatch._collate.rows import join_integer_lists
-from seqbatch._collate.rules import Stack
-from seqbatch._messages import first_few
+from seqbatch._base.messages import first_few
+from seqbatch._batch.collate.dtypes import cast
+from seqbatch._batch.collate.rows import join_integer_lists
+from seqbatch._batch.collate.rules import Stack
 from seqbatch._samples.structure import Kind, kind_of
 from seqbatch._samples.values import has_parts, shape_of
 

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._arrays import Array
-from seqbatch._collate.collator import Collate, PadCollator, Rule
-from seqbatch._collate.rules import Pad, Stack
+from seqbatch._base import Array
+from seqbatch._base.pickling import Pickled, Values, public_in
+from seqbatch._batch.collate.collator import Collate, PadCollator, Rule
+from seqbatch._batch.collate.rules import Pad, Stack
+from seqbatch._batch.padded.device import to_device
+from seqbatch._batch.padded.padded import Padded
+from seqbatch._batch.padded.transfer import move
 from seqbatch._hf import fields as named
 from seqbatch._hf.fields import IGNORED, LOSS_MASKS
 from seqbatch._hf.padded import TokenCollator
-from seqbatch._padded.device import to_device
-from seqbatch._padded.padded import Padded
-from seqbatch._padded.transfer import move
-from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples.structure import Kind, kind_of
 from seqbatch._samples.values import shape_of
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._arrays import Array
-from seqbatch._collate.collator import Collate
+from seqbatch._base import Array
+from seqbatch._batch.collate.collator import Collate
+from seqbatch._frameworks.transformers import loading
 from seqbatch._hf.batching import Batching
 from seqbatch._hf.fields import AUDIO, is_encoder_decoder
 from seqbatch._hf.loader import require_fit, sampler_loader
@@ -16,12 +17,11 @@ from seqbatch._hf.overrides import Overrides
 from seqbatch._hf.shapes import FixedShapes
 from seqbatch._hf.trial.examples import Examples, choose_examples
 from seqbatch._hf.trial.running import undisturbed
-from seqbatch._internals.trainer import loading
+from seqbatch._loading.samplers.base import EpochSampler
+from seqbatch._loading.samplers.samplers import BinPackSampler, BucketSampler
 from seqbatch._plan.planning import make_schedule
 from seqbatch._plan.schedule import plan_of
 from seqbatch._samples.reading import count_samples
-from seqbatch._sampling.base import EpochSampler
-from seqbatch._sampling.samplers import BinPackSampler, BucketSampler
 
 Read = Callable[[list[int]], list[Any]]
 

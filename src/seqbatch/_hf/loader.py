@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from seqbatch._collate.collator import Collate
+from seqbatch._batch.collate.collator import Collate
+from seqbatch._frameworks.transformers import loading
 from seqbatch._hf.trial.caps import warn_of_broken_cap
-from seqbatch._internals.trainer import loading
-from seqbatch._sampling.base import EpochSampler
+from seqbatch._loading.samplers.base import EpochSampler
 
 _LOADER_OPTIONS = (
     "num_workers",

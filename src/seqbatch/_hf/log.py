@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._arrays import Array
+from seqbatch._base import Array
+from seqbatch._base.ranks import Ranks
+from seqbatch._frameworks.transformers import data_parallel_size
 from seqbatch._hf.counts import Repeat, count_rows, count_slots
 from seqbatch._hf.overrides import Overrides
-from seqbatch._internals.trainer import data_parallel_size
-from seqbatch._loop.ranks import Ranks
 
 
 class TrainingLog:

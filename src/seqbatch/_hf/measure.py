@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._arrays import Array
-from seqbatch._collate.collator import Collate
+from seqbatch._base import Array
+from seqbatch._base.messages import first_few
+from seqbatch._base.random_state import seeded
+from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf.counts import input_size
 from seqbatch._hf.fields import AUDIO, collate_copies, mask_name, refuse_extra_axis
-from seqbatch._messages import first_few
-from seqbatch._nn.modes import seeded
+from seqbatch._samples.scan.measure import Measurer
+from seqbatch._samples.scan.scan import find_lengths, scan_lengths
 from seqbatch._samples.values import has_parts, shape_of
-from seqbatch._scan.measure import Measurer
-from seqbatch._scan.scan import find_lengths, scan_lengths
 
 _PROBES = 16
 

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._arguments import optional_int
-from seqbatch._collate.collator import PadCollator, Rule
-from seqbatch._collate.rules import Pad, Stack
-from seqbatch._collate.width import read_shapes
+from seqbatch._base.arguments import optional_int
+from seqbatch._base.messages import warn
+from seqbatch._base.pickling import Pickled, Values, public_in
+from seqbatch._batch.collate.collator import PadCollator, Rule
+from seqbatch._batch.collate.rules import Pad, Stack
+from seqbatch._batch.collate.width import read_shapes
+from seqbatch._batch.padded.axes import Side
+from seqbatch._batch.padded.padded import Padded
 from seqbatch._hf import fields as named
 from seqbatch._hf.fields import AUDIO, IGNORED, mask_name
-from seqbatch._messages import warn
-from seqbatch._padded.axes import Side
-from seqbatch._padded.padded import Padded
-from seqbatch._pickling.base import Pickled, Values, public_in
 from seqbatch._samples.structure import Kind, kind_of
 from seqbatch._samples.values import has_parts, shape_of
 

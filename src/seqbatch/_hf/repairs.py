@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.nn import functional
 
-from seqbatch._collate.collator import Collate
+from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf.fields import IGNORED, without_start_token
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from seqbatch._collate.collator import Collate
-from seqbatch._collate.width import Shapes, SharedWidth
+from seqbatch._batch.collate.collator import Collate
+from seqbatch._batch.collate.width import Shapes, SharedWidth
 from seqbatch._hf.counts import input_size
 from seqbatch._hf.fields import AUDIO, collate_copies, is_image_field, mask_name
 

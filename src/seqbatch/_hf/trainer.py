@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from seqbatch._collate.collator import Collate
+from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf.attention import call_by_groups
 from seqbatch._hf.counts import count_rows
 from seqbatch._hf.fields import collate_copies, is_causal
@@ -21,7 +21,7 @@ from seqbatch._hf.trial.packing import try_flat_rows
 from seqbatch._hf.trial.running import undisturbed
 from seqbatch._hf.trial.sampling import check_own_sampler
 from seqbatch._hf.weights import LossWeights
-from seqbatch._sampling.base import EpochSampler
+from seqbatch._loading.samplers.base import EpochSampler
 
 AnyTrainer = TypeVar("AnyTrainer")
 

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqbatch._base.messages import warn_once
+from seqbatch._base.weighting import RunningMean, weighted_by
+from seqbatch._frameworks.transformers import is_overridden, will_divide_loss, wrap_clipping
 from seqbatch._hf.counts import Count, Repeat
 from seqbatch._hf.overrides import Overrides, temporarily
-from seqbatch._internals.trainer import is_overridden, will_divide_loss, wrap_clipping
-from seqbatch._loop.loss_weights import weights_of_step
-from seqbatch._messages import warn_once
-from seqbatch._nn.weighting import RunningMean, weighted_by
+from seqbatch._loading.loops.loss_weights import weights_of_step
 
 _SAVED_AS = "seqbatch_loss_weights"  # among the states of callbacks, in trainer_state.json
 

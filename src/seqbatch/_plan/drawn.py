@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import cached_property
 
-from seqbatch._arrays import Array
-from seqbatch._messages import warn
+from seqbatch._base import Array
+from seqbatch._base.messages import warn
 from seqbatch._plan.apart import separate
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.count import BatchCount, count_batches

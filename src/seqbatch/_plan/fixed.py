@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._arrays import Array
-from seqbatch._messages import warn
+from seqbatch._base import Array
+from seqbatch._base.messages import warn
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.deal import Epoch
 from seqbatch._plan.planner import Planner

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._arguments import require_positive
-from seqbatch._arrays import Array
-from seqbatch._messages import first_few
+from seqbatch._base import Array
+from seqbatch._base.arguments import require_positive
+from seqbatch._base.messages import first_few
 from seqbatch._plan.lengths import as_lengths
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqbatch._arrays import Array
-from seqbatch._messages import counted, first_few, warn
+from seqbatch._base import Array
+from seqbatch._base.messages import counted, first_few, warn
 from seqbatch._plan.batches import Batches, place_among_equals
 
 

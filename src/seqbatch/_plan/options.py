@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._arguments import (
+from seqbatch._base.arguments import (
     optional_int,
     require_bool,
     require_choice,

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._arrays import Array
-from seqbatch._messages import warn
-from seqbatch._pickling.base import Pickled, Values, public_in
+from seqbatch._base import Array
+from seqbatch._base.messages import warn
+from seqbatch._base.pickling import Pickled, Values, public_in
 from seqbatch._plan.batches import Batches
 
 

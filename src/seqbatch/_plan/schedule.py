@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from seqbatch._arrays import Array
-from seqbatch._messages import counted, warn
+from seqbatch._base import Array
+from seqbatch._base.messages import counted, warn
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.deal import Epoch
 from seqbatch._plan.planner import Planner

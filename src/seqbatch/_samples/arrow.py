@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._arrays import Array
-from seqbatch._atomic import user_path
-from seqbatch._messages import printable
+from seqbatch._base import Array
+from seqbatch._base.atomic import user_path
+from seqbatch._base.messages import printable
 
 
 class BadLengthError(ValueError):

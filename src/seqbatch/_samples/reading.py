@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from seqbatch._arguments import require_int
-from seqbatch._messages import first_few, progress
+from seqbatch._base.arguments import require_int
+from seqbatch._base.messages import first_few, progress
 from seqbatch._plan.lengths import MAX_SAMPLES
 
 if TYPE_CHECKING:

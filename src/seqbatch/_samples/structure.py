@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._messages import first_few
+from seqbatch._base.messages import first_few
 
 FieldPath = tuple[Any, ...]
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._arrays import Array
 from seqbatch._audio.native.job import Job
 from seqbatch._audio.options import Framing
-from seqbatch._native import arrays
-from seqbatch._native.arrays import WIDEST, address_of, whole_vectors
-from seqbatch._native.threads import Worker
+from seqbatch._base import Array
+from seqbatch._kernels import arrays
+from seqbatch._kernels.arrays import WIDEST, address_of, whole_vectors
+from seqbatch._kernels.threads import Worker
 
 # It needs memory for a vector's worth of frames, however short the signal.
 FFT_SIZES = frozenset(2**power for power in range(4, 17))

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._collate.collator import Collate
+from seqbatch._batch.collate.collator import Collate
+from seqbatch._frameworks import transformers as internals
 from seqbatch._hf.batching import Batching
 from seqbatch._hf.counts import Repeat
 from seqbatch._hf.fields import is_encoder_decoder
@@ -21,12 +22,11 @@ from seqbatch._hf.stream.loader import StreamLoader
 from seqbatch._hf.stream.peek import peek
 from seqbatch._hf.stream.shard import share_of
 from seqbatch._hf.trial.examples import Examples, choose_examples
-from seqbatch._internals import trainer as internals
-from seqbatch._loop.even_steps import StatefulEvenSteps
-from seqbatch._loop.loss_weights import weighted_batches
-from seqbatch._sampling.samplers import BucketSampler
-from seqbatch._stream.base import Stream
-from seqbatch._stream.stream import BinPackStream, BucketStream
+from seqbatch._loading.loops.even_steps import StatefulEvenSteps
+from seqbatch._loading.loops.loss_weights import weighted_batches
+from seqbatch._loading.samplers.samplers import BucketSampler
+from seqbatch._loading.streams.base import Stream
+from seqbatch._loading.streams.stream import BinPackStream, BucketStream
 
 _SAVED_AS = "seqbatch"  # among the states of callbacks, in a checkpoint's trainer_state.json
 _CARRIED_OVER = ("batch_size", "buffer_size", "seed", "oversize", "cost")

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from seqbatch._collate.collator import Collate
+from seqbatch._base.random_state import seeded
+from seqbatch._base.states import check_fields, check_version
+from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf.stream.peek import unchanged
-from seqbatch._nn.modes import seeded
-from seqbatch._sampling.state import check_fields, check_version
-from seqbatch._stream.base import Stream
-from seqbatch._stream.state import worker_place
+from seqbatch._loading.streams.base import Stream
+from seqbatch._loading.streams.state import worker_place
 
 FORMAT_VERSION = 1
 

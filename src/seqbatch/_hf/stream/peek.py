@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from seqbatch._base.messages import warn
+from seqbatch._base.random_state import seeded
+from seqbatch._base.ranks import Ranks
+from seqbatch._frameworks.transformers import is_split_by_node
 from seqbatch._hf.fields import copied
 from seqbatch._hf.loader import loader_options
-from seqbatch._internals.trainer import is_split_by_node
-from seqbatch._loop.ranks import Ranks
-from seqbatch._messages import warn
-from seqbatch._nn.modes import seeded
+from seqbatch._loading.streams.state import worker_place
 from seqbatch._samples.digest import digest_of
 from seqbatch._samples.values import shape_of
-from seqbatch._stream.state import worker_place
 
 SAMPLES = 64
 

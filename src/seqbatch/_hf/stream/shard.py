@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from seqbatch._hf.stream.peek import Peek
-from seqbatch._stream.state import worker_place
+from seqbatch._loading.streams.state import worker_place
 
 
 def share_of(source: Any, found: Peek, args: Any) -> Any:

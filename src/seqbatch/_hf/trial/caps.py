@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from seqbatch._collate.collator import Collate
+from seqbatch._base.messages import warn
+from seqbatch._batch.collate.collator import Collate
+from seqbatch._frameworks.transformers import loading
 from seqbatch._hf.counts import is_flat
 from seqbatch._hf.fields import LOSS_MASKS, collate_copies
 from seqbatch._hf.flat import FlatCollator
 from seqbatch._hf.measure import CollatedLength, measure
 from seqbatch._hf.trial.running import undisturbed
-from seqbatch._internals.trainer import loading
-from seqbatch._messages import warn
+from seqbatch._loading.samplers.base import EpochSampler
+from seqbatch._loading.samplers.samplers import BinPackSampler
 from seqbatch._samples.values import shape_of
-from seqbatch._sampling.base import EpochSampler
-from seqbatch._sampling.samplers import BinPackSampler
 
 _BATCHES = 8
 _EVALUATION_FACTOR = 2  # without gradients, this many times the cap takes about a step's memory

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from seqbatch._collate.collator import Collate
+from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf.fields import (
     collate_copies,
     is_causal,

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqbatch._collate.collator import Collate
+from seqbatch._base.messages import warn
+from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf.counts import count_labels, is_flat
 from seqbatch._hf.fields import IGNORED, collate_copies, is_causal, is_encoder_decoder
 from seqbatch._hf.padded import decoder_inputs
 from seqbatch._hf.repairs import ShiftedLabels, WithoutStartToken
 from seqbatch._hf.trial.collating import Collators
 from seqbatch._hf.trial.running import loss_and_logits, running_model, undisturbed
-from seqbatch._messages import warn
 
 
 def with_one_start_token(trainer: Any, collators: Collators, samples: list[Any]) -> Collators:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._collate.collator import Collate
+from seqbatch._base.messages import warn
+from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf.counts import Count, count_labels, count_rows, count_tokens, is_flat
 from seqbatch._hf.fields import collate_copies, name_of
 from seqbatch._hf.trial import running
 from seqbatch._hf.weights import LossShape
-from seqbatch._messages import warn
 
 _FLOAT32_ERROR = 5e-6  # relative, by which a fitting count may miss the loss
 

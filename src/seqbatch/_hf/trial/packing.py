@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._bench.accelerators import is_out_of_memory
-from seqbatch._collate.collator import Collate
+from seqbatch._base.accelerators import is_out_of_memory
+from seqbatch._base.messages import warn
+from seqbatch._batch.collate.collator import Collate
+from seqbatch._frameworks.transformers import is_sharded_later
 from seqbatch._hf.attention import attending_by_groups
 from seqbatch._hf.fields import collate_copies, name_of
 from seqbatch._hf.flat import BOUNDARY_FIELDS, FlatCollator
 from seqbatch._hf.trial import running
-from seqbatch._internals.trainer import is_sharded_later
-from seqbatch._messages import warn
 
 Attention = Callable[[], AbstractContextManager[None]]
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqbatch._batch.padded.device import to_device
+from seqbatch._frameworks.transformers import prepare_inputs
 from seqbatch._hf.counts import Count
 from seqbatch._hf.overrides import temporarily
 from seqbatch._hf.padded import TokenCollator
 from seqbatch._hf.weights import items_for, loss_as_whole_step
-from seqbatch._internals.trainer import prepare_inputs
-from seqbatch._leaks.control import NOISY_RUNS, gaps_between, is_beyond_rounding, noisy_layers
 from seqbatch._nn import modes
-from seqbatch._padded.device import to_device
+from seqbatch._nn.rounding import NOISY_RUNS, gaps_between, is_beyond_rounding, noisy_layers
 from seqbatch._samples.structure import map_tensors
 
 _SURELY_ROUNDING = 2e-5  # of a typical value; a larger difference is compared with noise

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from seqbatch._base.messages import warn
+from seqbatch._frameworks.transformers import is_overridden, own_sampler
 from seqbatch._hf.trial.running import undisturbed
-from seqbatch._internals.trainer import is_overridden, own_sampler
-from seqbatch._messages import warn
 
 _DRAWS = 10_000
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
+from seqbatch._batch.padded.axes import length_axes
+from seqbatch._batch.padded.capture import is_in_graph
+from seqbatch._batch.padded.layout import layout_of
+from seqbatch._batch.padded.padded import Padded
+from seqbatch._batch.padded.transfer import send
 from seqbatch._nn.layers.steps import Axes, Steps
 from seqbatch._nn.layers.timeline import UNCHANGED, Timeline, roll, spread
-from seqbatch._padded.axes import length_axes
-from seqbatch._padded.capture import is_in_graph
-from seqbatch._padded.layout import layout_of
-from seqbatch._padded.padded import Padded
-from seqbatch._padded.transfer import send
 
 
 class Edges:

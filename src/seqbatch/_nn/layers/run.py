@@ -5,15 +5,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from seqbatch._arguments import require_bool
-from seqbatch._internals.torch import is_compiled_module, may_have_hooks
+from seqbatch._base.arguments import require_bool
+from seqbatch._batch.padded.capture import never_compiled
+from seqbatch._batch.padded.padded import Padded
+from seqbatch._frameworks.torch import is_compiled_module, may_have_hooks
 from seqbatch._nn.layers.edges import Edges
 from seqbatch._nn.layers.rules.encoder import ENCODERS
 from seqbatch._nn.layers.rules.modules import made_visible
 from seqbatch._nn.layers.steps import Inexact, Steps
 from seqbatch._nn.layers.tracker import Tracker
-from seqbatch._padded.capture import never_compiled
-from seqbatch._padded.padded import Padded
 from seqbatch._samples.structure import map_tensors, tensors_in
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from seqbatch._batch.padded.transfer import move
 from seqbatch._nn.layers.timeline import RefusalError, Timeline, spread
-from seqbatch._padded.transfer import move
 
 
 class Axes(NamedTuple):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from seqbatch._internals.torch import assert_in_graph
-from seqbatch._padded.axes import Side, check_lengths, is_left_padded, mask_of_lengths
-from seqbatch._padded.capture import is_in_graph
-from seqbatch._padded.transfer import send
+from seqbatch._batch.padded.axes import Side, check_lengths, is_left_padded, mask_of_lengths
+from seqbatch._batch.padded.capture import is_in_graph
+from seqbatch._batch.padded.transfer import send
+from seqbatch._frameworks.torch import assert_in_graph
 
 # (offset, stride): a length n has become (n + offset) // stride. Windows and pads all do that.
 Scale = tuple[int, int]

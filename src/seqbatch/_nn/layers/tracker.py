@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from seqbatch._internals.torch import has_memory
-from seqbatch._messages import printable
+from seqbatch._base.messages import printable
+from seqbatch._frameworks.torch import has_memory
 from seqbatch._nn.layers import callers
 from seqbatch._nn.layers.operation import Operation, map_values
 from seqbatch._nn.layers.rules import READ_PADDING, RULES, tables

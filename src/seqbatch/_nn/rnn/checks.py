@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from seqbatch._batch.padded.capture import is_tracing
 from seqbatch._nn.rnn.route import GATES, Call, State
-from seqbatch._padded.capture import is_tracing
 
 
 def check_module(rnn: Any) -> None:

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from seqbatch._internals.torch import may_have_hooks
+from seqbatch._batch.padded.axes import length_list
+from seqbatch._batch.padded.capture import is_capturing
+from seqbatch._frameworks.torch import may_have_hooks
 from seqbatch._nn.rnn import dense, packed
 from seqbatch._nn.rnn.native import route as native
 from seqbatch._nn.rnn.route import FORWARDS, GATES, Call, Route
-from seqbatch._padded.axes import length_list
-from seqbatch._padded.capture import is_capturing
 
 ROUTES: dict[str, Route] = {"native": native, "dense": dense, "packed": packed}
 NOT_NATIVE = "dense or packed"  # as "auto" would choose without Numba

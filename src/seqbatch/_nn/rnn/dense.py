@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from seqbatch._batch.padded.axes import length_mask
+from seqbatch._batch.padded.capture import is_capturing
+from seqbatch._batch.padded.right_padded import reorder
+from seqbatch._batch.padded.transfer import move
 from seqbatch._nn.rnn.route import BYPASSES, OPERATORS, Call, State, as_torch_state, through_layers
-from seqbatch._padded.axes import length_mask
-from seqbatch._padded.capture import is_capturing
-from seqbatch._padded.right_padded import reorder
-from seqbatch._padded.transfer import move
 
 COMPUTES_PADDING = True
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from seqbatch._batch.padded.capture import is_capturing, never_compiled
+from seqbatch._batch.padded.order import StepOrder, order_of_packed
+from seqbatch._batch.padded.packing import gather_steps, read_order, scatter_steps
+from seqbatch._batch.padded.padded import Padded
 from seqbatch._nn.rnn import dense
 from seqbatch._nn.rnn.checks import as_state, check_call, check_packed
 from seqbatch._nn.rnn.choose import choose, native_beats_torch, stands_in_for_torch
 from seqbatch._nn.rnn.native import route as native
 from seqbatch._nn.rnn.route import FORWARDS, Call, State, as_torch_state
 from seqbatch._nn.rnn.run import run_padded, without_cpu_autocast
-from seqbatch._padded.capture import is_capturing, never_compiled
-from seqbatch._padded.order import StepOrder, order_of_packed
-from seqbatch._padded.packing import gather_steps, read_order, scatter_steps
-from seqbatch._padded.padded import Padded
 
 
 @stands_in_for_torch

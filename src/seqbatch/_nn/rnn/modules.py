@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from seqbatch._arguments import require_bool
-from seqbatch._messages import first_few, warn
+from seqbatch._base.arguments import require_bool
+from seqbatch._base.messages import first_few, warn
 from seqbatch._nn.rnn.inputs import forward
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from seqbatch._batch.padded.capture import is_exporting, is_tracing
+from seqbatch._batch.padded.packing import pack_rows, pad_rows
+from seqbatch._batch.padded.transfer import move
 from seqbatch._nn.rnn.route import Call, State
-from seqbatch._padded.capture import is_exporting, is_tracing
-from seqbatch._padded.packing import pack_rows, pad_rows
-from seqbatch._padded.transfer import move
 
 COMPUTES_PADDING = False
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from seqbatch._padded.axes import length_list
+from seqbatch._batch.padded.axes import length_list
 
 State = tuple[Tensor, ...]  # (h,) or (h, c), each (layers × directions, B, size)
 

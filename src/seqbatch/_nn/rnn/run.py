@@ -7,13 +7,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from seqbatch._arguments import require_choice
+from seqbatch._base.arguments import require_choice
+from seqbatch._batch.padded.capture import is_capturing, never_compiled
+from seqbatch._batch.padded.padded import Padded
+from seqbatch._batch.padded.right_padded import right_padded, zero_padding
 from seqbatch._nn.rnn.checks import as_state, check_call, check_module
 from seqbatch._nn.rnn.choose import ROUTES, choose, is_plain
 from seqbatch._nn.rnn.route import Call, State, as_torch_state
-from seqbatch._padded.capture import is_capturing, never_compiled
-from seqbatch._padded.padded import Padded
-from seqbatch._padded.right_padded import right_padded, zero_padding
 
 
 def run_rnn(

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from seqbatch._arrays import Array
-from seqbatch._native.arrays import address_of
-from seqbatch._native.kernel import Kernel, require_close
-from seqbatch._native.threads import Worker
+from seqbatch._base import Array
+from seqbatch._kernels.arrays import address_of
+from seqbatch._kernels.kernel import Kernel, require_close
+from seqbatch._kernels.threads import Worker
 from seqbatch._plan.bins.loop import Job, fill_bins
 from seqbatch._plan.lengths import MAX_LENGTH
 

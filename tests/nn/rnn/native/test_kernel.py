@@ -30,7 +30,7 @@ def test_it_equals_each_sequence_alone_and_stays_in_its_buffers(threads, guards,
 @pytest.mark.parametrize("pool", ["openmp", "python"])
 def test_two_runs_give_the_same_bits(threads, pool, monkeypatch):
     if pool == "python":
-        monkeypatch.setattr("seqbatch._native.threads._openmp_pool", lambda: None)
+        monkeypatch.setattr("seqbatch._kernels.threads._openmp_pool", lambda: None)
     case = Case("gru", [9, 30, 2, 17, 30, 0, 5] * 3, 20, 40, layers=2, bidirectional=True)
     rnn, batch = case.module(), batch_of(case.lengths, 20)
 

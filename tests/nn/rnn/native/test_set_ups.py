@@ -9,7 +9,7 @@ from support import ROOT, python
 from torch import nn
 
 from seqbatch import run_rnn
-from seqbatch._native import host
+from seqbatch._kernels import host
 
 FOLDER = ROOT / "tests" / "nn" / "rnn"
 PYTEST = ("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider")

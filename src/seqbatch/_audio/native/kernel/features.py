@@ -9,10 +9,10 @@ import numpy as np
 from seqbatch._audio.native.job import FLOOR, Job
 from seqbatch._audio.native.kernel.frames import load_frames
 from seqbatch._audio.native.kernel.spectrum import power_spectrum
-from seqbatch._native.code.jit import compiled, inlined
-from seqbatch._native.code.matrix import by_rows, transpose_square
-from seqbatch._native.code.memory import copy, read_float, read_integer
-from seqbatch._native.code.vector import (
+from seqbatch._kernels.code.jit import compiled, inlined
+from seqbatch._kernels.code.matrix import by_rows, transpose_square
+from seqbatch._kernels.code.memory import copy, read_float, read_integer
+from seqbatch._kernels.code.vector import (
     WIDTH,
     exponent_of,
     load,

@@ -7,10 +7,10 @@ from llvmlite import ir
 from numba import types
 
 from seqbatch._audio.native.job import Job
-from seqbatch._native.code.jit import compiled, inlined, instructions
-from seqbatch._native.code.matrix import by_rows, transpose_square
-from seqbatch._native.code.memory import read_float, write_float
-from seqbatch._native.code.vector import (
+from seqbatch._kernels.code.jit import compiled, inlined, instructions
+from seqbatch._kernels.code.matrix import by_rows, transpose_square
+from seqbatch._kernels.code.memory import read_float, write_float
+from seqbatch._kernels.code.vector import (
     FLOAT,
     INTEGER,
     WIDTH,

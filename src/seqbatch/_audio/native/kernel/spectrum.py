@@ -7,9 +7,9 @@ parts. One complex FFT, and a pass that separates the two halves' spectra, then 
 from typing import Any
 
 from seqbatch._audio.native.job import Job
-from seqbatch._native.code.jit import compiled, inlined
-from seqbatch._native.code.memory import read_float, read_integer
-from seqbatch._native.code.vector import WIDTH, load, store
+from seqbatch._kernels.code.jit import compiled, inlined
+from seqbatch._kernels.code.memory import read_float, read_integer
+from seqbatch._kernels.code.vector import WIDTH, load, store
 
 Complex = tuple[Any, Any]
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from seqbatch._batch.padded.capture import is_in_graph
 from seqbatch._nn.layers.operation import Operation, plain
 from seqbatch._nn.layers.steps import Steps
 from seqbatch._nn.layers.timeline import RefusalError, roll
 from seqbatch._nn.layers.width import Width
-from seqbatch._padded.capture import is_in_graph
 
 KEEP_ZERO = (
     *("relu", "relu6", "leaky_relu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish"),

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqbatch._internals.torch import may_have_hooks
+from seqbatch._frameworks.torch import may_have_hooks
 from seqbatch._nn.attention import Groups, attend_by_groups
 
 ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)

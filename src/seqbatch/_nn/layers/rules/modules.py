@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
+from seqbatch._batch.padded.padded import Padded
 from seqbatch._nn.layers.operation import Operation, map_values, plain
 from seqbatch._nn.layers.rules import attention
 from seqbatch._nn.layers.rules.attention import BATCH_FIRST, TIME_FIRST
@@ -23,7 +24,6 @@ from seqbatch._nn.layers.steps import Axes, Steps
 from seqbatch._nn.layers.timeline import RefusalError
 from seqbatch._nn.rnn.choose import PLAIN_FORWARDS
 from seqbatch._nn.rnn.run import run_padded
-from seqbatch._padded.padded import Padded
 
 _lock = threading.Lock()
 _runs: Counter[int] = Counter()  # how many are using each module, by its id

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from seqbatch._batch.padded.capture import is_in_graph
+from seqbatch._batch.padded.transfer import send
 from seqbatch._nn.layers.operation import Operation
 from seqbatch._nn.layers.steps import Steps
 from seqbatch._nn.layers.timeline import RefusalError, spread
-from seqbatch._padded.capture import is_in_graph
-from seqbatch._padded.transfer import send
 
 
 def batch_norm(operation: Operation) -> Tensor:

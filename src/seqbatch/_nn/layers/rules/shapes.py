@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seqbatch._batch.padded.capture import is_in_graph
 from seqbatch._nn.layers.operation import Operation, map_values, plain
 from seqbatch._nn.layers.rules.elementwise import aligned, common_steps, on_each_value
 from seqbatch._nn.layers.steps import Steps
 from seqbatch._nn.layers.timeline import RefusalError
 from seqbatch._nn.layers.width import Width
-from seqbatch._padded.capture import is_in_graph
 
 QUERIES = (
     *("dim", "ndim", "ndimension", "dtype", "device", "layout", "get_device", "element_size"),

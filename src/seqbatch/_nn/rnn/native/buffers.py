@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from seqbatch._internals.torch import has_memory
-from seqbatch._native import arrays
+from seqbatch._frameworks.torch import has_memory
+from seqbatch._kernels import arrays
 
 
 def allocate(*shape: int) -> Tensor:

@@ -5,14 +5,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from seqbatch._native.kernel import Kernel, require_close
-from seqbatch._native.threads import Worker
+from seqbatch._batch.padded.order import order_of_padded
+from seqbatch._kernels.kernel import Kernel, require_close
+from seqbatch._kernels.threads import Worker
 from seqbatch._nn.rnn.native import launch
 from seqbatch._nn.rnn.native.job import Job
 from seqbatch._nn.rnn.native.sizes import Sizes
 from seqbatch._nn.rnn.native.twin import layer_by_torch
 from seqbatch._nn.rnn.route import GATES
-from seqbatch._padded.order import order_of_padded
 
 _TOLERANCE = 1e-3
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from seqbatch._native.threads import Worker
+from seqbatch._kernels.threads import Worker
 from seqbatch._nn.rnn.native import buffers
 from seqbatch._nn.rnn.native.buffers import Addresses
 from seqbatch._nn.rnn.native.job import Job

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqbatch._internals.torch import has_memory
+from seqbatch._batch.padded.capture import never_compiled
+from seqbatch._frameworks.torch import has_memory
 from seqbatch._nn.rnn.native import launch
 from seqbatch._nn.rnn.native.kernels import BACKWARD, FORWARD
 from seqbatch._nn.rnn.native.sizes import Sizes
 from seqbatch._nn.rnn.native.twin import layer_by_torch
-from seqbatch._padded.capture import never_compiled
 
 
 def run_layer(

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from seqbatch._internals.torch import has_memory, why_operators_are_needed
+from seqbatch._batch.padded.capture import is_capturing
+from seqbatch._batch.padded.order import StepOrder, order_of_padded
+from seqbatch._frameworks.torch import has_memory, why_operators_are_needed
 from seqbatch._nn.rnn.native.kernels import BACKWARD, FORWARD
 from seqbatch._nn.rnn.native.layer import run_layer
 from seqbatch._nn.rnn.native.sizes import Sizes
 from seqbatch._nn.rnn.route import BYPASSES, Call, State, through_layers
-from seqbatch._padded.capture import is_capturing
-from seqbatch._padded.order import StepOrder, order_of_padded
 
 COMPUTES_PADDING = False
 

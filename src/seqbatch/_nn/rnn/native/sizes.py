@@ -6,10 +6,10 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from seqbatch._native.arrays import WIDEST, address_of, whole_vectors
+from seqbatch._batch.padded.order import StepOrder
+from seqbatch._kernels.arrays import WIDEST, address_of, whole_vectors
 from seqbatch._nn.rnn.native.job import RECORD_SLOTS
 from seqbatch._nn.rnn.route import GATES
-from seqbatch._padded.order import StepOrder
 
 _BLOCK = 96  # real steps that share one pass over the weights, where their order allows it
 # The least that a group must have, as each packs its own copy of the weights.

@@ -10,8 +10,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import overload
 
-from seqbatch._native.code.jit import inlined, instructions
-from seqbatch._native.code.vector import emit_pointer
+from seqbatch._kernels.code.jit import inlined, instructions
+from seqbatch._kernels.code.vector import emit_pointer
 from seqbatch._plan.bins.loop import Job, fill_bins
 
 

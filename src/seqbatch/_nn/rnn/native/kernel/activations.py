@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from seqbatch._native.code.jit import inlined
-from seqbatch._native.code.vector import clamp, low_bits_as_exponent
+from seqbatch._kernels.code.jit import inlined
+from seqbatch._kernels.code.vector import clamp, low_bits_as_exponent
 
 _LIMIT = 126.0  # 2 to the power of more than this is no normal float32
 _LOG2_E = math.log2(math.e)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from seqbatch._native.code.jit import compiled
-from seqbatch._native.code.matrix import by_rows
-from seqbatch._native.code.memory import fill_row, prefetch, read_float, write_float
-from seqbatch._native.code.vector import WIDTH, load, store
+from seqbatch._kernels.code.jit import compiled
+from seqbatch._kernels.code.matrix import by_rows
+from seqbatch._kernels.code.memory import fill_row, prefetch, read_float, write_float
+from seqbatch._kernels.code.vector import WIDTH, load, store
 from seqbatch._nn.rnn.native.job import Job
 from seqbatch._nn.rnn.native.kernel.product import (
     ZERO,

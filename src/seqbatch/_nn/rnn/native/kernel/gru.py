@@ -1,7 +1,7 @@
 """The GRU cell, with the arguments of lstm.py. It records h, r, z, n and h's share of n."""
 
-from seqbatch._native.code.jit import inlined
-from seqbatch._native.code.vector import load, store
+from seqbatch._kernels.code.jit import inlined
+from seqbatch._kernels.code.vector import load, store
 from seqbatch._nn.rnn.native.kernel.activations import sigmoid, tanh
 
 

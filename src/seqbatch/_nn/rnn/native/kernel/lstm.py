@@ -5,8 +5,8 @@ to the next in the products (`size`) and in the record (`slot`). The first slot 
 h that the step began with.
 """
 
-from seqbatch._native.code.jit import inlined
-from seqbatch._native.code.vector import load, store
+from seqbatch._kernels.code.jit import inlined
+from seqbatch._kernels.code.vector import load, store
 from seqbatch._nn.rnn.native.kernel.activations import sigmoid, tanh
 
 

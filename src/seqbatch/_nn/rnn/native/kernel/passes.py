@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable
 
-from seqbatch._native.code.worker import flushing_tiny_numbers
+from seqbatch._kernels.code.worker import flushing_tiny_numbers
 from seqbatch._nn.rnn.native.job import Job
 
 

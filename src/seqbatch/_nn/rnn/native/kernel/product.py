@@ -5,10 +5,10 @@ product, a column means a panel: two vectors side by side. Packed weights lie pa
 that a tile reads them in order. Results are written in whole vectors, so their rows are padded.
 """
 
-from seqbatch._native.code.jit import Matrix, compiled, inlined
-from seqbatch._native.code.matrix import by_rows, transpose_square
-from seqbatch._native.code.memory import fill_row, read_float, write_float
-from seqbatch._native.code.vector import WIDTH
+from seqbatch._kernels.code.jit import Matrix, compiled, inlined
+from seqbatch._kernels.code.matrix import by_rows, transpose_square
+from seqbatch._kernels.code.memory import fill_row, read_float, write_float
+from seqbatch._kernels.code.vector import WIDTH
 from seqbatch._nn.rnn.native.kernel.tile import make_tile
 
 PANEL = 2 * WIDTH

@@ -1,7 +1,7 @@
 """The plain cell with tanh, with the arguments of lstm.py. It records the old h and the new."""
 
-from seqbatch._native.code.jit import inlined
-from seqbatch._native.code.vector import load, store
+from seqbatch._kernels.code.jit import inlined
+from seqbatch._kernels.code.vector import load, store
 from seqbatch._nn.rnn.native.kernel.activations import tanh
 
 

@@ -4,8 +4,8 @@ Steps count in the order in which the direction takes them. The rows that are ac
 always the job's first few: going forward they drop out, and in reverse they join.
 """
 
-from seqbatch._native.code.jit import compiled, inlined
-from seqbatch._native.code.memory import copy, fill_row, read_integer
+from seqbatch._kernels.code.jit import compiled, inlined
+from seqbatch._kernels.code.memory import copy, fill_row, read_integer
 from seqbatch._nn.rnn.native.job import Job
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from seqbatch._native.code.jit import MATRIX, instructions
-from seqbatch._native.code.matrix import emit_locator
-from seqbatch._native.code.vector import (
+from seqbatch._kernels.code.jit import MATRIX, instructions
+from seqbatch._kernels.code.matrix import emit_locator
+from seqbatch._kernels.code.vector import (
     FLOATS,
     WIDTH,
     emit_broadcast,

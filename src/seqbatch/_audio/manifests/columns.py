@@ -1,0 +1,101 @@
+"""The columns that several formats have: paths, times and channels."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from seqbatch._audio.manifests.record import Times
+from seqbatch._audio.manifests.table import names
+from seqbatch._audio.manifests.table.table import Table
+
+TIME_WORDS = {
+    "start": {"offset", "start", "begin", "onset"},
+    "end": {"end", "stop"},
+    "duration": {"duration", "dur", "length", "len"},
+}
+_NEUTRAL = {"time", "in", "at", "segment", "audio"}
+SIDES = ("A", "B")
+TIME_UNITS = ("seconds", "milliseconds", "samples")
+
+
+def path_columns(table: Table, targets: Sequence[str] = ()) -> list[int]:
+    """The columns likeliest to name the input's files, by their cells and then their names."""
+    taken = {table.place(name) for name in targets}
+    head = [(at, cells) for at, cells in enumerate(table.head) if at not in taken]
+    found = [at for at, cells in head if any(names.is_audio_file(str(cell)) for cell in cells)]
+    if targets and not found:  # a folder of targets may have the name of the input's column
+        return path_columns(table)
+    found = [at for at in found if names.is_path(table.names[at])] or found
+    if len(found) > 1:
+        found = [at for at in found if "target" not in names.words(table.names[at])] or found
+        found = [at for at in found if "path" in table.names[at].lower()] or found
+    return found
+
+
+def only_column(table: Table, found: list[int], role: str) -> int | None:
+    if len(found) > 1:
+        raise table.file_error(
+            f"several columns could be the {role}: {table.listed(found)}. Choose with "
+            f"columns={{{role!r}: {table.names[found[0]]!r}}}."
+        )
+    return found[0] if found else None
+
+
+def named_times(table: Table, role: str) -> list[int]:
+    def is_one(name: str) -> bool:
+        found = [word.removesuffix("time") or word for word in names.words(name)]
+        others = [word for word in found if word not in TIME_WORDS[role] | _NEUTRAL]
+        return bool(set(found) & TIME_WORDS[role]) and all(map(names.unit_of, others))
+
+    return [at for at, name in enumerate(table.names) if is_one(name)]
+
+
+def times(table: Table, column: int | None, unit: str | None = None) -> Times | None:
+    if column is None:
+        return None
+    unit = unit or names.unit_of(table.names[column]) or "seconds"
+    if unit not in TIME_UNITS:
+        raise table.file_error(
+            f"column {table.names[column]!r} must be in seconds, ms or samples to place a segment. "
+            "If it places none, say so with None in columns=."
+        )
+    return Times(table.numbers(column, none=("", None)), unit)
+
+
+def without(found: Times | None, value: Any) -> Times | None:
+    """For a format in which that value stands for "to the end"."""
+    return found and Times(np.where(found.values == value, np.nan, found.values), found.unit)
+
+
+def selected_channels(table: Table) -> list[tuple[int, ...] | None] | None:
+    if "channel_selector" not in table.names:
+        return None
+    [cells] = table.cells(table.find("channel_selector"))
+    texts = [*map(str, cells)]
+    chosen = dict[str, tuple[int, ...] | None]()
+    for text in dict.fromkeys(texts):
+        if not re.fullmatch(r"None|average|\d{0,4}|\[\d{1,4}(, \d{1,4})*\]", text):
+            reason = f"channel_selector must be channel numbers, but is {text!r:.40}."
+            raise table.file_error(reason, texts.index(text))
+        chosen[text] = tuple(map(int, re.findall(r"\d+", text))) or None
+    return [chosen[text] for text in texts]
+
+
+def channel_column(table: Table, column: int) -> list[tuple[int, ...] | None]:
+    """Numbers from 0, or a telephone call's sides A and B."""
+    texts = [*map(str, table.cells(column)[0])]
+    chosen: dict[str, tuple[int, ...] | None] = {}
+    for text in dict.fromkeys(texts):
+        if text.upper() in SIDES:
+            chosen[text] = (SIDES.index(text.upper()),)
+        elif number := re.fullmatch(r"([0-9]{1,4})([.,]0)?", text):
+            chosen[text] = (int(number[1]),)
+        else:
+            reason = (
+                f"column {table.names[column]!r} must give a channel, as a number from 0 or as A "
+                f"or B, but holds {text!r:.40}. Correct or remove that row."
+            )
+            raise table.file_error(reason, texts.index(text))
+    return [chosen[text] for text in texts]

@@ -1,0 +1,123 @@
+"""Any table, whose columns' roles come from the user's `columns`, or else from their names."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from seqbatch._audio.manifests.columns import (
+    TIME_UNITS,
+    TIME_WORDS,
+    channel_column,
+    named_times,
+    only_column,
+    path_columns,
+    selected_channels,
+    times,
+)
+from seqbatch._audio.manifests.file import ManifestFile
+from seqbatch._audio.manifests.paths import ROOT_ADVICE, audio_cells, resolve
+from seqbatch._audio.manifests.record import AudioList, Manifest, Times
+from seqbatch._audio.manifests.table import names
+from seqbatch._audio.manifests.table.table import Table
+from seqbatch._audio.manifests.templates import advice_on_subfolders, fill, is_template
+from seqbatch._base.messages import printable
+
+_ROLES = ("path", "start", "end", "duration", "channel")
+
+
+def check_roles(path: Path, columns: Any) -> dict[str, str | None]:
+    are_named = isinstance(columns, Mapping) and all(
+        role in _ROLES and isinstance(name, str | int | None) for role, name in columns.items()
+    )
+    if not are_named or columns.get("path", "") is None:
+        raise ValueError(
+            f"columns must map the roles {', '.join(_ROLES)} to the columns of {str(path)!r}, like "
+            f"{{'start': 'from', 'end': None}}, but is {columns!r:.200}. The path cannot be None."
+        )
+    return {role: None if name is None else str(name) for role, name in columns.items()}
+
+
+def recognises(file: ManifestFile) -> bool:
+    return True
+
+
+def read(file: ManifestFile) -> Manifest:
+    table = file.table
+    given = {
+        role: None if name is None else table.find(name, f"columns[{role!r}]")
+        for role, name in file.columns.items()
+        if not (role == "path" and is_template(name, table))
+    }
+    if "path" not in file.columns and not path_columns(table):
+        return Manifest(table, None)
+    # Its numbers may be only labels or times.
+    return Manifest(table, partial(_audio, file, given), bool(table.usual_length_columns()))
+
+
+def _audio(file: ManifestFile, given: dict[str, int | None]) -> AudioList:
+    table = file.table
+    path = given.get("path")
+    if "path" not in file.columns:
+        path = only_column(table, path_columns(table, file.targets), "path")
+    start, end, duration = _time_columns(table, given)
+    channel = given.get("channel")
+    table.cells(*(at for at in (path, start, end, duration, channel) if at is not None))
+    paths = resolve(
+        file, fill(file.columns["path"], table) if path is None else audio_cells(table, path)
+    )
+    cuts = start is not None and end is None
+    return AudioList(
+        paths,
+        times(table, start),
+        times(table, end),
+        times(table, duration) if cuts or "duration" in given else _stated(table, duration),
+        durations_cut=cuts,
+        channels=selected_channels(table) if channel is None else channel_column(table, channel),
+        advice=_advice(file, path, paths[0]),
+        needs_starts=start is not None,
+    )
+
+
+def _advice(file: ManifestFile, column: int | None, first_path: str) -> str:
+    advice = None
+    if column is not None and not os.path.exists(first_path):
+        advice = advice_on_subfolders(file.table, column, file.root or file.path.parent)
+    if advice is None and file.root is not None:
+        advice = f"The manifest's paths were taken to start from {printable(file.root)}."
+    return advice or ROOT_ADVICE
+
+
+def _time_columns(table: Table, given: dict[str, int | None]) -> list[int | None]:
+    found = {role: named_times(table, role) for role in TIME_WORDS}
+    words = {at: names.words(table.names[at]) for at in found["start"]}
+    if any("onset" in some for some in words.values()) and not found["end"]:
+        found["end"] = [at for at, some in words.items() if "offset" in some]  # as in sound events
+        found["start"] = [at for at in words if at not in found["end"]]
+    found = {role: [at for at in some if at not in given.values()] for role, some in found.items()}
+    start = given["start"] if "start" in given else only_column(table, found["start"], "start")
+    end = given["end"] if "end" in given else only_column(table, found["end"], "end")
+    if "duration" in given:
+        return [start, end, given["duration"]]
+    # Such as num_samples. A count of words is no span of time.
+    spans = found["duration"] or [at for at, name in enumerate(table.names) if _is_span(name)][:1]
+    if start is not None and end is None:
+        return [start, end, only_column(table, spans, "duration")]
+    return [
+        start,
+        end,
+        next((at for at in spans if names.unit_of(table.names[at]) in TIME_UNITS), None),
+    ]
+
+
+def _is_span(name: str) -> bool:
+    return names.is_length(name) and (names.unit_of(name) != "counts" or "frame" in name.lower())
+
+
+def _stated(table: Table, column: int | None) -> Times | None:
+    """Durations that are only checked, so cells that are no numbers do no harm."""
+    try:
+        return times(table, column)
+    except ValueError:
+        return None

@@ -1,0 +1,55 @@
+"""Draw random numbers without disturbing the user's."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def _generators(model: nn.Module) -> list[tuple[Any, torch.device]]:
+    """The devices that the model may draw on, each with torch's module for its kind."""
+    devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+    if torch.cuda.is_initialized():
+        devices |= {torch.device("cuda", gpu) for gpu in range(torch.cuda.device_count())}
+    found = [(getattr(torch, device.type, None), device) for device in sorted(devices, key=str)]
+    return [(module, device) for module, device in found if hasattr(module, "get_rng_state")]
+
+
+def random_state(model: nn.Module) -> Any:
+    """Comparable, to tell whether anything has been drawn."""
+    of_devices = [module.get_rng_state(device) for module, device in _generators(model)]
+    of_torch = [state.tolist() for state in (torch.get_rng_state(), *of_devices)]
+    of_numpy: Any = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), of_numpy[1].tolist(), of_numpy[2], of_torch
+
+
+@contextmanager
+def generators_as_found(model: nn.Module) -> Iterator[None]:
+    """Afterwards, the host's generators and those of the model's devices are as they were."""
+    with _host_generators_as_found(), ExitStack() as undo:
+        for kind, device in _generators(model):
+            undo.callback(kind.set_rng_state, kind.get_rng_state(device), device)
+        yield
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The host's three generators begin from `seed`, and afterwards go on as they would have."""
+    with _host_generators_as_found():
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _host_generators_as_found() -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        yield

@@ -1,0 +1,1 @@
+"""`Padded`, and collating samples into batches."""

@@ -1,0 +1,191 @@
+"""One field's values as arrays of one dtype and rank."""
+
+import os
+import reprlib
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqbatch._base import Array
+from seqbatch._base.messages import warn
+from seqbatch._batch.collate.dtypes import (
+    ArrayOrTensor,
+    as_tensor,
+    dtype_name,
+    is_narrowed,
+    natural_dtype,
+    promote,
+)
+from seqbatch._batch.collate.precision import first_changed, loses_steps
+from seqbatch._samples.values import NotNumbersError, is_image, to_numbers
+
+CHECK_HINT = "Run seqbatch.check_dataset(dataset) to list every such sample."
+_LOOKED_AT = 8  # rows, for values that float32 would spoil
+
+
+@dataclass
+class FieldArrays:
+    """`items[i]` is sample i's array or tensor. `untyped` lists those that were Python values."""
+
+    items: list[ArrayOrTensor]
+    untyped: Sequence[int] = ()
+
+
+def is_untyped(value: Any) -> bool:
+    """Whether its dtype is an accident of its values, as that of [1, 2] beside [0.5] is."""
+    if isinstance(value, np.ndarray):
+        return bool(value.dtype == object)
+    return not (isinstance(value, Tensor | np.generic) or is_image(value))
+
+
+def read_rows(values: Sequence[Any], dtype: torch.dtype | None, in_colour: bool) -> FieldArrays:
+    types = set(map(type, values))
+    if types == {Tensor}:
+        return FieldArrays(list(values))
+    items = list(values)
+    if types == {np.ndarray} and all(d.kind in "biufc" for d in {item.dtype for item in items}):
+        return FieldArrays(items)
+    meanings: dict[str, int] = {}
+    large = 2**8 if (dtype or torch.get_default_dtype()).itemsize < 4 else 2**24
+    for index, value in enumerate(values):
+        if not isinstance(value, Tensor):
+            try:
+                items[index], integers, meaning = to_numbers(value, in_colour, large)
+            except NotNumbersError as error:
+                shown = reprlib.repr(value)
+                raise ValueError(f"sample {index} of this batch {error} It is {shown}.") from None
+            if len(integers):
+                _keep_integers(integers, dtype or natural_dtype(items[index].dtype), index)
+            meanings.setdefault(meaning, index)
+    meanings.pop("", None)
+    if len(meanings) > 1:
+        (one, first), (other, second), *_ = meanings.items()
+        raise ValueError(
+            f"sample {first} of this batch has {one}, but sample {second} of this batch has "
+            f"{other}. Give all samples the same columns, in one order, and one unit of time."
+        )
+    if types == {list}:
+        return FieldArrays(items, range(len(items)))
+    return FieldArrays(items, [index for index, value in enumerate(values) if is_untyped(value)])
+
+
+def _keep_integers(integers: Any, dtype: torch.dtype, index: int) -> None:
+    if (number := first_changed(integers, dtype)) is not None:
+        raise ValueError(
+            f"sample {index} of this batch has the integer {number}, which does not fit "
+            f"{dtype_name(dtype)} beside its other values. Pass a wider dtype, or make the "
+            "integers a field of their own."
+        )
+
+
+@lru_cache(maxsize=4096)
+def _packer(count: int, code: str) -> Any:
+    return struct.Struct(f"{count}{code}").pack
+
+
+def join_integer_lists(values: Sequence[Any]) -> Array | None:
+    """Lists of Python integers end to end, or None if they hold anything else.
+
+    `struct` is several times faster than NumPy at this, and refuses a float rather than cut it.
+    """
+    first = next((value[0] for value in values if value), None)
+    if type(first) is not int:
+        return None
+    try:
+        joined = b"".join([_packer(len(value), "q")(*value) for value in values])
+    except (struct.error, TypeError):
+        return None
+    return np.frombuffer(joined, np.int64)
+
+
+def common_dtype(rows: FieldArrays, field: str, warned: set[tuple[int, str]]) -> torch.dtype | None:
+    """The promoted dtype, with one warning if arrays differ. None if all rows were `[]`."""
+    items = rows.items
+    found = {item.dtype for item in rows.items}
+    are_untyped = False
+    if len(found) > 1 or items[0].shape == (0,):  # empty rows count only if all are empty
+        untyped = set(rows.untyped)
+        typed = [at for at, item in enumerate(items) if item.shape != (0,)]
+        typed = typed or [at for at in range(len(items)) if at not in untyped]
+        items = [items[at] for at in typed]
+        are_untyped = untyped.issuperset(typed)
+        found = {item.dtype for item in items}
+    dtypes = {natural_dtype(dtype) for dtype in found}
+    common = promote(dtypes) if dtypes else None
+    if len(dtypes) > 1 and not are_untyped and _is_first(warned, field):
+        warn(
+            f"{field}: samples differ in dtype: {_ranges(items)}. They are promoted to "
+            f"{dtype_name(common)} and not rescaled. For one dtype in every batch, give the field "
+            f"a rule with dtype=. {CHECK_HINT}"
+        )
+    if common == torch.float32 and any(map(is_narrowed, found)):
+        _warn_of_lost_steps(items, field, warned)
+    return common
+
+
+def _is_first(warned: set[tuple[int, str]], topic: str) -> bool:
+    is_first = (os.getpid(), topic) not in warned
+    warned.add((os.getpid(), topic))
+    return is_first
+
+
+def _warn_of_lost_steps(
+    items: list[ArrayOrTensor], field: str, warned: set[tuple[int, str]]
+) -> None:
+    wide: list[Any] = [item for item in items[:_LOOKED_AT] if is_narrowed(item.dtype)]
+    largest = max(wide, key=lambda item: item.size, default=np.zeros(0))
+    if largest.size == 1:  # one number in each sample
+        largest = np.sort([item.item() for item in wide if item.size])
+    if loses_steps(largest) and _is_first(warned, f"{field}, narrowed"):
+        warn(
+            f"{field}: its float64 values become float32, which is too coarse for the differences "
+            "between them, as with Unix times. Subtract a starting value, or give the field a rule "
+            "with dtype=torch.float64; dtype=torch.float32 accepts the loss."
+        )
+
+
+def _ranges(items: list[ArrayOrTensor]) -> str:
+    groups: dict[str, list[float]] = {}
+    for item in items:
+        ends = groups.setdefault(dtype_name(item.dtype), [])
+        values = as_tensor(item).detach()
+        values = values.abs() if values.is_complex() else values
+        ends += [values.min().item(), values.max().item()] if values.numel() else []
+    return " and ".join(
+        f"{name} (from {min(ends):g} to {max(ends):g})" if ends else f"{name} (empty)"
+        for name, ends in groups.items()
+    )
+
+
+def shapes_of(rows: FieldArrays, blanks_fit: bool = False) -> tuple[Array, list[int]]:
+    """The rows' shapes as (B, rank), and the blank rows.
+
+    Those are `[]` or of shape (0,). If they fit any rank, they take another row's shape for now.
+    """
+    shapes = [item.shape for item in rows.items]
+    blank = []
+    ranks = set(map(len, shapes))
+    if blanks_fit and 1 in ranks and (len(ranks) > 1 or shapes[0] == (0,)):
+        blank = [index for index, shape in enumerate(shapes) if shape == (0,)]
+        model = next((shape for shape in shapes if shape != (0,)), (0,))
+        shapes = [model if shape == (0,) else shape for shape in shapes]
+        ranks = set(map(len, shapes))
+    if len(ranks) > 1:
+        rank, count = Counter(map(len, shapes)).most_common(1)[0]
+        usual = next(shape for shape in shapes if len(shape) == rank)
+        odd = next(index for index, shape in enumerate(shapes) if len(shape) != rank)
+        raise ValueError(
+            f"samples differ in rank. {count} {'has' if count == 1 else 'have'} {rank} "
+            f"{'axis' if rank == 1 else 'axes'}, like {tuple(usual)}; sample {odd} of this batch "
+            f"has {len(shapes[odd])}, {tuple(shapes[odd])}. {CHECK_HINT}"
+        )
+    sizes = np.fromiter(chain.from_iterable(shapes), np.int64)
+    return sizes.reshape(len(shapes), len(shapes[0])), blank

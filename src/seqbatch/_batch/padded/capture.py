@@ -1,0 +1,49 @@
+"""Whether torch is recording this code as a graph, and how to keep a function out of one."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from seqbatch._frameworks.torch import disable_compiler
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+_is_exporting = getattr(torch.compiler, "is_exporting", bool)  # new in torch 2.7
+
+
+def is_exporting() -> bool:
+    return bool(_is_exporting())
+
+
+def is_tracing() -> bool:
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
+def is_in_cuda_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_capturing() -> bool:
+    """Whether the graph is one that no call can leave: a trace, an export or a CUDA graph."""
+    return is_tracing() or is_exporting() or is_in_cuda_graph()
+
+
+def is_in_graph() -> bool:
+    """Captured or compiled. There, a branch on a tensor's values is frozen, or breaks the graph."""
+    return torch.compiler.is_compiling() or is_capturing()
+
+
+def never_compiled(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    disabled: Callable[Arguments, Returned] = disable_compiler(function)
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:
+        may_be_compiling = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        chosen = disabled if may_be_compiling and not is_exporting() else function
+        return chosen(*arguments, **options)
+
+    return call

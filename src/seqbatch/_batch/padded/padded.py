@@ -1,0 +1,340 @@
+"""A padded batch that knows its lengths."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqbatch._base.arguments import optional_int, require_choice
+from seqbatch._base.pickling import public_in
+from seqbatch._batch.padded.axes import (
+    Axis,
+    Side,
+    as_axes,
+    check_lengths,
+    length_axes,
+    mask_of_lengths,
+    masked_axes,
+    resolve_axes,
+)
+from seqbatch._batch.padded.capture import is_in_graph, is_tracing, never_compiled
+from seqbatch._batch.padded.layout import layout_of
+from seqbatch._batch.padded.misuse import NotATensor
+from seqbatch._batch.padded.parts import inner_rows, outer_mask, slice_rows, take
+from seqbatch._batch.padded.transfer import derive, move, on_host, send, to_host
+from seqbatch._frameworks.torch import assert_in_graph
+
+
+class _Fields(NamedTuple):
+    data: Tensor
+    lengths: Tensor
+    mask: Tensor
+
+
+@public_in("seqbatch")
+class Padded(NotATensor, _Fields):
+    """A named tuple of `data` (B, T, ...), `lengths` (B,) int64 and `mask` (B, T), True if real.
+
+    Where time is not the sample's first axis, the mask has size 1 on the axes before it: (B, C, T)
+    data has a (B, 1, T) mask. With k length axes, `lengths` is (B, k), in the order of the axes.
+
+    Args:
+        data: the padded values, batch first.
+        lengths: each row's number of real steps.
+        mask: True on the real steps. `from_lengths` makes it for you.
+
+    Examples:
+        >>> padded = Padded.from_lengths(torch.tensor([[5, 0, 6], [7, 0, 0]]), [3, 1])
+        >>> padded.mask.tolist()
+        [[True, True, True], [True, False, False]]
+        >>> padded.unbind()
+        [tensor([5, 0, 6]), tensor([7])]
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls, data: Tensor | Iterable[Any], lengths: Any = None, mask: Any = None
+    ) -> "Padded":
+        # Frameworks rebuild a batch with type(x)(*items) or with type(x)(generator).
+        if lengths is None and mask is None:
+            if isinstance(data, Tensor):
+                raise TypeError(
+                    "Padded needs data, lengths and mask. Use Padded.from_lengths(data, lengths)."
+                )
+            data, lengths, mask = data
+        elif mask is None:
+            raise TypeError("Padded needs a mask too. Use Padded.from_lengths(data, lengths).")
+        return tuple.__new__(cls, (data, lengths, mask))
+
+    @classmethod
+    def from_lengths(
+        cls, data: Tensor, lengths: Any, *, axis: Axis = 0, side: Side = "right"
+    ) -> "Padded":
+        """Wrap a tensor that is padded already.
+
+        Args:
+            data: the padded values, batch first.
+            lengths: each row's number of real steps; (B, k) for k length axes.
+            axis: a sample's length axis or axes, so 0 means axis 1 of `data`.
+            side: where the padding is, "right" or "left".
+        """
+        require_choice("side", side, ("right", "left"))
+        if not isinstance(data, Tensor):
+            raise TypeError(f"data must be a tensor, but is a {type(data).__name__}.")
+        axes = resolve_axes(as_axes(axis), tuple(data.shape[1:]))
+        if not isinstance(lengths, Tensor):
+            lengths = torch.as_tensor(lengths, device="cpu")
+        known = _checked_lengths(data, lengths, axes)
+        widths = [data.shape[at + 1] for at in axes]
+        mask = mask_of_lengths(known[:, None] if len(axes) == 1 else known, widths, side)
+        shape = [data.shape[at + 1] if at in axes else 1 for at in range(axes[-1] + 1)]
+        if (lengths.device, lengths.dtype) != (data.device, torch.int64):
+            lengths = send(known, data.device)
+        return cls(data, lengths, send(mask.view(data.shape[0], *shape), data.device))
+
+    @property
+    def padding_mask(self) -> Tensor:
+        """True in the padding, as `nn.Transformer`'s `key_padding_mask` wants."""
+        return ~self.mask
+
+    def with_data(self, data: Tensor) -> "Padded":
+        """The same lengths and mask around new data, as after an `Embedding` or `Linear`.
+
+        Args:
+            data: a tensor with the same rows and steps, on the same axes.
+        """
+        kept = masked_axes(*self)
+        if data.ndim < self.mask.ndim or any(data.shape[at] != self.mask.shape[at] for at in kept):
+            raise ValueError(
+                f"data of shape {tuple(data.shape)} does not fit a mask of shape "
+                f"{tuple(self.mask.shape)}. If time has moved to another axis, as for a "
+                "convolution, move the mask with it: padded.transpose(1, 2).with_data(data). If "
+                "the batch size or the lengths have changed, use Padded.from_lengths(data, "
+                "new_lengths), with axis=-1 where time is last."
+            )
+        return Padded(data, self.lengths, self.mask)
+
+    def unbind(self) -> list[Tensor]:
+        """Each sample without its padding, as a view of `data`."""
+        if not len(self.data):
+            return []
+        layout = layout_of(*self)
+        sizes = layout.lengths.reshape(len(self.data), -1)
+        for at, column in zip(layout.axes, sizes.T, strict=True):
+            check_lengths(column, self.data.shape[at])
+        is_left = layout.side == "left"
+        rows = []
+        for row, lengths in zip(self.data, sizes.tolist(), strict=True):
+            for at, length in zip(layout.axes, lengths, strict=True):
+                row = row.narrow(at - 1, row.shape[at - 1] - length if is_left else 0, length)
+            rows.append(row)
+        return rows
+
+    def transpose(self, dim0: int, dim1: int) -> "Padded":
+        """`data.transpose(dim0, dim1)`, with the mask following time. The batch axis stays first.
+
+        Args:
+            dim0: an axis of `data`.
+            dim1: the axis that it changes places with.
+
+        Examples:
+            >>> Padded.from_lengths(torch.ones(2, 9, 4), [9, 5]).transpose(1, 2).mask.shape
+            torch.Size([2, 1, 9])
+        """
+        data = self.data.transpose(dim0, dim1)
+        one = dim0 % data.ndim
+        other = dim1 % data.ndim
+        if one != other and 0 in (one, other):
+            raise ValueError(
+                f"transpose({dim0}, {dim1}) would move the batch axis, which a Padded keeps first. "
+                'Transpose its .data, or use PadCollator(output="tensor", batch_first=False).'
+            )
+        axes = [{one: other, other: one}.get(at, at) for at in length_axes(*self)]
+        mask = broadcast_mask(self).transpose(one, other)
+        order = sorted(range(len(axes)), key=axes.__getitem__)
+        lengths = self.lengths
+        if order != sorted(order):
+            lengths = derive(lambda old: torch.stack([old[:, at] for at in order], dim=1), lengths)
+        return Padded(data, lengths, mask.flatten(max(axes)))
+
+    @never_compiled
+    def slice(self, start: int | None = None, stop: int | None = None) -> "Padded":
+        """`row[start:stop]` of each row's own steps, padded as this batch is, to the longest.
+
+        Args:
+            start: the first step to keep. A negative one counts from the row's own end.
+            stop: the first step to leave out, counted in the same way.
+
+        Examples:
+            >>> tokens = Padded.from_lengths(torch.tensor([[1, 2, 3], [4, 5, 0]]), [3, 2])
+            >>> tokens.slice(None, -1).data.tolist(), tokens.slice(1).data.tolist()
+            ([[1, 2], [4, 0]], [[2, 3], [5, 0]])
+        """
+        data, _ = time_first(self, "slice")
+        start = optional_int("start", start, least=None)
+        stop = optional_int("stop", stop, least=None)
+        layout = layout_of(*self)
+        lengths, mask, places = slice_rows(layout, start, stop)
+        mask = mask.view(*self.mask.shape[:-1], mask.shape[1])
+        return self._with_parts(take(data, places).movedim(1, layout.axes[0]), lengths, mask)
+
+    @never_compiled
+    def inner(self) -> "Padded":
+        """A ragged batch (B, W, C, ...) as (all real words, C, ...), in order.
+
+        Examples:
+            >>> from seqbatch import Pad
+            >>> words = Pad(axis=(0, 1))([[[1], [2, 3]], [[4]]])
+            >>> words.inner().data.tolist(), words.regroup(words.inner().lengths).data.tolist()
+            ([[1, 0], [2, 3], [4, 0]], [[1, 2], [1, 0]])
+        """
+        lengths, mask, places = inner_rows(layout_of(*self))
+        return self._with_parts(take(self.data, places), lengths, mask)
+
+    @never_compiled
+    def regroup(self, values: Tensor) -> "Padded":
+        """One value for each row of `inner()`, as (B, W, ...) with zeros in the padding.
+
+        Args:
+            values: a tensor with one row for each of those.
+        """
+        layout = layout_of(*self)
+        real = outer_mask(layout, "regroup")
+        if not isinstance(values, Tensor):
+            raise TypeError(
+                f"regroup takes a tensor, but got a {type(values).__name__}. Pool each word first, "
+                "as with last_step or masked_mean."
+            )
+        if values.shape[:1] != (count := int(real.sum()),):
+            raise ValueError(
+                f"regroup takes one value for each of the {count:,} rows of inner(), but got shape "
+                f"{tuple(values.shape)}."
+            )
+        places = send(real.flatten().nonzero()[:, 0], values.device)
+        data = values.new_zeros(real.numel(), *values.shape[1:]).index_put((places,), values)
+        return self._with_parts(data.unflatten(0, real.shape), layout.lengths[:, 0], real)
+
+    def _with_parts(self, data: Tensor, lengths: Tensor, mask: Tensor) -> "Padded":
+        """`lengths` and `mask` go from the host to where this batch has its own."""
+        return Padded(data, send(lengths, self.lengths.device), send(mask, self.mask.device))
+
+    def to(
+        self, device: Any = None, dtype: Any = None, non_blocking: bool | None = None
+    ) -> "Padded":
+        """As a tensor's `to`. All three tensors move, but a dtype converts `data` alone.
+
+        The host keeps the lengths and mask too, so that no helper has to wait for the device.
+
+        Args:
+            device: where to, or a dtype, or a tensor that has both.
+            dtype: the data's new one.
+            non_blocking: as torch's. By default, only a copy from the host does not block: the
+                others would hand back values that have not arrived.
+        """
+        if isinstance(dtype, int):  # to(device, non_blocking)
+            non_blocking = bool(dtype)
+            dtype = None
+        if isinstance(device, torch.dtype):
+            dtype = device
+            device = None
+        elif isinstance(device, Tensor):
+            dtype = device.dtype
+            device = device.device
+        data, lengths, mask = self if device is None else self._moved(device, non_blocking)
+        return Padded(data if dtype is None else data.to(dtype=dtype), lengths, mask)
+
+    def _moved(self, device: Any, non_blocking: bool | None) -> list[Tensor]:
+        if non_blocking is None and torch.device(device).type == "cpu" and not is_in_graph():
+            return to_host(self)
+        lengths = send(self.lengths, device, non_blocking)
+        mask = send(self.mask, device, non_blocking)
+        return [move(self.data, device, non_blocking), lengths, mask]
+
+    def cpu(self) -> "Padded":
+        """The same as `to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool | None = None) -> "Padded":
+        """Move all three tensors to a GPU.
+
+        Args:
+            device: that GPU, or its number. By default it is the current one.
+            non_blocking: as in `to`.
+        """
+        if device is None or isinstance(device, int):
+            device = "cuda" if device is None else f"cuda:{device}"
+        return self.to(device, non_blocking=non_blocking)
+
+    def record_stream(self, stream: Any) -> None:
+        """As a tensor's `record_stream`, for each of the three that is on a device.
+
+        Args:
+            stream: the one that will use the batch, whose memory is kept until it has.
+        """
+        for tensor in self:
+            if not tensor.is_cpu:
+                tensor.record_stream(stream)
+
+    def to_nested(self) -> Tensor:
+        """A `torch.jagged` nested tensor, with time as its ragged axis. Keeps gradients."""
+        rows, _ = time_first(self, "to_nested")
+        layout = layout_of(*self)
+        offsets = torch.nn.functional.pad(layout.lengths.cumsum(0), (1, 0))
+        nested: Tensor = torch.nested.nested_tensor_from_jagged(
+            take(rows, layout.places),
+            send(offsets, rows.device),
+            min_seqlen=int(layout.lengths.min()),
+            max_seqlen=int(layout.lengths.max()),
+        )
+        for at in range(1, layout.axes[0]):
+            nested = nested.transpose(at, at + 1)
+        return nested
+
+
+# A program that allows Padded in torch.load(weights_only=True) allows it by today's name alone.
+torch.serialization.add_safe_globals([(Padded, "seqbatch._collate.padded.Padded")])
+
+
+def _checked_lengths(data: Tensor, lengths: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """As int64: on the host, or in a graph beside the data."""
+    expected = (data.shape[0],) if len(axes) == 1 else (data.shape[0], len(axes))
+    if not is_tracing() and lengths.shape != expected:
+        raise ValueError(
+            f"lengths must have shape {expected} for data of shape {tuple(data.shape)}, which "
+            f"is batch first, but has shape {tuple(lengths.shape)}."
+        )
+    if is_in_graph():
+        if lengths.is_floating_point():
+            assert_in_graph((lengths == lengths.floor()).all(), "lengths must be whole numbers.")
+        return move(lengths.long(), data.device)
+    [lengths] = on_host(lengths)
+    if lengths.is_floating_point() and bool((lengths != lengths.floor()).any()):
+        raise ValueError(f"lengths must be whole numbers, but is {lengths}. Round them first.")
+    for column, at in zip(lengths.reshape(len(data), len(axes)).T, axes, strict=True):
+        check_lengths(column, data.shape[at + 1])
+    return lengths.long()
+
+
+def broadcast_mask(padded: Padded) -> Tensor:
+    """The mask, with as many axes as the data."""
+    return padded.mask[(..., *[None] * (padded.data.ndim - padded.mask.ndim))]
+
+
+def time_first(padded: Any, caller: str) -> tuple[Tensor, Tensor]:
+    """The data as (B, T, ...) and the mask as (B, T) on its device, wherever time was."""
+    if not isinstance(padded, Padded):
+        raise TypeError(
+            f"{caller} takes a Padded, but got a {type(padded).__name__}. Use the batch from "
+            "PadCollator, padded.with_data(tensor) or Padded.from_lengths(tensor, lengths)."
+        )
+    if padded.lengths.ndim != 1:
+        raise ValueError(
+            f"{caller} needs one length axis, but lengths has shape {tuple(padded.lengths.shape)}."
+        )
+    [time] = length_axes(*padded)
+    mask = send(padded.mask, padded.data.device)
+    if time == 1:
+        return padded.data, mask
+    return padded.data.movedim(time, 1), mask.flatten(1)

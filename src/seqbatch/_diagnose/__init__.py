@@ -1,0 +1,1 @@
+"""The checks of a dataset and of a model, the benchmark and the memory budget."""

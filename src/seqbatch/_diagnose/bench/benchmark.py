@@ -1,0 +1,157 @@
+"""`benchmark`: time the user's own training step under each bucket size."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from seqbatch._base import Array
+from seqbatch._base.arguments import require_int, require_positive
+from seqbatch._batch.collate.collator import PadCollator
+from seqbatch._diagnose.bench.advice import fallback, notes, on_new_shapes, on_threads
+from seqbatch._diagnose.bench.bucket_sizes import BucketSizes, Candidate, check_oversize
+from seqbatch._diagnose.bench.estimate import Estimate, estimate
+from seqbatch._diagnose.bench.result import Result, Row
+from seqbatch._diagnose.bench.table import describe
+from seqbatch._diagnose.bench.timing import RowTimer, Runner, measure, timings_of
+from seqbatch._plan.lengths import as_lengths, public_lengths
+from seqbatch._plan.options import make_plan_options
+from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
+from seqbatch._samples.reading import count_samples
+from seqbatch._samples.scan.measure import Measurer
+from seqbatch._samples.scan.scan import find_lengths
+
+
+def benchmark(
+    dataset: Any,
+    step: Callable[[Any], Any],
+    *,
+    lengths: Any = None,
+    batch_size: int | None = None,
+    max_tokens: MaxTokens = None,
+    oversize: Oversize = "error",
+    cost: CostFunction = None,
+    bucket_sizes: Iterable[int] | None = None,
+    collate_fn: Callable[[Any], Any] | None = None,
+    num_workers: int = 0,
+    seconds: float = 30,
+) -> Result:
+    """Time `step(batch)` through a real DataLoader for each bucket size, and for plain shuffling.
+
+    `step` really runs, so give it a model that you can throw away.
+
+    Args:
+        dataset: a map-style dataset.
+        step: a function that trains on one batch.
+        lengths: each sample's length; by default `scan_lengths(dataset)`.
+        batch_size: the most samples in a batch.
+        max_tokens: the cap on a batch's count × longest length; for pairs, one or one for each.
+        oversize: for a sample over `max_tokens`: "error", a batch "alone", or "skip".
+        cost: a function from lengths to what `max_tokens` counts in their place.
+        bucket_sizes: those to time; by default from a full sort upward, with the sampler's default.
+        collate_fn: the DataLoader's; by default `PadCollator()`.
+        num_workers: the DataLoader's worker processes.
+        seconds: the time for all rows together, counted from the end of the first step.
+
+    Examples:
+        >>> dataset = [np.ones(1 + n % 50) for n in range(200)]
+        >>> step = lambda batch: batch.data.sum()
+        >>> result = benchmark(dataset, step, batch_size=8, bucket_sizes=[8], seconds=0.1)
+        >>> [row.bucket_size for row in result.rows]
+        [8, 200]
+    """
+    options = make_plan_options(batch_size, max_tokens=max_tokens, oversize=oversize)
+    seconds = require_positive("seconds", seconds)
+    workers = require_int("num_workers", num_workers, least=0)
+    lengths = checked_lengths(dataset, step, lengths, workers)
+    check_oversize(lengths, options, cost)
+    bucket_plans = BucketSizes(lengths, options, bucket_sizes, cost)
+    runner = Runner(dataset, step, collate_fn or PadCollator(), workers)
+    rows, timers = zip(*(_untimed(found, lengths, runner) for found in bucket_plans), strict=True)
+    measure(list(timers), seconds)
+    table, found = _timed(list(rows), list(timers))
+    timed = [row for row in table if not row.out_of_memory]
+    instead = fallback(timed, found, bucket_plans.default)
+    said = on_new_shapes(timed, runner.new_shapes.typical_delay)
+    if not runner.accelerators.indices:
+        said += on_threads()
+    said += notes(timed, found, instead, sum(len(timer.timed) for timer in timers), seconds)
+    return Result(
+        rows=table,
+        notes=said,
+        has_cost=cost is not None,
+        unit="length" if lengths.dtype.kind == "f" else "tokens",
+        lengths=public_lengths(lengths),
+        _fallback=instead.bucket_size if instead else None,
+        **describe(lengths, options),
+    )
+
+
+def checked_lengths(dataset: Any, step: Any, lengths: Any, workers: int) -> Array:
+    """Check the arguments, and return the given lengths or else the dataset's."""
+    total = count_samples(dataset)
+    if not callable(step):
+        raise TypeError(f"step must be a function of one batch, but is a {type(step).__name__}.")
+    if lengths is None:
+        measurer = Measurer(None, 0)
+        measurer.how_to_pass_key = " Here, that goes in lengths=scan_lengths(dataset, key=...)."
+        lengths = find_lengths(dataset, measurer, None, None, workers)
+    table = as_lengths(lengths)
+    if len(table) != total:
+        raise ValueError(
+            f"lengths has {len(table):,} entries, but dataset has {total:,} samples. Pass one "
+            "for each, or leave lengths out."
+        )
+    return table
+
+
+def _untimed(candidate: Candidate, lengths: Array, runner: Runner) -> tuple[Row, RowTimer]:
+    timer = RowTimer(candidate.plans, lengths, runner)
+    row = Row(
+        candidate.bucket_size,
+        len(candidate.plans[0]),
+        candidate.padding,
+        candidate.repeat_rate,
+        shapes=timer.shapes_in_epoch,
+    )
+    return row, timer
+
+
+def estimate_of(timers: list[RowTimer]) -> Estimate:
+    """With workers, the model covers the step alone, and each row's own waits are added."""
+    found = estimate([timer.terms for timer in timers], timings_of(timers))
+    if not timers[0].runner.lead_in:
+        return found
+    waits = [np.array(timer.turns)[:, 0] for timer in timers]
+    seconds = found.seconds + [wait.mean() for wait in waits]
+    variances = np.array([wait.var(ddof=1) / len(wait) for wait in waits]) / seconds**2
+    stepping = found.seconds / seconds
+    covariance = found.covariance * np.outer(stepping, stepping) + np.diag(variances)
+    return replace(found, seconds=seconds, covariance=covariance)
+
+
+def _timed(rows: list[Row], timers: list[RowTimer]) -> tuple[list[Row], Estimate]:
+    """The rows with their measurements, and the estimate for those that did not fail."""
+    fitting = [place for place, timer in enumerate(timers) if not timer.out_of_memory]
+    if not fitting:
+        raise MemoryError("Every bucket size ran out of memory. Lower batch_size or max_tokens.")
+    found = estimate_of([timers[place] for place in fitting])
+    speeds = [timers[place].mean_count / s for place, s in zip(fitting, found.seconds, strict=True)]
+    table = [replace(row, out_of_memory=True) for row in rows]
+    for number, (place, speed) in enumerate(zip(fitting, speeds, strict=True)):
+        timer = timers[place]
+        waiting, in_all = np.sum(timer.turns, axis=0)
+        table[place] = replace(
+            rows[place],
+            samples_per_second=float(speed),
+            spread=float(speed * (found.covariance[number, number] ** 0.5 + found.common_error)),
+            tokens_per_second=float(speed * timer.mean_length),
+            data_wait=float(waiting / (in_all or 1)),
+            peak_memory=timer.peak_memory,
+        )
+        if not timers[-1].out_of_memory:
+            speedup = float(speed / speeds[-1])
+            error = found.error_between(number, len(fitting) - 1)
+            table[place] = replace(table[place], speedup=speedup, speedup_spread=speedup * error)
+    return table, found

@@ -1,0 +1,159 @@
+"""`find_budget`, and its result."""
+
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from seqbatch._base import Array
+from seqbatch._base.arguments import require_positive
+from seqbatch._base.pickling import Pickled, public_in
+from seqbatch._base.ranks import Ranks
+from seqbatch._batch.collate.collator import PadCollator
+from seqbatch._diagnose.bench.benchmark import checked_lengths
+from seqbatch._diagnose.bench.table import PAGE_WIDTH
+from seqbatch._diagnose.budget.costs import Costs
+from seqbatch._diagnose.budget.extremes import Samples
+from seqbatch._diagnose.budget.meter import Meter
+from seqbatch._diagnose.budget.search import Search
+from seqbatch._plan.lengths import public_lengths
+
+_SHARE_OF_FREE = 0.9
+_LOW_SHARE = 0.85  # of the memory; a heaviest step under it gets a note
+
+
+@public_in("seqbatch.bench")
+@dataclass(frozen=True, repr=False, eq=False)
+class Budget(Pickled):
+    """Give `lengths`, `max_tokens` and `cost` to a `BucketSampler`. It prints as that line."""
+
+    lengths: Array
+    max_tokens: float | tuple[float, ...]  # for pairs, one for each column
+    cost: Callable[[Array], Array] | None  # in tokens; None for pairs
+    peak_memory: int  # bytes, of the heaviest batch that was run at this budget
+    notes: list[str]
+    _cost_as_text: str
+
+    def __repr__(self) -> str:
+        cost = "" if self.cost is None else f", cost={self._cost_as_text}"
+        return "\n".join(
+            [
+                *(textwrap.fill(f"Note: {note}", PAGE_WIDTH) for note in self.notes),
+                f"The heaviest step takes {self.peak_memory / 2**20:,.1f} MiB, with:",
+                f"    BucketSampler(budget.lengths, max_tokens={self.max_tokens}{cost})",
+            ]
+        )
+
+
+def find_budget(
+    dataset: Any,
+    step: Callable[[Any], Any],
+    *,
+    memory: float | None = None,
+    lengths: Any = None,
+    collate_fn: Callable[[Any], Any] | None = None,
+) -> Budget:
+    """The largest `max_tokens`, and a `cost`, with which every batch of `dataset` fits in memory.
+
+    In a process group, call it on every rank: all get one budget.
+
+    Args:
+        dataset: the samples, of which some are read.
+        step: a function that trains on one batch. It really runs, so give it a model that you can
+            throw away or reload. It must not communicate with other ranks.
+        memory: the bytes that a step may take, beyond what stays between steps. On an accelerator,
+            the default is nine tenths of what is free after the first step. A CPU has no default.
+        lengths: each sample's length; by default `scan_lengths(dataset)`.
+        collate_fn: makes a batch of a list of samples; by default `PadCollator()`.
+
+    Returns:
+        A budget, with `lengths`, `max_tokens` and `cost` for a `BucketSampler`, the `peak_memory`
+            of the heaviest step in bytes, and `notes`. It prints as the line to paste.
+
+    Examples:
+        >>> dataset = [np.ones(1 + n % 50, np.float32) for n in range(500)]
+        >>> budget = find_budget(dataset, lambda batch: batch.data.repeat(1, 250), memory=1e6)
+        >>> 900 < budget.max_tokens < 1000
+        True
+    """
+    memory = None if memory is None else require_positive("memory", memory)
+    table = checked_lengths(dataset, step, lengths, workers=0)
+    collate = collate_fn or PadCollator()
+
+    def batch_of(indices: Array) -> Any:
+        return collate([dataset[index] for index in indices.tolist()])
+
+    ranks = Ranks(None)
+    longest = tuple(
+        np.max(ranks.results_of(partial(table.max, axis=0)), axis=0).astype(float).tolist()
+    )
+    samples = Samples(table, longest)
+    meter = Meter(batch_of, step)
+    limit = min(ranks.results_of(partial(_start, meter, samples, memory)))
+    search = Search(samples, meter.peak, limit)
+
+    def estimate() -> tuple[Costs, float]:
+        search.require_room_for_each_sample()
+        if not meter.has_seen_memory:
+            raise ValueError(
+                "step takes no memory that torch can measure. It must run the model on its batch, "
+                "with the backward pass."
+            )
+        return search.estimate(longest)
+
+    costs, budget = _agree(ranks, search, ranks.results_of(estimate))
+    trials = search.extremes(costs, budget)
+    peak = max(ranks.results_of(lambda: max(trial.peak for trial in trials)))
+    return Budget(
+        lengths=public_lengths(table),
+        max_tokens=costs.max_tokens(budget),
+        cost=None if costs.is_for_pairs else costs.function(),
+        peak_memory=int(peak),
+        notes=_notes(costs, trials[-1].count == len(table), peak / limit),
+        _cost_as_text=costs.as_text(),
+    )
+
+
+def _start(meter: Meter, samples: Samples, memory: float | None) -> float:
+    """Run the first step, and give the bytes that later ones may take."""
+    meter.warm_up(samples.two_short())
+    if memory is not None:
+        return memory
+    if not meter.accelerators.indices:
+        raise ValueError(
+            "step uses no accelerator whose free memory is known, so memory has no default. Pass "
+            "the bytes that a step may take, such as memory=2 * 2**30."
+        )
+    return _SHARE_OF_FREE * min(meter.accelerators.free())
+
+
+def _agree(
+    ranks: Ranks, search: Search, estimates: list[tuple[Costs, float]]
+) -> tuple[Costs, float]:
+    """From the lowest estimate, each rank lowers the budget, until all leave it as it is."""
+    proposed = min(estimates, key=lambda found: found[1] / found[0].least_budget)
+    while True:
+        lowered = ranks.results_of(partial(search.lower, *proposed))
+        if all(found == proposed for found in lowered):
+            return proposed
+        proposed = min(lowered, key=lambda found: (-found[0].constant, found[1]))
+
+
+def _notes(costs: Costs, holds_all: bool, share: float) -> list[str]:
+    notes = []
+    if holds_all:
+        notes.append("All samples fit in one batch, so memory is no limit. Add a batch_size.")
+    elif share < _LOW_SHARE:
+        notes.append(
+            f"The heaviest step takes only {share:.0%} of the memory, as larger batches did not "
+            "fit, or its memory does not grow smoothly with the batch."
+        )
+    if costs.is_for_pairs:
+        notes.append(
+            "A batch's longest lengths may come from different samples, so each column has its own "
+            "cap, and there is no cost."
+        )
+    return notes

@@ -1,0 +1,104 @@
+"""`check_padding`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from seqbatch._base.messages import warn
+from seqbatch._batch.collate.collator import Collate, PadCollator
+from seqbatch._batch.padded.device import to_device
+from seqbatch._diagnose.padding.batches import find_rows, size_of
+from seqbatch._diagnose.padding.comparison import Case, Comparison, Outcome
+from seqbatch._diagnose.padding.real_parts import BatchRow
+from seqbatch._diagnose.padding.report import PaddingReport, fix_for
+from seqbatch._diagnose.padding.training import check_training
+from seqbatch._nn import modes
+
+
+def check_padding(
+    model: nn.Module,
+    samples: Iterable[Any],
+    *,
+    collate_fn: Collate | None = None,
+    forward: Callable[[Any], Any] | None = None,
+) -> PaddingReport:
+    """Find out whether padding or batch-mates change what `model` gives for a sample.
+
+    It runs the samples alone and together, and then one batch at two widths in training mode. The
+    model, the random state and the settings for TF32 are left as they were.
+
+    Args:
+        model: the module, on any device.
+        samples: a few of different lengths, in an order that the model takes.
+        collate_fn: one that pads to the longest. It may sort the samples, put time first, and add
+            lengths. The default is `PadCollator()`.
+        forward: a function of the batch that gives results with a row for each sample. The default
+            is `model(batch)`.
+
+    Returns:
+        A report with `ok`, the largest `difference`, and the dotted name of the `module` at fault.
+            It prints with the fix. If a part of the check cannot run, there is a warning, and the
+            report is not `complete`.
+
+    Examples:
+        >>> import torch
+        >>> model = nn.Sequential(nn.Conv1d(2, 4, 3, padding=1), nn.Conv1d(4, 4, 3, padding=1))
+        >>> samples = [torch.randn(length, 2) for length in (9, 4)]
+        >>> report = check_padding(model, samples, forward=lambda x: model(x.data.transpose(1, 2)))
+        >>> report.ok, report.module
+        (False, '1')
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but is a {type(model).__name__}.")
+    given = collate_fn or PadCollator()
+    device = next((weight.device for weight in model.parameters()), None)
+
+    def collate(some: list[Any]) -> Any:
+        batch = given(list(some))  # it may sort its list in place
+        return batch if device is None else to_device(batch, device)
+
+    with modes.left_as_found(model):
+        samples = list(samples)
+        alone = [collate([sample]) for sample in samples]
+        if len({size_of(batch) for batch in alone}) < 2:
+            raise ValueError(
+                "check_padding needs samples of different lengths, and a collate_fn that pads to "
+                "the longest, or there is no padding to compare. Pass a short and a long one."
+            )
+        comparison = Comparison(model, forward or model)
+        outcome = _check_evaluation(comparison, collate(samples), alone)
+        in_training = False
+        why_untrained = ""
+        if outcome.module is None:
+            second, why_untrained = check_training(comparison, collate, samples, alone)
+            in_training = second.module is not None
+            if in_training:
+                outcome = second
+    at_fault = None if outcome.module is None else model.get_submodule(outcome.module)
+    report = PaddingReport(
+        outcome.module,
+        outcome.difference,
+        type(at_fault).__name__,
+        "" if at_fault is None else fix_for(at_fault),
+        in_training,
+        why_untrained,
+        outcome.uncompared,
+    )
+    if not report.complete:
+        warn(f"check_padding is not complete. {' '.join(report._omissions())}")
+    return report
+
+
+def _check_evaluation(comparison: Comparison, batch: Any, alone: list[Any]) -> Outcome:
+    """Each sample alone against its row. If those were sorted, the model may have undone that."""
+    outcomes = []
+    for rows in dict.fromkeys([tuple(find_rows(batch, alone)), tuple(range(len(alone)))]):
+        cases = [
+            Case(one, one, BatchRow(), BatchRow(row, len(alone)))
+            for one, row in zip(alone, rows, strict=True)
+        ]
+        outcomes.append(comparison.run(batch, cases, modes.evaluate))
+        if outcomes[-1].module is None:
+            return outcomes[-1]
+    return min(outcomes, key=lambda outcome: outcome.difference)

@@ -1,0 +1,129 @@
+"""What torch has no public way to tell."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from seqbatch._base.messages import warn_once
+
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+def _warn_of(missing: AttributeError) -> None:
+    warn_once(
+        "torch's private names",
+        f"seqbatch does not know torch {torch.__version__} ({missing}), so it takes slower code "
+        "that gives the same results. Upgrade seqbatch.",
+    )
+
+
+def why_operators_are_needed() -> str | None:
+    """What is watching or changing torch's operators, and so would miss the work of a kernel."""
+    try:
+        if torch._C._len_torch_dispatch_stack():
+            return "cannot be traced or exported"
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return "does not run under torch.func or forward-mode differentiation"
+    except AttributeError as missing:
+        _warn_of(missing)
+        return f"does not run on torch {torch.__version__} ({missing})"
+    return None
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for sparse, fake, batched and other tensors whose values have no plain address."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    try:
+        return not tensor.is_nested and torch._C._has_storage(tensor)
+    except AttributeError as missing:
+        _warn_of(missing)
+        return False
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """A number that each in-place operation on the tensor or its views raises, if it has one."""
+    try:
+        return None if tensor.is_inference() else tensor._version
+    except AttributeError as missing:
+        _warn_of(missing)
+        return None
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that it is a view of."""
+    return getattr(tensor, "_base", None)
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """A check that a graph can hold, and for which the host does not wait."""
+    try:
+        torch._assert_async(condition, message)
+    except AttributeError as missing:
+        _warn_of(missing)
+
+
+def may_have_hooks(module: nn.Module) -> bool:
+    """Its own, or those for all modules."""
+    try:
+        return any(
+            getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}")
+            for kind in _HOOKS
+        )
+    except AttributeError as missing:
+        _warn_of(missing)
+        return True
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    """Scripted, or wrapped by `torch.compile`. Their own classes would take seconds to import."""
+    return type(module).__module__.startswith(("torch.jit.", "torch._dynamo."))
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dict of them, to change in place."""
+    try:
+        return module._buffers
+    except AttributeError as missing:
+        raise RuntimeError(
+            f"seqbatch cannot protect a model's buffers on torch {torch.__version__} ({missing}). "
+            "Upgrade seqbatch."
+        ) from None
+
+
+def shared_storage(size: int) -> torch.UntypedStorage | None:
+    """That many bytes of shared memory, as torch's `default_collate` takes them, or None."""
+    try:
+        return torch.UntypedStorage._new_shared(size)  # type: ignore[no-any-return]
+    except AttributeError as missing:
+        _warn_of(missing)
+        return None
+
+
+def memory_events(profile: Any) -> list[int]:
+    """The bytes of each allocation on the CPU in order of time, and negative for each release."""
+    try:
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        on_cpu = [event for event in events if event.device_type().name == "CPU"]
+        return [event.nbytes() for event in sorted(on_cpu, key=lambda event: event.start_ns())]
+    except AttributeError as missing:
+        raise RuntimeError(
+            f"seqbatch cannot measure the CPU's memory on torch {torch.__version__} ({missing}). "
+            "Upgrade seqbatch."
+        ) from None
+
+
+def disable_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, without the second that importing the compiler takes."""
+    disabled: Callable[..., Any] = getattr(torch, "_disable_dynamo", torch.compiler.disable)(
+        function
+    )
+    return disabled
+
+
+def extension_path() -> str:
+    """The shared library through which the loader finds those that torch depends on."""
+    return str(torch._C.__file__)

@@ -1,0 +1,1 @@
+"""Samplers, streams, and the loops over their batches."""

@@ -1,0 +1,62 @@
+"""Take a batch's result apart, into one for each sample."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from seqbatch._batch.padded.device import to_device
+from seqbatch._batch.padded.packing import unpack
+from seqbatch._batch.padded.padded import Padded
+from seqbatch._batch.padded.transfer import to_host
+from seqbatch._samples import structure
+from seqbatch._samples.values import has_parts
+
+
+def split_rows(value: Any, count: int, path: structure.FieldPath = ()) -> list[Any]:
+    value = unpack(value) if isinstance(value, PackedSequence) else value
+    kind = structure.kind_of(value) if not isinstance(value, list | Padded) else None
+    if kind in structure.CONTAINERS and len(path) < structure.MAX_DEPTH:
+        fields = structure.children(value, kind).items()
+        columns = {name: split_rows(part, count, (*path, name)) for name, part in fields}
+        rows = ({name: column[row] for name, column in columns.items()} for row in range(count))
+        return [structure.rebuild(value, kind, row) for row in rows]
+    if value is None and path:
+        return [None] * count
+    if isinstance(value, Padded | Tensor):
+        value = to_device(value, "cpu")
+        value = value.unbind() if isinstance(value, Padded) else value
+    has_rows = isinstance(value, list) or (isinstance(value, Tensor | np.ndarray) and value.ndim)
+    if not has_rows or len(value) != count:
+        found = f"{len(value):,} rows" if has_rows else f"no rows, being {value!r:.40}"
+        raise ValueError(
+            f"fn must give one row for each of the batch's {count:,} samples, but "
+            f"{structure.label(path) if path else 'its result'} has {found}. Return results batch "
+            "first, not summed or averaged, and several of them as a tuple, not a list."
+        )
+    entries = list(value)
+    arrived = iter(to_host([tensor.detach() for tensor in structure.tensors_in(entries)]))
+    # Copies, or each row would keep its whole batch in memory.
+    return list(structure.map_tensors(entries, lambda _: next(arrived).clone()))
+
+
+def may_list_fields(value: Any, count: int) -> bool:
+    """Whether it has a list of `count` rows that could as well be `count` results for the batch."""
+    return any(
+        isinstance(part, list) and all(_has_rows(item, count) for item in part)
+        for part in _parts(value, 0)
+    )
+
+
+def _parts(value: Any, depth: int) -> list[Any]:
+    kind = None if isinstance(value, list | Padded) else structure.kind_of(value)
+    if kind not in structure.CONTAINERS or depth > structure.MAX_DEPTH:
+        return [value]
+    fields = structure.children(value, kind).values()
+    return [part for field in fields for part in _parts(field, depth + 1)]
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    value = value.data if isinstance(value, Padded) else value
+    return has_parts(value) and not isinstance(value, tuple) and len(value) == count

@@ -1,0 +1,314 @@
+"""The two batch samplers. Each is a way to draw batches, on the shared epoch machinery."""
+
+import os
+from collections.abc import Sequence
+from inspect import signature
+from typing import Any, TypedDict
+
+from typing_extensions import Unpack
+
+from seqbatch._base.arguments import require_positive
+from seqbatch._base.pickling import public_in
+from seqbatch._loading.samplers.base import EpochSampler
+from seqbatch._plan.lengths import as_lengths
+from seqbatch._plan.options import make_plan_options
+from seqbatch._plan.planner import make_planner
+from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
+from seqbatch._samples.scan.measure import Key, Measurer
+from seqbatch._samples.scan.scan import find_lengths, scan_lengths
+
+
+class BinPackKeywords(TypedDict, total=False):
+    """The types of `from_dataset`'s `**options`, for editors and type checkers."""
+
+    shuffle: bool
+    seed: int
+    oversize: Oversize
+    weights: Any
+    epoch_size: int | None
+    keep_apart: Any
+    cost: CostFunction
+    heaviest_first: bool
+    rank: int | None
+    world_size: int | None
+
+
+class BucketKeywords(BinPackKeywords, total=False):
+    """The same for `BucketSampler`, which has more options."""
+
+    max_tokens: MaxTokens
+    bucket_size: int | None
+    num_buckets: int | None
+    boundaries: Sequence[float] | None
+    drop_last: bool
+    sort_within_batch: bool
+    min_batch_size: int
+    shapes: int | None
+
+
+@public_in("seqbatch")
+class BucketSampler(EpochSampler):
+    """A `batch_sampler` whose batches hold samples of similar length, fresh in each epoch.
+
+    Args:
+        lengths: shape (N,), or (N, k) for pairs; integers or floats.
+        batch_size: the most samples in a batch.
+        max_tokens: the most that count × longest may be; for pairs, one cap or one per column.
+        bucket_size: the mean number of samples in a bucket, from `batch_size` (a full sort) to N
+            (plain shuffling). The default gives about √(batches) buckets.
+        num_buckets: the same setting, as a number of buckets.
+        boundaries: instead, hard inclusive upper lengths, with an open last bucket.
+        shuffle: False gives one sorted order, longest first, for evaluation.
+        seed: with the epoch, it decides the order. Use the same on every rank.
+        drop_last: leave out N mod (batch_size × world size) random samples in each epoch.
+        oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a "skip".
+        sort_within_batch: list each batch longest first, as `pack_padded_sequence` expects.
+        weights: how often each sample is drawn, in proportion. See `balanced_weights`.
+        epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
+        keep_apart: an id for each sample. Samples with one id never share a batch, nor do copies.
+        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+        min_batch_size: the fewest samples in a batch. `drop_last` leaves out those that cannot.
+        shapes: the most different shapes that a rank's batches have, for `torch.compile` and the
+            like. Give `sampler.shapes` to the collator.
+        heaviest_first: begin each epoch with the steps that need most memory.
+        rank: this process's, by default that of `torch.distributed`.
+        world_size: the number of processes, by default that of `torch.distributed`. 1 never shards.
+
+    Examples:
+        >>> sampler = BucketSampler([2, 2, 2, 2, 8, 8], max_tokens=8, shuffle=False)
+        >>> len(sampler), list(sampler)
+        (3, [[4], [5], [0, 1, 2, 3]])
+    """
+
+    def __init__(
+        self,
+        lengths: Any,
+        batch_size: int | None = None,
+        *,
+        max_tokens: MaxTokens = None,
+        bucket_size: int | None = None,
+        num_buckets: int | None = None,
+        boundaries: Sequence[float] | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        oversize: Oversize = "error",
+        sort_within_batch: bool = False,
+        weights: Any = None,
+        epoch_size: int | None = None,
+        keep_apart: Any = None,
+        cost: CostFunction = None,
+        min_batch_size: int = 1,
+        shapes: int | None = None,
+        heaviest_first: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        lengths = as_lengths(lengths)
+        options = make_plan_options(
+            batch_size,
+            max_tokens=max_tokens,
+            bucket_size=bucket_size,
+            num_buckets=num_buckets,
+            boundaries=boundaries,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            oversize=oversize,
+            sort_within_batch=sort_within_batch,
+            epoch_size=epoch_size,
+            min_batch_size=min_batch_size,
+            shapes=shapes,
+            heaviest_first=heaviest_first,
+        )
+        planner = make_planner(lengths, options, weights=weights, keep_apart=keep_apart, cost=cost)
+        super().__init__(planner, rank, world_size)
+
+    @property
+    def shapes(self) -> list[tuple[int, int]] | None:
+        """Under `shapes`, each (count, width), narrowest first, on any ranks. Otherwise None."""
+        shapes = self._planner.shapes
+        return None if shapes is None else list(shapes)
+
+    @classmethod
+    def from_dataset(
+        cls,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        key: Key = None,
+        axis: int = 0,
+        cache: str | os.PathLike[str] | None = None,
+        cache_key: str | None = None,
+        num_workers: int = 0,
+        **options: Unpack[BucketKeywords],
+    ) -> "BucketSampler":
+        """Measure `dataset` with `scan_lengths`, then build the sampler.
+
+        Args:
+            dataset: a map-style dataset, a pyarrow table or a Parquet file.
+            batch_size: the most samples in a batch.
+            key: a field's name, position or dotted path; a tuple of them; or a function of the
+                sample. By default the first sequence is measured.
+            axis: the field's length axis.
+            cache: a file that keeps the lengths.
+            cache_key: a name for this data, by which the cache goes instead of by its attributes.
+            num_workers: processes that read the samples.
+            options: the sampler's other arguments.
+            max_tokens: the most that count × longest may be; for pairs, one cap or one per column.
+            bucket_size: the mean number of samples in a bucket, from `batch_size` (a full sort) to
+                N (plain shuffling). The default gives about √(batches) buckets.
+            num_buckets: the same setting, as a number of buckets.
+            boundaries: instead, hard inclusive upper lengths, with an open last bucket.
+            shuffle: False gives one sorted order, longest first, for evaluation.
+            seed: with the epoch, it decides the order. Use the same on every rank.
+            drop_last: leave out N mod (batch_size × world size) random samples in each epoch.
+            oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a
+                "skip".
+            sort_within_batch: list each batch longest first, as `pack_padded_sequence` expects.
+            weights: how often each sample is drawn, in proportion. See `balanced_weights`.
+            epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
+            keep_apart: an id for each sample. Samples with one id never share a batch, nor do
+                copies.
+            cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+            min_batch_size: the fewest samples in a batch. `drop_last` leaves out those that cannot.
+            shapes: the most different shapes that a rank's batches have, for `torch.compile` and
+                the like. Give `sampler.shapes` to the collator.
+            heaviest_first: begin each epoch with the steps that need most memory.
+            rank: this process's, by default that of `torch.distributed`.
+            world_size: the number of processes, by default that of `torch.distributed`. 1 never
+                shards.
+
+        Examples:
+            >>> len(BucketSampler.from_dataset([[1, 2, 3], [4], [5, 6]], batch_size=2))
+            2
+        """
+        _check_early(cls, batch_size=batch_size, **options)
+        is_capped = options.get("max_tokens") is not None
+        lengths = find_lengths(
+            dataset, Measurer(key, axis), cache, cache_key, num_workers, is_capped
+        )
+        return cls(lengths, batch_size, **options)
+
+
+@public_in("seqbatch")
+class BinPackSampler(EpochSampler):
+    """A `batch_sampler` that fills each batch until the *sum* of its lengths nears `max_tokens`.
+
+    It is for collators that do not pad, such as `seqbatch.hf.FlatCollator`. Epochs, ranks and
+    resuming are as in `BucketSampler`.
+
+    Args:
+        lengths: shape (N,); integers or floats.
+        max_tokens: the most that a batch's lengths may sum to.
+        shuffle: False gives one fixed order, for evaluation.
+        seed: with the epoch, it decides the order. Use the same on every rank.
+        oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a "skip".
+        weights: how often each sample is drawn, in proportion. See `balanced_weights`.
+        epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
+        keep_apart: an id for each sample. Samples with one id never share a batch, nor do copies.
+        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+        heaviest_first: begin each epoch with the steps that need most memory.
+        rank: this process's, by default that of `torch.distributed`.
+        world_size: the number of processes, by default that of `torch.distributed`. 1 never shards.
+
+    Examples:
+        >>> sorted(sorted(batch) for batch in BinPackSampler([7, 3, 6, 4], max_tokens=10))
+        [[0, 1], [2, 3]]
+    """
+
+    def __init__(
+        self,
+        lengths: Any,
+        *,
+        max_tokens: float,
+        shuffle: bool = True,
+        seed: int = 0,
+        oversize: Oversize = "error",
+        weights: Any = None,
+        epoch_size: int | None = None,
+        keep_apart: Any = None,
+        cost: CostFunction = None,
+        heaviest_first: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        budget = require_positive("max_tokens", max_tokens)
+        options = make_plan_options(
+            max_tokens=budget,
+            shuffle=shuffle,
+            seed=seed,
+            oversize=oversize,
+            epoch_size=epoch_size,
+            heaviest_first=heaviest_first,
+        )
+        planner = make_planner(
+            as_lengths(lengths),
+            options,
+            packed=True,
+            weights=weights,
+            keep_apart=keep_apart,
+            cost=cost,
+        )
+        super().__init__(planner, rank, world_size)
+
+    @classmethod
+    def from_dataset(
+        cls,
+        dataset: Any,
+        *,
+        max_tokens: float,
+        key: Key = None,
+        axis: int = 0,
+        cache: str | os.PathLike[str] | None = None,
+        cache_key: str | None = None,
+        num_workers: int = 0,
+        **options: Unpack[BinPackKeywords],
+    ) -> "BinPackSampler":
+        """Measure `dataset` with `scan_lengths`, then build the sampler.
+
+        Args:
+            dataset: a map-style dataset, a pyarrow table or a Parquet file.
+            max_tokens: the most that a batch's lengths may sum to.
+            key: a field's name, position or dotted path; a tuple of them; or a function of the
+                sample. By default the first sequence is measured.
+            axis: the field's length axis.
+            cache: a file that keeps the lengths.
+            cache_key: a name for this data, by which the cache goes instead of by its attributes.
+            num_workers: processes that read the samples.
+            options: the sampler's other arguments.
+            shuffle: False gives one fixed order, for evaluation.
+            seed: with the epoch, it decides the order. Use the same on every rank.
+            oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a
+                "skip".
+            weights: how often each sample is drawn, in proportion. See `balanced_weights`.
+            epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
+            keep_apart: an id for each sample. Samples with one id never share a batch, nor do
+                copies.
+            cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+            heaviest_first: begin each epoch with the steps that need most memory.
+            rank: this process's, by default that of `torch.distributed`.
+            world_size: the number of processes, by default that of `torch.distributed`. 1 never
+                shards.
+
+        Examples:
+            >>> len(BinPackSampler.from_dataset([[1, 2, 3], [4], [5, 6]], max_tokens=3))
+            2
+        """
+        _check_early(cls, max_tokens=max_tokens, **options)
+        lengths = find_lengths(dataset, Measurer(key, axis), cache, cache_key, num_workers, True)
+        return cls(lengths, max_tokens=max_tokens, **options)
+
+
+def _check_early(sampler: Any, **arguments: Any) -> None:
+    """A mistake in the options should not wait for the end of a long scan."""
+    own = signature(sampler).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
+    if not takes_any and (unknown := [name for name in arguments if name not in own]):
+        known = [*own][1:] + [*signature(scan_lengths).parameters][1:]
+        raise TypeError(
+            f"{sampler.__name__}.from_dataset has no argument {unknown[0]!r}. It takes: "
+            f"{', '.join(known)}."
+        )
+    checked = signature(make_plan_options).parameters
+    make_plan_options(**{name: value for name, value in arguments.items() if name in checked})

@@ -1,0 +1,89 @@
+"""One pass over a source, which leaves marks from which it can be read again."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from seqbatch._loading.streams.source import EpochStart, Source, extend_checksum
+from seqbatch._samples.scan.measure import Length
+
+# A source's state may lie, and only the lengths that follow it can show that. They do once they
+# have changed this often from one sample to the next.
+_TELLING = 24
+_MOST_UNSUMMED = 10_000
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A place between two samples. The default is the epoch's start."""
+
+    samples: int = 0  # read before it
+    checksum: int = 0  # of their lengths
+    state: str | None = None  # the source's
+
+
+class Reader:
+    def __init__(
+        self, source: Source, epoch: int, spacing: int, mark: Mark, start: EpochStart | None
+    ) -> None:
+        """It goes on from `mark`, and leaves another about every `spacing` samples."""
+        self._source = source
+        self._epoch = epoch
+        self._spacing = spacing
+        self.count = mark.samples
+        self.start = start  # known from the first mark on
+        self._checksum = mark.checksum
+        self._unsummed: list[Length] = []
+        self._previous: Length | None = None
+        self._changes = 0
+        self._marks = [(mark, 0)]  # each with the changes before it
+        self._next_mark = 0 if source.has_state else math.inf
+        self._state_at_start: str | None = None
+        if start is not None and mark.state is not None:
+            source.jump(mark.state, start)
+        else:
+            source.prepare(epoch)
+            self._state_at_start = source.state()
+        self.samples = map(self._note, source.measured(self.count))
+
+    @property
+    def checksum(self) -> int:
+        """The CRC-32 of all the epoch's lengths so far."""
+        self._sum_up()
+        return self._checksum
+
+    def mark_before(self, place: int) -> Mark:
+        """The latest that can be trusted, up to that sample. Earlier ones are forgotten."""
+        while len(self._marks) > 1:
+            mark, changes = self._marks[1]
+            if mark.samples > place or self._changes - changes < _TELLING:
+                break
+            del self._marks[0]
+        return self._marks[0][0]
+
+    def _note(self, measured: tuple[int, Any, Length]) -> tuple[int, Any, Length]:
+        place, _, length = measured
+        self.count = place + 1
+        if length != self._previous:
+            self._changes += 1
+            self._previous = length
+        self._unsummed.append(length)
+        if len(self._unsummed) == _MOST_UNSUMMED:
+            self._sum_up()
+        if self.count >= self._next_mark and self._changes - self._marks[-1][1] >= _TELLING:
+            self._leave_mark()
+        return measured
+
+    def _sum_up(self) -> None:
+        self._checksum = extend_checksum(self._checksum, self._unsummed)
+        self._unsummed.clear()
+
+    def _leave_mark(self) -> None:
+        state = self._source.state()
+        if state is None:
+            self._next_mark = math.inf
+            return
+        self._next_mark = self.count + self._spacing
+        self._marks.append((Mark(self.count, self.checksum, state), self._changes))
+        if self.start is None:
+            self.start = EpochStart(self._epoch, self._state_at_start, self.count, self.checksum)

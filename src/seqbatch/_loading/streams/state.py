@@ -1,0 +1,115 @@
+"""The stored form of a stream's position. docs/formats.md describes the fields."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from seqbatch._base.states import check_fields, check_version, checksum, damaged
+
+FORMAT_VERSION = 2
+_FIRST_PLANNER = "buckets-64"  # of a state that names none
+_FIELDS_OF_FORMAT_1 = ("epoch", "batches", "finished", "read", "worker", "workers")
+_ADDED_IN_FORMAT_2 = ("released", "snapshot")
+
+
+class Identity(NamedTuple):
+    """What decides the batches, given the lengths."""
+
+    planner: str
+    settings: str
+
+
+@dataclass(frozen=True)
+class StreamPosition:
+    epoch: int
+    batches: int = 0  # given so far
+    finished: bool = False
+    read: int | None = 0  # a CRC-32 of the lengths read so far; None where it was not recorded
+    worker: int = 0
+    workers: int = 1
+    released: int | None = None  # the same, of which samples went into each batch
+    snapshot: str = ""  # the latest before these batches; without one, the epoch's start
+
+
+class Progress:
+    """A pass's position, apart from its iterator, so that the stream can know it and be pickled.
+
+    Within a round only `batches` changes, so a state at each step costs next to nothing.
+    """
+
+    def __init__(self, position: StreamPosition) -> None:
+        self.move_to(position)
+
+    def move_to(self, position: StreamPosition) -> None:
+        self._position = position
+        self._written: dict[str, Any] | None = None
+        self.batches = position.batches
+        self.finished = position.finished
+
+    @property
+    def position(self) -> StreamPosition:
+        return replace(self._position, batches=self.batches)
+
+    def state(self, identity: Identity) -> dict[str, Any]:
+        if self._written is None:
+            fields = {
+                "format_version": FORMAT_VERSION,
+                **identity._asdict(),
+                **vars(self._position),
+            }
+            del fields["batches"]
+            self._written = {**fields, "checksum": checksum(fields)}
+        state = self._written.copy()
+        state["batches"] = self.batches
+        state["checksum"] = _with_batches(state["checksum"], self.batches)
+        return state
+
+
+def _with_batches(checksum_of_rest: int, batches: int) -> int:
+    return zlib.crc32(b"%d" % batches, checksum_of_rest)
+
+
+def worker_place() -> tuple[int, int]:
+    """This worker and their number. One worker gives the same batches as none."""
+    worker = get_worker_info()
+    return (worker.id, worker.num_workers) if worker else (0, 1)
+
+
+def read_position(state: Any, identity: Identity) -> StreamPosition:
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"state must be the dict that state_dict returned, but is a {type(state).__name__}."
+        )
+    check_version(state, FORMAT_VERSION)
+    is_first = state["format_version"] == 1
+    names = _FIELDS_OF_FORMAT_1 if is_first else _FIELDS_OF_FORMAT_1 + _ADDED_IN_FORMAT_2
+    header = ("format_version", "settings") if is_first else ("format_version", *Identity._fields)
+    check_fields(state, {**dict.fromkeys(names + header, object), "batches": int, "checksum": int})
+    covered = {name: state[name] for name in names + header}
+    if is_first:
+        expected = checksum(covered)
+    else:
+        batches = covered.pop("batches")
+        expected = _with_batches(checksum(covered), batches)
+    if state["checksum"] != expected:
+        raise damaged("its checksum does not match its contents")
+    position = StreamPosition(**{name: state[name] for name in names})
+    if position.batches and not position.finished:
+        _require_same(Identity(covered.get("planner", _FIRST_PLANNER), state["settings"]), identity)
+    return position
+
+
+def _require_same(saved: Identity, own: Identity) -> None:
+    if saved.planner != own.planner:
+        raise ValueError(
+            f"The state is from the planner {saved.planner}, and this stream has {own.planner}. "
+            "Resume with the same class and release, or start a new epoch with set_epoch."
+        )
+    if saved.settings != own.settings:
+        raise ValueError(
+            f"The state is for a stream with {saved.settings}, but this one has {own.settings}. "
+            "Resume with the same arguments, or start a new epoch with set_epoch."
+        )

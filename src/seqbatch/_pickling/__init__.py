@@ -1,1 +1,0 @@
-"""How public classes are pickled, and how the pickles of earlier releases are read."""

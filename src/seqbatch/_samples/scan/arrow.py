@@ -1,0 +1,121 @@
+"""Lengths from Arrow's columns, without decoding a row: of `datasets`, pyarrow and Parquet."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from seqbatch._base import Array
+from seqbatch._samples.arrow import (
+    ArrowRows,
+    has_lengths,
+    holds_numbers,
+    is_integer,
+    list_depth,
+    measure_columns,
+)
+from seqbatch._samples.scan.measure import Measurer
+
+_LOOKED_AT = 64  # rows
+_IN_FLOAT32 = ("numpy", "torch", "tensorflow", "jax")  # the formats of `datasets` that give that
+
+
+def arrow_lengths(dataset: Any, measurer: Measurer) -> Array | None:
+    """None where the rows must be read."""
+    if callable(measurer.key) or measurer.axis != 0:
+        return None
+    if isinstance(dataset, ArrowRows):
+        return _of_table(dataset, measurer)
+    datasets = sys.modules.get("datasets")
+    if type(dataset) is getattr(datasets, "Dataset", None):
+        return _of_dataset(dataset, measurer, measurer.paths)
+    is_column = type(dataset) is getattr(datasets, "Column", None) and measurer.key is None
+    if is_column and type(dataset.source) is getattr(datasets, "Dataset", None):
+        return _of_dataset(dataset.source, Measurer(None, 0), (dataset.column_name,))
+    return None
+
+
+def _of_table(rows: ArrowRows, measurer: Measurer) -> Array | None:
+    schema = rows.schema
+    sequences = _sequence_columns(list(schema), is_formatted=False)
+    names = measurer.paths or (schema.names if len(schema) == 1 else sequences[:1])
+    if not _can_measure(schema, names):
+        return None
+    lengths = rows.measure(list(names))
+    return _after_a_look(
+        lengths, rows.head(_LOOKED_AT, _looked_at(schema, sequences, names)), measurer, names
+    )
+
+
+def _of_dataset(dataset: Any, measurer: Measurer, given: tuple[str, ...]) -> Array | None:
+    form = dataset.format
+    if form["type"] == "custom":
+        return None  # a transform may change the lengths
+    table = dataset.data.table
+    shown = [field for field in table.schema if field.name in form["columns"]]
+    if form["output_all_columns"]:
+        shown += [field for field in table.schema if field.name not in form["columns"]]
+    sequences = _sequence_columns(shown, is_formatted=form["type"] is not None)
+    names = given or sequences[:1]
+    if not _can_measure(table.schema, names):
+        return None
+    chosen = getattr(dataset, "_indices", None)  # set by select, shuffle and filter
+    rows = None if chosen is None else chosen.column(0)
+    lengths = measure_columns([table], table.schema, names, len(dataset), rows)
+    if lengths.dtype.kind == "f" and form["type"] in _IN_FLOAT32:
+        lengths = lengths.astype(np.float32)
+    first = range(min(_LOOKED_AT, len(dataset))) if rows is None else rows[:_LOOKED_AT].to_pylist()
+    table = table.select(_looked_at(shown, sequences, names))
+    head = sys.modules["pyarrow"].concat_tables(table.slice(row, 1) for row in first)
+    return _after_a_look(lengths, head, measurer, names)
+
+
+def _can_measure(schema: Any, names: Any) -> bool:
+    return bool(names) and all(
+        schema.names.count(name) == 1 and has_lengths(schema.field(name).type) for name in names
+    )
+
+
+def _sequence_columns(fields: list[Any], is_formatted: bool) -> list[str]:
+    """The columns that hold sequences of numbers, in order, as far as the schema can tell."""
+    import pyarrow.types as types
+
+    found = []
+    for field in fields:
+        inner = field.type
+        depth = list_depth(inner)
+        for _ in range(depth):
+            inner = inner.value_type
+        if types.is_nested(inner) or hasattr(inner, "storage_type"):
+            break  # a sequence may lie within, or appear on decoding
+        if depth > 1 and is_formatted:
+            break  # a format makes a ragged row a list of arrays
+        if depth and holds_numbers(inner):
+            found.append(field.name)
+    return found
+
+
+def _looked_at(fields: Any, sequences: list[str], names: Any) -> list[str]:
+    integers = [field.name for field in fields if is_integer(field.type)]
+    return list(dict.fromkeys([*sequences, *integers, *names]))
+
+
+def _after_a_look(lengths: Array, head: Any, measurer: Measurer, names: Any) -> Array | None:
+    """`head` is a table of the first rows, which the checks of the lengths get to see."""
+    if list_depth(head.schema.field(names[0]).type) > 1 and np.ptp(lengths) == 0:
+        return None  # perhaps the wrong axis, which reading the rows will say
+    is_sequence = list_depth(head.schema.field(names[0]).type) > 0
+    if is_sequence:
+        for row in range(len(head)):
+            measurer.look_at({name: _stand_in(head[name][row]) for name in head.column_names})
+    return lengths[:, 0] if len(names) == 1 else lengths
+
+
+def _stand_in(cell: Any) -> Any:
+    """Its value, without making a Python object of each number in a list."""
+    depth = list_depth(cell.type)
+    if not (depth and cell.is_valid):
+        return cell.as_py()
+    if depth == 1:
+        return cell.values.to_numpy(zero_copy_only=False)
+    return np.broadcast_to(1.0, (len(cell), *np.shape(_stand_in(cell[0]) if len(cell) else ())))

@@ -1,0 +1,149 @@
+"""Measure a whole dataset, reading as little of it as possible."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from seqbatch._base import Array
+from seqbatch._base.arguments import require_int
+from seqbatch._base.atomic import Location, user_path
+from seqbatch._samples.arrow import as_rows
+from seqbatch._samples.reading import count_samples, summaries
+from seqbatch._samples.scan.cache import cached_lengths
+from seqbatch._samples.scan.glimpse import Glimpse
+from seqbatch._samples.scan.known import KnownLengths
+from seqbatch._samples.scan.measure import SAMPLES_LOOKED_AT, Key, Length, Measurer
+from seqbatch._samples.scan.worth import warn_of_constant_axis, warn_of_poor_lengths
+from seqbatch._samples.values import Shape
+
+
+def scan_lengths(
+    dataset: Any,
+    *,
+    key: Key = None,
+    axis: int = 0,
+    cache: str | os.PathLike[str] | None = None,
+    cache_key: str | None = None,
+    num_workers: int = 0,
+) -> Array:
+    """Each sample's length: shape (N,), or (N, k) for a `key` of k fields.
+
+    Args:
+        dataset: anything with `__len__` and `__getitem__`. Without `key` and `axis`, its `.lengths`
+            is used where it has one, also inside `Subset` and `ConcatDataset`. Also a pyarrow
+            table or column, or a Parquet file or its path.
+        key: a field's name, position or dotted path; a tuple of them; or a function of the sample.
+            A field or result that is a number is itself the length. None: the first sequence.
+        axis: the field's length axis.
+        cache: a file that keeps the result. A stale or damaged one is rebuilt, with a warning.
+            Any other file is left alone.
+        cache_key: a name for this data, by which the cache goes instead of by its attributes.
+        num_workers: processes that read the samples.
+
+    Examples:
+        >>> pairs = [{"source": [1, 2, 3], "target": [4]}, {"source": [5], "target": [6, 7]}]
+        >>> scan_lengths(pairs, key=("source", "target")).tolist()
+        [[3, 1], [1, 2]]
+    """
+    return find_lengths(dataset, Measurer(key, axis), cache, cache_key, num_workers)
+
+
+def find_lengths(
+    dataset: Any,
+    measurer: Measurer,
+    cache: Location | None,
+    cache_key: str | None,
+    num_workers: int,
+    is_capped: bool = False,
+) -> Array:
+    """`is_capped` says that `max_tokens` will rely on them."""
+    workers = require_int("num_workers", num_workers, least=0)
+    if cache_key is not None and (cache is None or not isinstance(cache_key, str)):
+        raise TypeError("cache_key must be a string, and has no effect without cache. Pass both.")
+    dataset = as_rows(dataset)
+    count_samples(dataset)
+    known = KnownLengths(measurer)
+    if (own := known.of(dataset)) is not None:
+        lengths = own.astype(np.float64 if own.dtype.kind == "f" else np.int64, copy=False)
+    else:
+        lengths = _scan_parts(dataset, known, measurer, cache, cache_key, workers)
+    if measurer.glimpses:
+        warn_of_poor_lengths(measurer.glimpses, measurer, lengths.min() == lengths.max(), is_capped)
+    return lengths
+
+
+def _scan_parts(
+    dataset: Any,
+    known_lengths: KnownLengths,
+    measurer: Measurer,
+    cache: Location | None,
+    cache_key: str | None,
+    workers: int,
+) -> Array:
+    """Only the samples whose lengths no part of the dataset knows are read."""
+    everything = np.arange(len(dataset))
+    known = list(known_lengths.parts(dataset, everything, everything))
+    unknown = np.delete(everything, np.concatenate([everything[:0], *(at for at, _ in known)]))
+
+    def scan() -> Array:
+        read = [(unknown, _read(dataset, unknown, measurer, workers))] if len(unknown) else []
+        return _join(known + read, len(everything))
+
+    if cache is None or not len(unknown):
+        return scan()
+    return cached_lengths(user_path(cache), dataset, measurer, cache_key, scan)
+
+
+def _join(parts: list[tuple[Array, Array]], count: int) -> Array:
+    """Each part has its places, and their lengths."""
+    if len(shapes := {some.shape[1:] for _, some in parts}) > 1:
+        raise ValueError(
+            "The parts of this ConcatDataset have different numbers of lengths for a sample. Pass "
+            "key, so that all are measured in the same way."
+        )
+    are_whole = all(some.dtype.kind != "f" for _, some in parts)
+    lengths = np.empty((count, *shapes.pop()), np.int64 if are_whole else np.float64)
+    for places, some in parts:
+        lengths[places] = some
+    return lengths
+
+
+class _MeasuredSamples:
+    def __init__(self, dataset: Any, indices: Array, measurer: Measurer) -> None:
+        self._dataset = dataset
+        self._indices = indices
+        self._measurer = measurer
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, place: int) -> tuple[Length, Shape, Glimpse | None]:
+        index = self._indices.item(place)
+        try:
+            sample = self._dataset[index]
+        except Exception as error:
+            raise ValueError(
+                f"sample {index} cannot be read: {type(error).__name__}: {error}. Run "
+                "seqbatch.check_dataset(dataset) to list every such sample."
+            ) from error
+        is_looked_at = place % (1 + len(self) // SAMPLES_LOOKED_AT) == 0
+        glimpse = self._measurer.glimpse(sample) if is_looked_at else None
+        return *self._measurer.measure(sample, f"sample {index}"), glimpse
+
+
+def _read(dataset: Any, indices: Array, measurer: Measurer, workers: int) -> Array:
+    selection = _MeasuredSamples(dataset, indices, measurer)
+    lengths = []
+    shapes = set()
+    for length, shape, glimpse in summaries(
+        selection, _MeasuredSamples.__getitem__, workers, "Measuring"
+    ):
+        lengths.append(length)
+        shapes.add(shape)
+        if glimpse is not None:
+            measurer.glimpses.append(glimpse)
+    if len({len(length) if isinstance(length, tuple) else 1 for length in lengths}) > 1:
+        raise ValueError("key must give the same number of lengths for every sample, but does not.")
+    warn_of_constant_axis(shapes, measurer.axis)
+    return np.array(lengths)
