@@ -68,7 +68,11 @@ def _public():
 
 
 def public_classes():
-    return [value for value in _public().values() if isinstance(value, type)]
+    return [
+        value
+        for value in _public().values()
+        if isinstance(value, type) and not issubclass(value, Warning)
+    ]
 
 
 def write_audio(folder):

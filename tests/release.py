@@ -193,7 +193,7 @@ def objects():
 
 def _parameters(value):
     """[name, kind, default] for each parameter, or None for what is not called."""
-    if not callable(value):
+    if not callable(value) or value is seqbatch.SeqbatchWarning:
         return None
     return [
         [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]

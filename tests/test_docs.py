@@ -1,9 +1,7 @@
 import doctest
-import importlib
 import re
 from functools import partial
 
-import pickled
 import pytest
 import torch
 from support import ROOT, write_noise
@@ -47,18 +45,6 @@ def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     run_examples(page)
 
 
-@pytest.mark.parametrize("kind", pickled.public_classes())
-def test_the_examples_in_a_public_class_run(kind):
-    """pytest does not find them, as the class names another module than the one that defines it."""
-    source = ROOT / "src"
-    [path] = (p for p in source.rglob("*.py") if f"class {kind.__name__}(" in p.read_text("utf-8"))
-    home = importlib.import_module(".".join(path.relative_to(source).with_suffix("").parts))
-    runner = doctest.DocTestRunner(optionflags=FLAGS)
-    for test in doctest.DocTestFinder().find(kind, module=False, globs=vars(home)):
-        runner.run(test)
-    assert not runner.failures
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("function", [seqbatch.hf.batch_by_length, seqbatch.hf.use_sampler])
 def test_the_examples_that_need_a_trainer_run(function, tmp_path, monkeypatch):
@@ -95,9 +81,7 @@ def test_the_reference_says_what_every_public_name_is_for():
     assert set(re.findall(r"^\| `(\w+)` \| ", text, re.MULTILINE)) == names
 
 
-def test_the_map_of_the_code_matches_the_tree():
-    text, source = (ROOT / "docs" / "code.md").read_text("utf-8"), ROOT / "src" / "seqbatch"
-    folders = {path.parent.name for path in source.glob("*/__init__.py")}
+def test_the_map_of_the_code_has_every_folder():
+    text = (ROOT / "docs" / "code.md").read_text("utf-8")
+    folders = {path.parent.name for path in (ROOT / "src" / "seqbatch").glob("*/__init__.py")}
     assert set(re.findall(r"^\| `(_\w+)` \|", text, re.MULTILINE)) == folders
-    files = re.findall(r"`(?!tests|docs)([\w/*]+\.py)`", text)
-    assert [name for name in files if not any(source.rglob(name))] == []

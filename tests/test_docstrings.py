@@ -13,7 +13,12 @@ from seqbatch.audio import AudioDataset, mfcc
 
 MODULES = (seqbatch, seqbatch.audio, seqbatch.bench, seqbatch.hf)
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
-MADE_BY_US = ("BatchPlan", "Result", "Row")  # so their constructors are not for users
+MADE_BY_US = (
+    "BatchPlan",
+    "Result",
+    "Row",
+    "SeqbatchWarning",
+)  # so their constructors are not for users
 
 
 def members(kind):
@@ -73,6 +78,11 @@ def test_each_argument_has_a_type(name):
 def test_a_result_describes_each_field(name):
     fields = [one.name for one in parameters(PUBLIC[name]) if one.name[0] != "_"]
     assert sorted(described(PUBLIC[name], "Attributes")) == sorted(fields)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_source_of_a_public_name_can_be_read(name):
+    assert re.search(rf"^(class|def) {name}\(", inspect.getsource(PUBLIC[name]), re.MULTILINE)
 
 
 def test_every_member_has_a_docstring():

@@ -12,7 +12,7 @@ from seqbatch._audio.decode import MAX_SECONDS, AudioFault, read_samples
 from seqbatch._audio.headers import Header
 from seqbatch._audio.manifests.record import SLACK, AudioList
 from seqbatch._audio.scan import scan_headers
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import counted, printable, warn
 
 _MOST_LISTED = 1000

@@ -26,18 +26,16 @@ from seqbatch._audio.headers import Header
 from seqbatch._audio.manifests.record import AudioList
 from seqbatch._audio.options import DatasetKeywords, make_feature_options
 from seqbatch._audio.targets import read_targets, target_clips
-from seqbatch._base import Array
-from seqbatch._base.arguments import optional_int, require_choice
+from seqbatch._base.arguments import Array, optional_int, require_choice
 from seqbatch._base.atomic import Location, user_path
 from seqbatch._base.messages import printable
-from seqbatch._base.pickling import Pickled, Values, public_in
+from seqbatch._base.pickling import Pickled, Values
 
 Labels = Callable[[Path], Any] | Sequence[Any] | str | None
 Targets = Location | Sequence[Location] | None
 Augment = Callable[[Array, int], Any] | None
 
 
-@public_in("seqbatch.audio")
 class AudioDataset(Pickled, Dataset[Any]):
     """Audio files as waveforms or features, with `.lengths` from their headers alone.
 
@@ -256,7 +254,6 @@ def _check_augment(augment: Any, cache: Any) -> Augment:
     return augment  # type: ignore[no-any-return]
 
 
-@public_in("seqbatch.audio")
 class MFCCDataset(AudioDataset):
     """An `AudioDataset` of (frames, numcep) MFCCs.
 

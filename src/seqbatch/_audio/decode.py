@@ -19,7 +19,7 @@ from seqbatch._audio.headers import (
     ogg_is_cut,
     plain_wav_header,
 )
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 MAX_SECONDS = 6 * 3600  # of one clip; a segment of a longer file is fine
 _BLOCK = 2**16

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 MAX_BYTES = 4 * 2**30  # in one process; only the recording in use may take it further
 MAX_RECORDINGS = 32

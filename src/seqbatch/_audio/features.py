@@ -15,8 +15,7 @@ from seqbatch._audio.clips import average_channels
 from seqbatch._audio.native.job import FLOOR, Job
 from seqbatch._audio.native.launch import FFT_SIZES, Launcher
 from seqbatch._audio.options import FeatureKeywords, FeatureOptions, framing, make_feature_options
-from seqbatch._base import Array
-from seqbatch._base.arguments import require_positive
+from seqbatch._base.arguments import Array, require_positive
 from seqbatch._kernels.kernel import Kernel, require_close
 from seqbatch._kernels.threads import Worker
 

@@ -1,4 +1,4 @@
-"""Checks of single arguments, with the messages that users see."""
+"""Checks of single arguments, with the messages that users see, and the type of an array."""
 
 import math
 import numbers
@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]  # whatever it holds
 
 
 def require_int(name: str, value: Any, *, least: int | None = 1) -> int:

@@ -3,7 +3,8 @@
 import inspect
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -11,14 +12,24 @@ _NOT_USERS = ("seqbatch", "functools", "contextlib", "torch")
 _warned_of: set[str] = set()
 
 
-def warn(message: str) -> None:
+class SeqbatchWarning(UserWarning):
+    """The category of every warning that seqbatch gives, by which you can filter them.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", SeqbatchWarning)
+    """
+
+
+def warn(message: str, category: type[SeqbatchWarning] = SeqbatchWarning) -> None:
     """Warn at the user's line."""
     level = 1
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_USERS:
         level += 1
         frame = frame.f_back
-    warnings.warn(message, UserWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def warn_once(subject: str, message: str) -> None:
@@ -26,6 +37,14 @@ def warn_once(subject: str, message: str) -> None:
     if subject not in _warned_of:
         _warned_of.add(subject)
         warn(message)
+
+
+@contextmanager
+def ignoring(category: type[SeqbatchWarning] = SeqbatchWarning) -> Iterator[None]:
+    """For our own calls, whose warnings of that category do not concern the user."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", category)
+        yield
 
 
 def progress(label: str, total: float, *, delay: float = 1.0, **options: Any) -> Any:

@@ -65,7 +65,8 @@ class _OldObject:
     """Holds the attributes of an object whose class is gone. A named tuple becomes a plain one."""
 
     def __new__(cls, *items: Any) -> Any:
-        return items or super().__new__(cls)
+        old: Any = object.__new__(cls)
+        return items or old
 
 
 def _former_name(name: str) -> Any:

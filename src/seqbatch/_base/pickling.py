@@ -1,26 +1,14 @@
-"""Public classes pickle as a public name, a version and plain values, so private code may move."""
+"""Public classes pickle as a version and plain values, so their private attributes may change."""
 
-import warnings
-from collections.abc import Callable
-from typing import Any, ClassVar, SupportsIndex, TypeVar
+from typing import Any, ClassVar, SupportsIndex
 
+from seqbatch._base.messages import ignoring
 from seqbatch._base.old_layouts import read_old_layout
 
 FORMAT_VERSION = 1
 _KEY = "seqbatch.stored"  # in the state, beside the attributes. No attribute has such a name.
 
 Values = dict[str, Any]
-Class = TypeVar("Class", bound=type)
-
-
-def public_in(module: str) -> Callable[[Class], Class]:
-    """A decorator that gives a class the module that users import it from, which pickles name."""
-
-    def rename(kind: Class) -> Class:
-        kind.__module__ = module
-        return kind
-
-    return rename
 
 
 class Pickled:
@@ -67,8 +55,7 @@ class Pickled:
         for name, value in slots.items():
             object.__setattr__(self, name, value)
         if values is not None:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the original has given them
+            with ignoring():  # the original has given its warnings
                 self._decode(values)
 
 

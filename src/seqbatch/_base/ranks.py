@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 Found = TypeVar("Found")
 

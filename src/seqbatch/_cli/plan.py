@@ -5,7 +5,7 @@ from argparse import Namespace
 import numpy as np
 
 from seqbatch._audio.manifests.table.table import Column
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import printable, progress
 from seqbatch._cli.output import show, table_options
 from seqbatch._cli.sources import MFCC_FRAMES, audio_frames, open_source

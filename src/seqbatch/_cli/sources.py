@@ -12,8 +12,7 @@ from seqbatch._audio.manifests.open import open_manifest
 from seqbatch._audio.manifests.record import AudioList, Manifest
 from seqbatch._audio.manifests.table.table import Column
 from seqbatch._audio.options import FeatureOptions, framing
-from seqbatch._base import Array
-from seqbatch._base.arguments import optional_int
+from seqbatch._base.arguments import Array, optional_int
 from seqbatch._base.messages import printable
 from seqbatch._cli.users_code import explaining, import_name, is_name
 from seqbatch._samples.scan.scan import scan_lengths

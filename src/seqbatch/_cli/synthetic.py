@@ -8,7 +8,7 @@ import soundfile
 
 from seqbatch._audio.manifests.table.names import unit_of
 from seqbatch._audio.manifests.table.table import Column
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 RECORDINGS = 1000
 MAX_STEPS = 1_000_000

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._nn.attention import Groups, group_by_length, join_groups, pad_groups
 
 Allows = Callable[[Array, Array], Array]  # whether each query may read each key, by their steps

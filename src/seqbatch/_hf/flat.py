@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._base import Array
-from seqbatch._base.pickling import Pickled, Values, public_in
+from seqbatch._base.arguments import Array
+from seqbatch._base.pickling import Pickled, Values
 from seqbatch._batch.collate.collator import Collate, PadCollator, Rule
 from seqbatch._batch.collate.rules import Pad, Stack
 from seqbatch._batch.padded.device import to_device
@@ -28,7 +28,6 @@ FLAT_COLUMNS = (*sorted(LOSS_MASKS), "seq_lengths", "position_ids")
 BOUNDARY_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
-@public_in("seqbatch.hf")
 class FlatCollator(Pickled):
     """Join tokenized samples into one row, for a causal language model. Nothing is padded.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._frameworks.transformers import loading
 from seqbatch._hf.batching import Batching

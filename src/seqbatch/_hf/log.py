@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.ranks import Ranks
 from seqbatch._frameworks.transformers import data_parallel_size
 from seqbatch._hf.counts import Repeat, count_rows, count_slots

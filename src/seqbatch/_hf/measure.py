@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import first_few
 from seqbatch._base.random_state import seeded
 from seqbatch._batch.collate.collator import Collate

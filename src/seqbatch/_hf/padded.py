@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seqbatch._base.arguments import optional_int
 from seqbatch._base.messages import warn
-from seqbatch._base.pickling import Pickled, Values, public_in
+from seqbatch._base.pickling import Pickled, Values
 from seqbatch._batch.collate.collator import PadCollator, Rule
 from seqbatch._batch.collate.rules import Pad, Stack
 from seqbatch._batch.collate.width import read_shapes
@@ -26,7 +26,6 @@ _WHISPER_FRAMES = 3000
 _BANDS = (80, 128, 160)  # the usual numbers of features in a frame
 
 
-@public_in("seqbatch.hf")
 class TokenCollator(Pickled):
     """Pad tokenized samples into a flat dict for a model's `forward`, going by the fields' names.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 WIDEST = 16  # floats in the widest vector, and in a cache line. Buffers are padded to it.
 

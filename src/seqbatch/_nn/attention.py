@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 # What one more call costs, in (pairs of steps × features). benchmarks/encoders.py tries others.
 CALL_COST = 400_000

@@ -8,7 +8,7 @@ batches. Members that no other batch has room for get new batches.
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.batches import Batches, place_among_equals, running_sums
 from seqbatch._plan.planner import Planner
 from seqbatch._plan.resize import fewest_batches

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import counted, first_few, warn
 from seqbatch._plan.lengths import MAX_LENGTH, MAX_SAMPLES
 from seqbatch._plan.options import PlanOptions

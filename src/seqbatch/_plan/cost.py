@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.caps import column_budgets, largest_batch, sample_caps
 from seqbatch._plan.lengths import MAX_LENGTH, as_lengths, public_lengths

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.planner import Planner
 

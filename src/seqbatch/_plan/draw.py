@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.apart import separate
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.planner import Planner

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import warn
 from seqbatch._plan.apart import separate
 from seqbatch._plan.batches import Batches

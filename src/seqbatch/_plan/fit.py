@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.apart import separate
 from seqbatch._plan.batches import Batches, place_among_equals
 from seqbatch._plan.count import BatchCount, bounding_batches

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import warn
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.deal import Epoch

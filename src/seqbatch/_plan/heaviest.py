@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.deal import Epoch
 from seqbatch._plan.planner import Planner
 from seqbatch._plan.schedule import Schedule

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
-from seqbatch._base.arguments import require_positive
+from seqbatch._base.arguments import Array, require_positive
 from seqbatch._base.messages import first_few
 from seqbatch._plan.lengths import as_lengths
 

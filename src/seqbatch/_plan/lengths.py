@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 MAX_SAMPLES = 2**31 - 1  # indices are held as int32
 MAX_COLUMNS = 64

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import counted, first_few, warn
 from seqbatch._plan.batches import Batches, place_among_equals
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.bins.batcher import BinBatcher
 from seqbatch._plan.buckets.batcher import BucketBatcher

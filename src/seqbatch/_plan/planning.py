@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from seqbatch._base import Array
-from seqbatch._base.arguments import optional_int, require_int
+from seqbatch._base.arguments import Array, optional_int, require_int
 from seqbatch._plan.drawn import DrawnSchedule
 from seqbatch._plan.fixed import FixedSchedule
 from seqbatch._plan.heaviest import HeaviestFirst

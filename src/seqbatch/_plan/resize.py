@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.batches import Batches, greedy_edges
 from seqbatch._plan.bins.fill import fill
 from seqbatch._plan.cost import Cost

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import warn
-from seqbatch._base.pickling import Pickled, Values, public_in
+from seqbatch._base.pickling import Pickled, Values
 from seqbatch._plan.batches import Batches
 
 
-@public_in("seqbatch")
 class BatchPlan(Pickled):
     """The batches of one epoch, in order. Get one from `plan_batches` or `sampler.plan()`.
 

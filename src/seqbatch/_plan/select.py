@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 Counts = Array | None  # None: each sample once
 # The golden ratio of a turn, in units of 2**-32, gives nearby epochs offsets that are far apart.

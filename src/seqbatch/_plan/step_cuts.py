@@ -8,7 +8,7 @@ long as its costliest. Several heuristics are tried, and each step keeps its bes
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 _POWERS = (3, 1, 1)  # of all groups' costs; 1 pads least
 _POWERS_IN_TURNS = (4, 8, 24)  # high ones even out the groups that run together

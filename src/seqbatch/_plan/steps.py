@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import counted, warn
 from seqbatch._plan.batches import Batches, even_edges
 from seqbatch._plan.deal import Epoch

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.batches import Batches, greedy_edges
 from seqbatch._plan.planner import Planner
 

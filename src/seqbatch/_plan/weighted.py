@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.labels import check_count
 from seqbatch._plan.select import GOLDEN_TURN, Counts, Selection
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.atomic import user_path
 from seqbatch._base.messages import printable
 

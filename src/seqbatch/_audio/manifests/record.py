@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from seqbatch._audio.manifests.table.table import Table
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 SLACK = 0.05  # seconds by which a stated time may be off, as rounded ones are
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from seqbatch._audio.native.job import Job
 from seqbatch._audio.options import Framing
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._kernels import arrays
 from seqbatch._kernels.arrays import WIDEST, address_of, whole_vectors
 from seqbatch._kernels.threads import Worker

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from seqbatch._base.arguments import require_bool
 from seqbatch._base.messages import first_few
-from seqbatch._base.pickling import Pickled, Values, public_in
+from seqbatch._base.pickling import Pickled, Values
 from seqbatch._batch.collate.columns import common_kind, field_values
 from seqbatch._batch.collate.crops import Crops
 from seqbatch._batch.collate.output import make_output
@@ -44,7 +44,6 @@ class _Optional:
     name: Any
 
 
-@public_in("seqbatch")
 class PadCollator(Pickled):
     """A `collate_fn` that pads every sequence, and keeps the samples' structure.
 

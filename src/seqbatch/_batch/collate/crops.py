@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import torch
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 
 class Crops:

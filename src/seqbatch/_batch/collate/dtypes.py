@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 ArrayOrTensor = Array | Tensor
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._batch.collate.dtypes import NUMPY_DTYPES, ArrayOrTensor, assigns_safely, cast
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._frameworks.torch import shared_storage

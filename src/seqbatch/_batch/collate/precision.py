@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 _STEPS = 16  # that are looked at, so that the cost does not grow with a sample
 _OFFSET = 8  # under this, steps too small for float32 are those of a signal that has settled

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import warn
 from seqbatch._batch.collate.dtypes import (
     ArrayOrTensor,

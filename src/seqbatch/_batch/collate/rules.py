@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._base import Array
-from seqbatch._base.arguments import optional_int, require_choice
-from seqbatch._base.pickling import Pickled, Values, public_in
+from seqbatch._base.arguments import Array, optional_int, require_choice
+from seqbatch._base.pickling import Pickled, Values
 from seqbatch._batch.collate.channels import CHANNEL_COUNTS, convert_channels, find_channel_axis
 from seqbatch._batch.collate.crops import Crops
 from seqbatch._batch.collate.dtypes import check_pad_value, dense
@@ -104,7 +103,6 @@ class _Rule(Pickled):
         return rows, self.dtype or common_dtype(rows, name, self._warned), axis
 
 
-@public_in("seqbatch")
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Stack(_Rule):
     """The rule for a field of fixed shape: a plain tensor, with no lengths or mask.
@@ -147,7 +145,6 @@ class Stack(_Rule):
         return fill_data(rows.items, spec)
 
 
-@public_in("seqbatch")
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Pad(_Rule):
     """The rule for a field of varying length: a `Padded`.

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._batch.collate.channels import mixed_channel_axis
 from seqbatch._batch.collate.rows import CHECK_HINT
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 
 @dataclass(frozen=True)

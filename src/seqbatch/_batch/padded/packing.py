@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from seqbatch._base import Array
-from seqbatch._base.arguments import optional_int
+from seqbatch._base.arguments import Array, optional_int
 from seqbatch._batch.padded.axes import length_list, length_mask
 from seqbatch._batch.padded.capture import is_capturing, never_compiled
 from seqbatch._batch.padded.order import StepOrder, order_of_packed, order_of_padded

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from seqbatch._base.arguments import optional_int, require_choice
-from seqbatch._base.pickling import public_in
 from seqbatch._batch.padded.axes import (
     Axis,
     Side,
@@ -32,7 +31,6 @@ class _Fields(NamedTuple):
     mask: Tensor
 
 
-@public_in("seqbatch")
 class Padded(NotATensor, _Fields):
     """A named tuple of `data` (B, T, ...), `lengths` (B,) int64 and `mask` (B, T), True if real.
 
@@ -294,7 +292,9 @@ class Padded(NotATensor, _Fields):
 
 
 # A program that allows Padded in torch.load(weights_only=True) allows it by today's name alone.
-torch.serialization.add_safe_globals([(Padded, "seqbatch._collate.padded.Padded")])
+torch.serialization.add_safe_globals(
+    [(Padded, "seqbatch.Padded"), (Padded, "seqbatch._collate.padded.Padded")]
+)
 
 
 def _checked_lengths(data: Tensor, lengths: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
-from seqbatch._base.arguments import require_int, require_positive
+from seqbatch._base.arguments import Array, require_int, require_positive
 from seqbatch._batch.collate.collator import PadCollator
 from seqbatch._diagnose.bench.advice import fallback, notes, on_new_shapes, on_threads
 from seqbatch._diagnose.bench.bucket_sizes import BucketSizes, Candidate, check_oversize

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
-from seqbatch._base.arguments import require_int
+from seqbatch._base.arguments import Array, require_int
 from seqbatch._plan.buckets.batcher import BucketBatcher
 from seqbatch._plan.caps import eligible_samples
 from seqbatch._plan.cost import users_costs

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import ndimage
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._diagnose.bench import noise
 from seqbatch._diagnose.bench.model import counts, fit, guess_coefficients, widths
 from seqbatch._diagnose.bench.noise import Timings

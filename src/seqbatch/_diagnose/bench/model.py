@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.optimize import nnls
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.batches import Batches
 
 _TERMS_IN_COLUMN = 5

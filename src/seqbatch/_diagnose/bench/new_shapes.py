@@ -5,7 +5,7 @@ from statistics import median
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 # Ratios of a shape's first step to its second.
 _SLOWER = 1.03  # oneDNN's set-up for a shape costs an LSTM about 1.1

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 _STALL = 4.0  # a stall is slower than similar batches by this many standard deviations,
 _LEAST_STALL = 0.25  # and by this much

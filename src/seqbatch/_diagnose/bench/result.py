@@ -4,15 +4,14 @@ import textwrap
 from dataclasses import InitVar, dataclass, field
 from typing import ClassVar
 
-from seqbatch._base import Array
-from seqbatch._base.pickling import Pickled, public_in
+from seqbatch._base.arguments import Array
+from seqbatch._base.pickling import Pickled
 from seqbatch._diagnose.bench.table import PAGE_WIDTH, PLAN_COLUMNS, Columns, ResultTable
 
 MOST_REPEATS = 0.25
 BAND = 0.03  # rows within this share of the fastest count as equally fast
 
 
-@public_in("seqbatch.bench")
 @dataclass(frozen=True)
 class Row(Pickled):
     """One bucket size's figures. The measured ones are None where the row ran out of memory.
@@ -64,7 +63,6 @@ def by_rule(rows: list[Row]) -> Row:
     return max((row for row in eligible(rows) if speed(row) >= least), key=lambda r: r.bucket_size)
 
 
-@public_in("seqbatch.bench")
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Result(ResultTable, Pickled):
     """What `benchmark` returns. It prints as a table, with a line to paste.

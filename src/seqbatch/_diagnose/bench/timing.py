@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
-from seqbatch._base import Array
 from seqbatch._base.accelerators import Accelerators, accelerators_in_use, is_out_of_memory
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import progress
 from seqbatch._diagnose.bench.model import cost_terms, guess_coefficients, shapes, widths
 from seqbatch._diagnose.bench.new_shapes import NewShapes

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 _MANY_TOKENS = 200
 

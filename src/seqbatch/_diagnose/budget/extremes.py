@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._diagnose.budget.costs import Costs
 
 _BANDS = 4  # of counts, between the batch of the longest samples and the most numerous one

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
-from seqbatch._base.arguments import require_positive
-from seqbatch._base.pickling import Pickled, public_in
+from seqbatch._base.arguments import Array, require_positive
+from seqbatch._base.pickling import Pickled
 from seqbatch._base.ranks import Ranks
 from seqbatch._batch.collate.collator import PadCollator
 from seqbatch._diagnose.bench.benchmark import checked_lengths
@@ -25,7 +24,6 @@ _SHARE_OF_FREE = 0.9
 _LOW_SHARE = 0.85  # of the memory; a heaviest step under it gets a note
 
 
-@public_in("seqbatch.bench")
 @dataclass(frozen=True, repr=False, eq=False)
 class Budget(Pickled):
     """Give `lengths`, `max_tokens` and `cost` to a `BucketSampler`. It prints as that line."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from seqbatch._base import Array
 from seqbatch._base.accelerators import Accelerators, accelerators_in_use, is_out_of_memory
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import warn
 from seqbatch._frameworks.torch import memory_events
 from seqbatch._kernels.arrays import allocating_by

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._diagnose.budget.costs import Costs, Trial, fit_costs
 from seqbatch._diagnose.budget.extremes import Samples
 

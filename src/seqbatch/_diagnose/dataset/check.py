@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import first_few
 from seqbatch._batch.collate.columns import optional_hint
 from seqbatch._batch.collate.info import ValueInfo

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._batch.collate.info import ValueInfo, describe
 from seqbatch._samples.structure import FieldPath, walk
 

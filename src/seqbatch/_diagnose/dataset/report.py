@@ -4,7 +4,7 @@ import html
 from dataclasses import dataclass
 from typing import Any
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import counted, first_few, printable
 from seqbatch._base.pickling import Pickled
 from seqbatch._batch.collate.collator import PadCollator, Rule

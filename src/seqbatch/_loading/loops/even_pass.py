@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import first_few, warn
 from seqbatch._base.ranks import Ranks
 from seqbatch._frameworks.loaders import is_finished_on_resuming

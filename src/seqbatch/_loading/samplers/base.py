@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 from torch.utils.data import Sampler
 
-from seqbatch._base import Array
-from seqbatch._base.arguments import require_int
+from seqbatch._base.arguments import Array, require_int
 from seqbatch._base.messages import warn
 from seqbatch._base.pickling import Pickled, Values
 from seqbatch._frameworks.loaders import Loader, calling_loader, is_counting_passes

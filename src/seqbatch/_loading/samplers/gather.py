@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed as distributed
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.ranks import has_process_group
 from seqbatch._samples.structure import map_tensors
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._loading.samplers.state import EpochPosition, write_done
 from seqbatch._plan.deal import Epoch
 from seqbatch._plan.heaviest import in_the_other_order

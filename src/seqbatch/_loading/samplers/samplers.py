@@ -8,7 +8,6 @@ from typing import Any, TypedDict
 from typing_extensions import Unpack
 
 from seqbatch._base.arguments import require_positive
-from seqbatch._base.pickling import public_in
 from seqbatch._loading.samplers.base import EpochSampler
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import make_plan_options
@@ -46,7 +45,6 @@ class BucketKeywords(BinPackKeywords, total=False):
     shapes: int | None
 
 
-@public_in("seqbatch")
 class BucketSampler(EpochSampler):
     """A `batch_sampler` whose batches hold samples of similar length, fresh in each epoch.
 
@@ -191,7 +189,6 @@ class BucketSampler(EpochSampler):
         return cls(lengths, batch_size, **options)
 
 
-@public_in("seqbatch")
 class BinPackSampler(EpochSampler):
     """A `batch_sampler` that fills each batch until the *sum* of its lengths nears `max_tokens`.
 

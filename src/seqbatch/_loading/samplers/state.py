@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.states import check_fields, check_version, checksum, damaged
 
 FORMAT_VERSION = 2  # which added weights. A state without them is written as 1.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from seqbatch._base.arguments import require_int
-from seqbatch._base.pickling import Values, public_in
+from seqbatch._base.pickling import Values
 from seqbatch._loading.samplers.base import EpochSampler
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import make_plan_options
@@ -13,7 +13,6 @@ from seqbatch._plan.schedule import Schedule
 from seqbatch._plan.steps import StepSchedule
 
 
-@public_in("seqbatch")
 class StepSampler(EpochSampler):
     """A `batch_sampler` with no bucketing bias: each optimizer step is a plain random sample.
 

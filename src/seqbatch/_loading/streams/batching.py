@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import PlanOptions
 from seqbatch._plan.planner import make_planner

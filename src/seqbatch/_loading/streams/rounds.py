@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._loading.streams.config import StreamConfig
 from seqbatch._loading.streams.duplicates import DuplicateWatch
 from seqbatch._loading.streams.oversize import Oversize

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._loading.streams.reader import Mark
 from seqbatch._loading.streams.source import EpochStart
 

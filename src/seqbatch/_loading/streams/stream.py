@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from seqbatch._base.arguments import require_choice, require_positive
-from seqbatch._base.pickling import Values, public_in
+from seqbatch._base.pickling import Values
 from seqbatch._loading.streams.base import Stream
 from seqbatch._loading.streams.batching import Bins, Buckets
 from seqbatch._plan.options import make_plan_options
@@ -12,7 +12,6 @@ from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 from seqbatch._samples.scan.measure import Key, Measurer
 
 
-@public_in("seqbatch")
 class BucketStream(Stream):
     """Lists of samples of similar length, from any iterable. Each sample comes out once.
 
@@ -61,7 +60,6 @@ class BucketStream(Stream):
         super()._decode(values)
 
 
-@public_in("seqbatch")
 class BinPackStream(Stream):
     """Lists of samples whose lengths sum to at most `max_tokens`, from any iterable.
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqbatch._base.pickling import Pickled, Values, public_in
+from seqbatch._base.pickling import Pickled, Values
 from seqbatch._base.weighting import Number, RunningMean, weighers
 from seqbatch._batch.padded.capture import never_compiled
 from seqbatch._batch.padded.padded import Padded
@@ -20,7 +20,6 @@ _EXTRA_STATE = "_extra_state"  # torch's key for the result of `get_extra_state`
 _is_inside_another = ContextVar("is_inside_another", default=False)
 
 
-@public_in("seqbatch")
 class UnbiasedLoss(Pickled, nn.Module):
     """A mean loss in which each term counts the same, whichever batch it falls into.
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._kernels.arrays import address_of
 from seqbatch._kernels.kernel import Kernel, require_close
 from seqbatch._kernels.threads import Worker

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.batches import Batches, even_edges, greedy_edges
 from seqbatch._plan.buckets.bucketing import (
     Bucketing,

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.random import Generator
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.buckets.cuts import optimise_cuts
 
 # NumPy shuffles pointer-sized integers twice as fast, in the same order, at the price of a copy.

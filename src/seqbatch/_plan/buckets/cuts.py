@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 _MOST_OPTIMISED = 64  # more buckets than this subdivide the optimised ones
 _GRID = 256

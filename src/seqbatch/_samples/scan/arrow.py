@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._samples.arrow import (
     ArrowRows,
     has_lengths,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.atomic import atomic_write
 from seqbatch._base.messages import printable, warn
 from seqbatch._samples.scan.fingerprint import fingerprint

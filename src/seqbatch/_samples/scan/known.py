@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import warn
 from seqbatch._samples.reading import wraps
 from seqbatch._samples.scan.arrow import arrow_lengths

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._base import Array
-from seqbatch._base.arguments import require_int
+from seqbatch._base.arguments import Array, require_int
 from seqbatch._base.atomic import Location, user_path
 from seqbatch._samples.arrow import as_rows
 from seqbatch._samples.reading import count_samples, summaries

@@ -29,7 +29,7 @@ from seqbatch._audio.manifests.table.quotes import (
     unescape,
 )
 from seqbatch._audio.manifests.text import file_error, lines_of
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 
 _SUMMARY = re.compile(r"((grand )?total|sum|average|mean):?", re.IGNORECASE)
 _BLOCK = 2**16  # bytes that are split into lines at a time

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from seqbatch._audio.manifests.table.names import unit_of
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._plan.lengths import MAX_LENGTH
 
 _NUMBER = re.compile(r"[-+]?(?=[.,]?\d)[\d.,'’ \xa0\u202f]{1,64}(?:[eE][-+]?\d{1,4})?")

@@ -5,7 +5,7 @@ from typing import Any
 
 from seqbatch._audio.manifests.table.numbers import looks_numeric
 from seqbatch._audio.manifests.text import file_error
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._samples.arrow import BadLengthError, has_lengths, list_depth, open_parquet
 
 _HEAD = 200

@@ -15,7 +15,7 @@ from seqbatch._audio.manifests.table.delimited import Delimited
 from seqbatch._audio.manifests.table.numbers import CellError, looks_numeric, parse_column
 from seqbatch._audio.manifests.table.parquet import Parquet
 from seqbatch._audio.manifests.text import file_error
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._base.messages import first_few
 from seqbatch._plan.lengths import MAX_LENGTH
 

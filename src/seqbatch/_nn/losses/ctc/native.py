@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._base import Array
+from seqbatch._base.arguments import Array
 from seqbatch._frameworks.torch import has_memory, why_operators_are_needed
 from seqbatch._kernels import arrays
 from seqbatch._kernels.arrays import WIDEST, address_of, whole_vectors
