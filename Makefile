@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# The versions to test with. /dev/null gives the newest releases, in a new VENV.
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 
 # Compiling every installed file takes minutes, so Python compiles and keeps those that it imports.
@@ -59,8 +61,8 @@ EXTRAS_demo = native,plot
 
 # One stamp for each target. torch goes first, so that no other package chooses its version.
 $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt torch
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[$(or $(EXTRAS_$*),$*)]"
+	$(BIN)/pip install --quiet --no-compile -c $(CONSTRAINTS) torch
+	$(BIN)/pip install --quiet --no-compile -c $(CONSTRAINTS) -e ".[$(or $(EXTRAS_$*),$*)]"
 	touch $@
 
 .PRECIOUS: $(VENV)/.%

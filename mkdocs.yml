@@ -77,6 +77,6 @@ nav:
       - The command: command.md
       - Limits: limits.md
       - Stored formats: formats.md
-      - Upgrading: upgrading.md
+      - Changelog: CHANGELOG.md
       - Benchmarks: benchmarks.md
       - A map of the code: code.md

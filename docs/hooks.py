@@ -1,4 +1,4 @@
-"""MkDocs hooks: add the README, the examples and the docstrings to the pages in this folder."""
+"""MkDocs hooks: add the README, the changelog, the examples and the docstrings to these pages."""
 
 import re
 from pathlib import Path
@@ -22,6 +22,7 @@ def on_files(files, config):
         files.append(File.generated(config, name, content=text))
 
     add("index.md", (ROOT / "README.md").read_text(encoding="utf-8"))
+    add("CHANGELOG.md", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"))
     scripts = sorted((ROOT / "examples").glob("*.py"))
     for script in scripts:
         code = script.read_text(encoding="utf-8")
@@ -34,7 +35,8 @@ def on_files(files, config):
 def on_page_markdown(markdown, page, **_):
     """The pages' links are written for a clone, in which the README is beside `docs`."""
     markdown = re.sub(r"\]\((?:\.\./)?(examples/\w+)\.py\)", r"](\1.md)", markdown)
-    if page.file.src_uri == "index.md":
+    markdown = markdown.replace("](../CHANGELOG.md", "](CHANGELOG.md")
+    if page.file.src_uri in ("index.md", "CHANGELOG.md"):
         return markdown.replace("](docs/", "](").replace("](examples)", "](examples/index.md)")
     if page.file.src_uri == "api.md":
         return "".join(map(with_docstrings, re.split(r"(?m)^(?=## )", markdown)))

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import seqbatch
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = re.compile(r"^```(python|pycon)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SLOW_PAGES = ("transformers", "tutorial")
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
