@@ -11,7 +11,7 @@ from tiny import bart, causal_model, token_samples, tokenizer
 from torch.nn.functional import cross_entropy
 
 from seqbatch import Pad, Stack, hf
-from seqbatch._hf.flat import FlatAfter
+from seqbatch._hf.repairs import Repaired
 
 pytestmark = pytest.mark.slow
 
@@ -225,5 +225,6 @@ def test_plain_text_is_joined_as_if_each_sample_were_collated_first(rows, has_la
         if has_labels:
             samples[-1]["labels"] = ids[::-1]
     padded = hf.TokenCollator(0, multiple_of=4)
-    quick = FlatAfter(padded)(samples)
-    torch.testing.assert_close(quick, FlatAfter(lambda some: padded(some))(samples))
+    quick = Repaired(padded, joiner=hf.FlatCollator())(samples)
+    slow = Repaired(lambda some: padded(some), joiner=hf.FlatCollator())(samples)
+    torch.testing.assert_close(quick, slow)

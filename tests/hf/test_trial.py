@@ -26,7 +26,7 @@ from torch.utils.data import SequentialSampler
 from transformers import Trainer
 
 from seqbatch import BucketSampler, hf
-from seqbatch._hf.repairs import ShiftedLabels
+from seqbatch._hf.repairs import Repaired
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:.*test_trial")]
 
@@ -374,7 +374,7 @@ def test_samples_that_are_padded_already_get_a_warning(tmp_path):
 
 
 def test_padding_on_the_left_predicts_no_shifted_label():
-    collate = ShiftedLabels(hf.TokenCollator(0, side="left"))
+    collate = Repaired(hf.TokenCollator(0, side="left"), shifts_labels=True)
     samples = [{"input_ids": ids, "labels": ids} for ids in ([5, 6, 7], [8, 9])]
     with pytest.warns(UserWarning, match="Left padding"):
         labels = collate(samples)["labels"]

@@ -1,28 +1,86 @@
-"""What transformers' `Trainer` does that its public interface does not tell."""
+"""What we need of transformers beyond its public interface, and how we patch its `Trainer`."""
 
 import copy
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import Any, Literal
 
 from torch.utils.data import IterableDataset
 
+from seqbatch._base.weighting import weighted_by
+
+Wrapper = Callable[..., Any]  # gets the method that it wraps, and then that method's arguments
+Hooks = dict[Literal["run", "step", "batch", "clip", "log"], Wrapper]
+
+_HOOKED = {
+    "run": "get_train_dataloader",  # also called for each try of auto_find_batch_size
+    "step": "get_batch_samples",  # gives an optimizer step's batches, and num_items_in_batch
+    "batch": "training_step",
+    "log": "log",
+}
+_OTHERS_PATCHED = (
+    *("train", "compute_loss", "data_collator", "_save_checkpoint", "_train_batch_size"),
+    *("args.gradient_accumulation_steps", "args.average_tokens_across_devices"),
+    *("accelerator.backward", "accelerator.clip_grad_norm_"),
+    *("accelerator.gather", "accelerator.gather_for_metrics", "accelerator.reduce"),
+)
+_READ = (
+    *("_set_signature_columns_if_needed", "_signature_columns", "_remove_unused_columns"),
+    *("_get_collator_with_removed_columns", "_get_train_sampler", "_prepare_inputs"),
+    *("get_total_train_batch_size", "state.stateful_callbacks"),
+)
+_KEPT_AS = "_seqbatch_overrides"
+
+
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
+
+
+def needed_names() -> list[str]:
+    """What a trainer of the installed release must have."""
+    newer = ["_mixed_mesh_grad_norm", "get_resumed_dataloader"] if _release() >= (5, 27) else []
+    return [*_HOOKED.values(), *_OTHERS_PATCHED, *_READ, *newer]
+
 
 def require(trainer: Any, name: str) -> Any:
-    if not hasattr(trainer, name):
+    try:
+        return attrgetter(name)(trainer)
+    except AttributeError:
         raise RuntimeError(
-            f"seqbatch needs Trainer.{name}, which transformers "
+            f"seqbatch needs the trainer's {name}, which transformers "
             f"{sys.modules['transformers'].__version__} lacks. Upgrade seqbatch, or install "
             "another version of transformers."
+        ) from None
+
+
+def require_trainer(trainer: Any, caller: str) -> None:
+    """Refuse anything but a `Trainer` that has all that we rely on."""
+    try:
+        import transformers
+    except ImportError:
+        raise ImportError(
+            f"seqbatch.hf.{caller} needs transformers. Run: pip install transformers accelerate"
+        ) from None
+    if _release() < (4, 57):
+        raise ImportError(
+            f"seqbatch.hf.{caller} needs transformers 4.57 or later, but "
+            f"{transformers.__version__} is installed. Run: pip install --upgrade transformers"
         )
-    return getattr(trainer, name)
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(
+            f"trainer must be a transformers.Trainer, but is a {type(trainer).__name__}."
+        )
+    for name in needed_names():
+        require(trainer, name)
 
 
 def keep_columns(trainer: Any, columns: Iterable[str]) -> None:
     """Keep columns that Trainer would remove because the model does not take them."""
     require(trainer, "_set_signature_columns_if_needed")()
-    known = require(trainer, "_signature_columns")
-    trainer._signature_columns = [*dict.fromkeys([*known, *columns])]
+    trainer._signature_columns = [*dict.fromkeys([*trainer._signature_columns, *columns])]
 
 
 def loading(
@@ -33,35 +91,23 @@ def loading(
     keep_columns(trainer, columns)
     has_columns = hasattr(dataset, "column_names") and hasattr(dataset, "remove_columns")
     if has_columns and not isinstance(dataset, IterableDataset):
-        return require(trainer, "_remove_unused_columns")(dataset, description="training"), collator
-    wrap = require(trainer, "_get_collator_with_removed_columns")
-    return dataset, wrap(collator, description="training")
+        return trainer._remove_unused_columns(dataset, description="training"), collator
+    return dataset, trainer._get_collator_with_removed_columns(collator, description="training")
 
 
 def prepare_inputs(trainer: Any, batch: Any) -> Any:
-    return require(trainer, "_prepare_inputs")(batch)
+    return trainer._prepare_inputs(batch)
 
 
 def is_overridden(trainer: Any, method: str) -> bool:
     """By a subclass, or on the instance."""
-    stock = getattr(sys.modules["transformers"].Trainer, method, None)
-    return method in vars(trainer) or getattr(type(trainer), method, None) is not stock
+    stock = require(sys.modules["transformers"].Trainer, method)
+    return method in vars(trainer) or getattr(type(trainer), method) is not stock
 
 
-def own_sampler(trainer: Any, dataset: Any) -> Any:
-    return require(trainer, "_get_train_sampler")(dataset)
-
-
-def will_divide_loss(trainer: Any, num_items_in_batch: Any) -> bool:
-    """Whether `training_step` divides the loss by the number of batches in the step."""
-    if (is_scaled := getattr(trainer, "loss_is_scaled_for_ga", None)) is not None:
-        return not is_scaled
-    divides_itself = trainer.model_accepts_loss_kwargs and num_items_in_batch is not None
-    return not divides_itself and trainer.compute_loss_func is None
-
-
-def is_sharded_later(trainer: Any) -> bool:
-    return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+def own_sampler_maker(trainer: Any) -> Callable[[Any], Any] | None:
+    """From a dataset to the trainer's sampler. None if it samples as `Trainer` does."""
+    return trainer._get_train_sampler if is_overridden(trainer, "_get_train_sampler") else None
 
 
 def data_parallel_size(trainer: Any) -> int:
@@ -72,42 +118,7 @@ def data_parallel_size(trainer: Any) -> int:
 
 def tried_batch_size(trainer: Any) -> int:
     """The number that `auto_find_batch_size` lowers, and that a checkpoint keeps."""
-    return int(require(trainer, "_train_batch_size"))
-
-
-def start_batch_size_at(overrides: Any, size: int) -> None:
-    overrides.set("_train_batch_size", size)
-
-
-def wrap_saving(trainer: Any, overrides: Any, wrapper: Any) -> None:
-    """Every rank calls this method for each checkpoint, before `trainer.state` is written."""
-    require(trainer, "_save_checkpoint")
-    overrides.wrap("_save_checkpoint", wrapper)
-
-
-def wrap_clipping(trainer: Any, overrides: Any, wrapper: Any) -> None:
-    """Newer releases clip without accelerate where gradients are on several device meshes."""
-    if hasattr(trainer, "_mixed_mesh_grad_norm"):
-        overrides.wrap("_mixed_mesh_grad_norm", wrapper)
-
-
-def replace_skipping(trainer: Any, overrides: Any, resume: Any) -> None:
-    """On resuming, call `resume(loader, batches)` where Trainer would skip that many batches."""
-    if hasattr(trainer, "get_resumed_dataloader"):
-        overrides.set("get_resumed_dataloader", resume)
-        return
-    # The last release for Python 3.10 has no such method, and calls a function of its module.
-    module: Any = sys.modules["transformers.trainer"]
-
-    def train(inner: Any, *arguments: Any, **options: Any) -> Any:
-        own = require(module, "skip_first_batches")
-        module.skip_first_batches = resume
-        try:
-            return inner(*arguments, **options)
-        finally:
-            module.skip_first_batches = own
-
-    overrides.wrap("train", train)
+    return int(trainer._train_batch_size)
 
 
 def ends_a_short_step() -> bool:
@@ -115,10 +126,181 @@ def ends_a_short_step() -> bool:
 
     Release 5.20 would add those gradients to the next step's.
     """
-    release = sys.modules["transformers"].__version__.split(".")[:2]
-    return tuple(map(int, release)) >= (5, 27)
+    return _release() >= (5, 27)
 
 
 def is_split_by_node(dataset: Any) -> bool:
-    """Whether it is a stream of `datasets` that has been through `split_dataset_by_node`."""
+    """Whether it is known to be a stream of `datasets` that `split_dataset_by_node` has made.
+
+    This may only spare the user a warning, as it is False if `datasets` drops the name.
+    """
     return getattr(dataset, "_distributed", None) is not None
+
+
+class Overrides:
+    """One call's changes to a trainer. They undo an earlier call's, so none is applied twice."""
+
+    def __init__(self, trainer: Any) -> None:
+        if (earlier := vars(trainer).get(_KEPT_AS)) is not None:
+            earlier._remove()
+        setattr(trainer, _KEPT_AS, self)
+        self._trainer = trainer
+        self._ours: dict[str, Any] = {}
+        self._replaced: dict[str, Any] = {}  # what the instance itself had
+
+    def install(self, collator: Any, make_loader: Callable[[], Any], parts: list[Hooks]) -> None:
+        """`collator` becomes the trainer's own. A later part's hooks wrap an earlier part's."""
+        self.set("data_collator", collator)
+        self.set("get_train_dataloader", make_loader)
+        for hooks in parts:
+            for when, wrapper in hooks.items():
+                if when == "clip":
+                    self._wrap_clipping(wrapper)
+                else:
+                    self.wrap(_HOOKED[when], wrapper)
+
+    def start_batch_size_at(self, size: int) -> None:
+        self.set("_train_batch_size", size)
+
+    def set(self, name: str, value: Any) -> None:
+        own = vars(self._trainer)
+        if name in own and name not in self._ours:
+            self._replaced[name] = own[name]
+        own[name] = value
+        self._ours[name] = value
+
+    def wrap(self, name: str, wrapper: Wrapper) -> None:
+        """`wrapper` gets the method as it is now, which may be the user's, and its arguments."""
+        self.set(name, partial(self._call, wrapper, getattr(self._trainer, name)))
+
+    def _wrap_clipping(self, wrapper: Wrapper) -> None:
+        self.wrap("train", partial(self._train_with_clipping, wrapper))
+        # Newer releases clip without accelerate where gradients are on several device meshes.
+        if hasattr(self._trainer, "_mixed_mesh_grad_norm"):
+            self.wrap("_mixed_mesh_grad_norm", wrapper)
+
+    def _train_with_clipping(self, clip: Any, train: Any, *arguments: Any, **options: Any) -> Any:
+        accelerator = self._trainer.accelerator
+        with temporarily(accelerator, clip_grad_norm_=partial(clip, accelerator.clip_grad_norm_)):
+            return train(*arguments, **options)
+
+    def _call(self, wrapper: Any, inner: Any, /, *arguments: Any, **options: Any) -> Any:
+        if self._ours:
+            return wrapper(inner, *arguments, **options)
+        return inner(*arguments, **options)  # removed, but still inside a wrapper of the user's
+
+    def _remove(self) -> None:
+        own = vars(self._trainer)
+        for name, ours in self._ours.items():
+            if own.get(name) is not ours:
+                continue
+            del own[name]
+            if name in self._replaced:
+                own[name] = self._replaced[name]
+        self._ours.clear()
+
+
+def wrap_saving(trainer: Any, overrides: Overrides, wrapper: Wrapper) -> None:
+    """Every rank calls this method for each checkpoint, before `trainer.state` is written."""
+    overrides.wrap("_save_checkpoint", wrapper)
+
+
+def replace_skipping(trainer: Any, overrides: Overrides, resume: Any) -> None:
+    """On resuming, call `resume(loader, batches)` where Trainer would skip that many batches."""
+    if hasattr(trainer, "get_resumed_dataloader"):
+        overrides.set("get_resumed_dataloader", resume)
+        return
+    # The last release for Python 3.10 has no such method, and calls a function of its module.
+    module = sys.modules["transformers.trainer"]
+    require(module, "skip_first_batches")
+
+    def train(inner: Any, *arguments: Any, **options: Any) -> Any:
+        with temporarily(module, skip_first_batches=resume):
+            return inner(*arguments, **options)
+
+    overrides.wrap("train", train)
+
+
+@contextmanager
+def temporarily(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes on the instance, and afterwards put back what it had."""
+    own = vars(owner)
+    with ExitStack() as undo:
+        for name, value in attributes.items():
+            if name in own:
+                undo.callback(own.__setitem__, name, own[name])
+            else:
+                undo.callback(own.pop, name, None)
+            own[name] = value
+        yield
+
+
+@contextmanager
+def wrapping_loss(trainer: Any, compute: Wrapper, backward: Wrapper) -> Iterator[None]:
+    """These wrap the loss of one `training_step`, and the backward pass that follows it.
+
+    From its call of `compute_loss` on, the trainer takes its batch for a whole step.
+    """
+    require(trainer, "current_gradient_accumulation_steps")  # only the training loop sets it
+    accelerator = trainer.accelerator
+    own_compute = trainer.compute_loss
+    own_backward = partial(_undivided, trainer, accelerator.backward)
+
+    def compute_loss(*arguments: Any, **options: Any) -> Any:
+        stack.enter_context(as_whole_step(trainer))
+        stack.enter_context(temporarily(accelerator, backward=partial(backward, own_backward)))
+        return compute(own_compute, *arguments, **options)
+
+    with temporarily(trainer, compute_loss=compute_loss), ExitStack() as stack:
+        yield
+
+
+def _undivided(trainer: Any, backward: Any, loss: Any, **options: Any) -> Any:
+    """accelerate's `backward` divides by a number of its own, which `Trainer` usually sets to 1."""
+    divisor = 1 if trainer.is_deepspeed_enabled else trainer.accelerator.gradient_accumulation_steps
+    return backward(loss * divisor, **options)
+
+
+@contextmanager
+def as_whole_step(trainer: Any) -> Iterator[None]:
+    """Meanwhile, the trainer takes its batch for a whole optimizer step on one rank."""
+    args = trainer.args
+    # In one process, this option is about DataParallel's GPUs, which do share the batch.
+    averages = args.average_tokens_across_devices and args.world_size == 1
+    with (
+        temporarily(trainer, current_gradient_accumulation_steps=1),
+        temporarily(args, gradient_accumulation_steps=1, average_tokens_across_devices=averages),
+        weighted_by("Trainer"),
+    ):
+        yield
+
+
+@contextmanager
+def on_trial(trainer: Any) -> Iterator[None]:
+    """Meanwhile, it neither communicates nor logs, and its model has the pad id of training."""
+    pad_token_id = getattr(trainer.processing_class, "pad_token_id", None)
+    with (
+        temporarily(trainer.accelerator, gather=_first, gather_for_metrics=_first, reduce=_first),
+        temporarily(trainer, log=_first),
+        ExitStack() as stack,
+    ):
+        if pad_token_id is not None and hasattr(trainer.model, "config"):  # as `train` will set it
+            stack.enter_context(temporarily(trainer.model.config, pad_token_id=pad_token_id))
+        yield
+
+
+def _first(value: Any, *_: Any, **__: Any) -> Any:
+    return value
+
+
+@contextmanager
+def wrapping_sdpa(attend: Wrapper, make_mask: Wrapper) -> Iterator[None]:
+    """Meanwhile, these wrap the attention and the mask of every model that uses `sdpa`."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    with ExitStack() as undo:
+        for interface, wrapper in (AttentionInterface, attend), (AttentionMaskInterface, make_mask):
+            own = interface()["sdpa"]
+            undo.callback(interface.register, "sdpa", own)
+            interface.register("sdpa", partial(wrapper, own))
+        yield

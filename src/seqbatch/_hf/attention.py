@@ -3,9 +3,9 @@
 In place of the row's mask, a model gets a `Documents`, and passes it on to its attention.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property, partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from seqbatch._base.arguments import Array
+from seqbatch._frameworks.transformers import wrapping_sdpa
 from seqbatch._nn.attention import Groups, group_by_length, join_groups, pad_groups
 
 Allows = Callable[[Array, Array], Array]  # whether each query may read each key, by their steps
@@ -24,32 +25,16 @@ class Documents:
     def __init__(self, groups: Groups, masks: list[Tensor | None], make_whole: Any) -> None:
         self.groups = groups
         self.masks = masks  # of each group; None if it is plainly causal
-        self._make_whole = make_whole
-
-    @cached_property
-    def whole(self) -> Any:
-        """The model's own mask, for a layer that cannot attend by groups."""
-        return self._make_whole()
+        self.whole = cache(make_whole)  # the model's own mask, for a layer that cannot use groups
 
 
-@contextmanager
-def attending_by_groups(model: nn.Module) -> Iterator[None]:
+def attending_by_groups(model: nn.Module) -> AbstractContextManager[None]:
     """Meanwhile, this model's `sdpa` attends by groups. Its config is not changed.
 
     The context must span the backward pass, which runs checkpointed layers again.
     """
-    from transformers import AttentionInterface, AttentionMaskInterface
-
     configs = {id(vars(module)["config"]) for module in model.modules() if "config" in vars(module)}
-    own_attention = AttentionInterface()["sdpa"]
-    own_mask = AttentionMaskInterface()["sdpa"]
-    AttentionInterface.register("sdpa", partial(_attend, own_attention))
-    AttentionMaskInterface.register("sdpa", partial(_mask, own_mask, configs))
-    try:
-        yield
-    finally:
-        AttentionInterface.register("sdpa", own_attention)
-        AttentionMaskInterface.register("sdpa", own_mask)
+    return wrapping_sdpa(_attend, partial(_mask, configs))
 
 
 def call_by_groups(trainer: Any, function: Any, *arguments: Any, **options: Any) -> Any:
@@ -57,7 +42,7 @@ def call_by_groups(trainer: Any, function: Any, *arguments: Any, **options: Any)
         return function(*arguments, **options)
 
 
-def _mask(own_mask: Any, configs: set[int], *arguments: Any, **options: Any) -> Any:
+def _mask(configs: set[int], own_mask: Any, *arguments: Any, **options: Any) -> Any:
     make_whole = partial(own_mask, *arguments, **options)
     if id(options.get("config")) not in configs or not _is_one_unpadded_row(options):
         return make_whole()
@@ -128,7 +113,8 @@ def _attend(
     groups = attention_mask.groups
     is_of_row = all(one.shape[::2] == (1, len(groups.places)) for one in (query, key))
     if not is_of_row or options.get("position_bias") is not None:
-        return own_attention(module, query, key, value, attention_mask.whole, *arguments, **options)
+        whole = attention_mask.whole()
+        return own_attention(module, query, key, value, whole, *arguments, **options)
     options["is_causal"] = True  # where there is no mask
     padded = [pad_groups(one.squeeze(0).transpose(0, 1), groups) for one in (query, key, value)]
     results = []

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from seqbatch._frameworks.transformers import start_batch_size_at, tried_batch_size
-from seqbatch._hf.overrides import Overrides
+from seqbatch._frameworks.transformers import Overrides, tried_batch_size
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Batching:
     def let_trainer_lower(self, trainer: Any, overrides: Overrides) -> None:
         """The cap stands in for the batch size, which falls by a tenth at each lack of memory."""
         if trainer.args.auto_find_batch_size and self.cap is not None:
-            start_batch_size_at(overrides, math.ceil(self.cap))
+            overrides.start_batch_size_at(math.ceil(self.cap))
 
     def as_lowered(self, trainer: Any) -> "Batching":
         """With the cap that `auto_find_batch_size` has lowered it to, if it has."""

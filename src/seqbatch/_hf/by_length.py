@@ -9,21 +9,17 @@ from torch.utils.data import IterableDataset
 from typing_extensions import Unpack
 
 from seqbatch._base.arguments import require_bool
-from seqbatch._frameworks.transformers import keep_columns
+from seqbatch._frameworks.transformers import Overrides, keep_columns, require_trainer
 from seqbatch._hf.batching import Batching
 from seqbatch._hf.flat import FlatCollator
-from seqbatch._hf.indexed import IndexedData, reader
+from seqbatch._hf.loader import IndexedData, reader
 from seqbatch._hf.measure import CollatedLength, require_measurable
-from seqbatch._hf.overrides import Overrides
 from seqbatch._hf.stream.data import StreamedData
-from seqbatch._hf.trainer import AnyTrainer, install, require_trainer, rows_per_sample, try_loss
-from seqbatch._hf.trial import caps
-from seqbatch._hf.trial.collating import Collators, choose_collators, require_padding
+from seqbatch._hf.trainer import AnyTrainer, try_training
+from seqbatch._hf.trial import advice, collating
+from seqbatch._hf.trial.collating import Collators, choose_collators, makes_flat_batches
 from seqbatch._hf.trial.examples import Examples
-from seqbatch._hf.trial.labels import with_next_token_labels, with_one_start_token
-from seqbatch._hf.trial.packing import try_flat_rows
 from seqbatch._hf.trial.running import undisturbed
-from seqbatch._hf.trial.sampling import check_own_sampler
 from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 
 _SPREAD_SAMPLES = 16  # that choose the collator, before any length is known
@@ -66,7 +62,7 @@ def batch_by_length(
     padded batches.
 
     Args:
-        trainer: a `transformers.Trainer`, or one of its subclasses.
+        trainer: a `Trainer` of transformers 4.57 or later, or one of its subclasses.
         max_tokens: the cap on a batch, in place of `per_device_train_batch_size`. For an
             encoder-decoder it holds for the inputs and the labels, or is a pair of caps.
         packed: join each batch's samples into one row, for a causal language model that keeps
@@ -108,32 +104,24 @@ def batch_by_length(
     require_trainer(host, "batch_by_length")
     overrides = Overrides(host)
     data = _open_data(host, max_tokens, require_bool("packed", packed), dict(sampler_options))
-    collators, examples = _collate_and_measure(host, data)
-    collators = with_one_start_token(host, collators, examples.few)
-    collators, shifts = with_next_token_labels(host, collators, examples.few)
-    training = collators.training
     with undisturbed(host):
-        first = data.samples[0]
-        [given] = reader(host, data.samples, collators.training_columns)([0])
-        is_flat = caps.makes_flat_batches(training, examples.few)
-    by_groups = is_flat and try_flat_rows(host, training, examples.rows)
-    weights = try_loss(host, training, examples.few, shifts, by_groups)
-    caps.warn_of_unused_masks(host, first, given, training)
-    if not is_flat:
-        caps.warn_of_padded_samples(examples.few)
-    if data.batching.cap is not None and data.batching.options.get("cost") is None:
-        caps.warn_of_large_evaluation(host, collators.evaluation, data.batching.cap)
+        advice.check_own_sampler(host, data.samples, "batch_by_length")
+        collators, examples = _collate_and_measure(host, data)
+        collators = collating.with_one_start_token(host, collators, examples.few)
+        collators, shifts = collating.with_next_token_labels(host, collators, examples.few)
+        hooks = try_training(host, data.samples, collators, examples, shifts)
+        if not makes_flat_batches(collators.training, examples.few):
+            advice.warn_of_padded_samples(examples.few)
+        if data.batching.cap is not None and data.batching.options.get("cost") is None:
+            advice.warn_of_large_evaluation(host, collators.evaluation, data.batching.cap)
 
-    rows = rows_per_sample(host, training, given)
     # The trainer's own collator is looked up later, as the user may replace it.
-    is_own = training is collators.evaluation is host.data_collator
-    make_loader = data.loader_maker(
-        None if is_own else training, collators.training_columns, overrides
-    )
-    overrides.set("data_collator", collators.evaluation)
+    is_own = collators.training is collators.evaluation is host.data_collator
+    training = None if is_own else collators.training
+    make_loader = data.loader_maker(training, collators.training_columns, overrides)
     keep_columns(host, collators.evaluation_columns)
     data.batching.let_trainer_lower(host, overrides)
-    install(host, overrides, make_loader, by_groups, rows, weights)
+    overrides.install(collators.evaluation, make_loader, hooks)
     return trainer
 
 
@@ -144,12 +132,8 @@ def _open_data(
     packed = packed or isinstance(trainer.data_collator, FlatCollator)
     seed = args.seed if args.data_seed is None else args.data_seed
     if isinstance(trainer.train_dataset, IterableDataset):
-        streamed = StreamedData(trainer, Batching(max_tokens, packed, options), seed)
-        check_own_sampler(trainer, streamed.samples, "batch_by_length")
-        return streamed
-    indexed = IndexedData(trainer, Batching(max_tokens, packed, {"seed": seed, **options}))
-    check_own_sampler(trainer, indexed.samples, "batch_by_length")
-    return indexed
+        return StreamedData(trainer, Batching(max_tokens, packed, options), seed)
+    return IndexedData(trainer, Batching(max_tokens, packed, {"seed": seed, **options}))
 
 
 def _collate_and_measure(
@@ -157,17 +141,16 @@ def _collate_and_measure(
 ) -> tuple[Collators, Examples]:
     packed = data.batching.packed
     spread = np.unique(np.linspace(0, len(data.samples) - 1, _SPREAD_SAMPLES).astype(int)).tolist()
-    with undisturbed(trainer):
-        first = data.samples[0]
-        require_measurable(first, lambda: reader(trainer, data.samples)([0]))
-        samples = reader(trainer, data.samples)(spread)
-        collators = choose_collators(trainer, first, samples, packed)
-        [given] = reader(trainer, data.samples, collators.training_columns)([0])
-        require_measurable(first, partial(CollatedLength(collators.training, False), given))
-        examples = data.measure(collators.training, collators.training_columns)
-        # Choose again, as the first samples may all have had one length after truncation.
-        if not packed and collators.training is trainer.data_collator:
-            collators = choose_collators(trainer, first, examples.few, packed)
-        if any(len(row) > 1 for row in examples.rows):
-            require_padding(collators.training, max(examples.rows, key=len))
+    first = data.samples[0]
+    require_measurable(first, lambda: reader(trainer, data.samples)([0]))
+    samples = reader(trainer, data.samples)(spread)
+    collators = choose_collators(trainer, first, samples, packed)
+    [given] = reader(trainer, data.samples, collators.training_columns)([0])
+    require_measurable(first, partial(CollatedLength(collators.training, False), given))
+    examples = data.measure(collators.training, collators.training_columns)
+    # Choose again, as the first samples may all have had one length after truncation.
+    if not packed and collators.training is trainer.data_collator:
+        collators = choose_collators(trainer, first, examples.few, packed)
+    if any(len(row) > 1 for row in examples.rows):
+        collating.require_padding(collators.training, max(examples.rows, key=len))
     return collators, examples

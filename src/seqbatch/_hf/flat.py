@@ -1,4 +1,4 @@
-"""`FlatCollator`, and its two counterparts under a Trainer."""
+"""`FlatCollator`, and its counterpart for padded batches."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -12,14 +12,13 @@ from torch import Tensor
 
 from seqbatch._base.arguments import Array
 from seqbatch._base.pickling import Pickled, Values
-from seqbatch._batch.collate.collator import Collate, PadCollator, Rule
+from seqbatch._batch.collate.collator import PadCollator, Rule
 from seqbatch._batch.collate.rules import Pad, Stack
 from seqbatch._batch.padded.device import to_device
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._batch.padded.transfer import move
 from seqbatch._hf import fields as named
 from seqbatch._hf.fields import IGNORED, LOSS_MASKS
-from seqbatch._hf.padded import TokenCollator
 from seqbatch._samples.structure import Kind, kind_of
 from seqbatch._samples.values import shape_of
 
@@ -144,70 +143,6 @@ def _boundaries(edges: Array, device: torch.device) -> dict[str, Any]:
         **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), ends),
         **dict.fromkeys(("max_length_q", "max_length_k"), int(sizes.max())),
     }
-
-
-class FlatAfter:
-    """Flat batches of what another collator makes of each sample, such as its own labels."""
-
-    def __init__(self, collate: Collate) -> None:
-        self._collate = collate
-        self._flat = FlatCollator()
-
-    def __call__(self, samples: list[Any]) -> dict[str, Any]:
-        only_pads = type(self._collate) is TokenCollator and not self._collate._fields
-        if only_pads and all(map(_is_plain_text, samples)):
-            return self._flat(samples)  # the same batch, without a call for each sample
-        rows = []
-        of_tokens = defaultdict(list)  # the other fields with a value for each token
-        others = defaultdict(list)
-        for sample in samples:
-            batch = dict(self._collate([sample]))
-            ids = batch["input_ids"]
-            if ids.shape[:-1] != (1,):
-                raise ValueError(
-                    "The collator makes several rows of each sample, such as a chosen and a "
-                    "rejected answer, and a flat batch has one. Leave out packed=True."
-                )
-            is_real = batch.pop("attention_mask", torch.ones_like(ids)).bool()
-            row = {}
-            for name, value in batch.items():
-                is_per_token = isinstance(value, Tensor) and value.shape[:2] == ids.shape
-                if name in ("input_ids", "labels", "position_ids"):
-                    row[name] = value[is_real] if is_per_token else value[0]
-                elif is_per_token and not named.is_image_field(name):
-                    of_tokens[name].append(value[is_real])
-                elif name not in BOUNDARY_FIELDS:
-                    others[name].append(value)
-            rows.append(row)
-        return {
-            **{name: torch.cat(values)[None] for name, values in of_tokens.items()},
-            **{name: _one_after_another(name, values) for name, values in others.items()},
-            **self._flat(rows),
-        }
-
-
-def _is_plain_text(sample: Any) -> bool:
-    """Tokens without padding, and perhaps their labels."""
-    return (
-        isinstance(sample, Mapping)
-        and sample.keys() <= {"input_ids", "labels", "attention_mask"}
-        and 0 not in sample.get("attention_mask", ())
-    )
-
-
-def _one_after_another(name: str, values: list[Any]) -> Any:
-    """One field of several batches, such as their images."""
-    if all(isinstance(value, list) for value in values):
-        return [item for value in values for item in value]
-    if all(isinstance(value, Tensor) and value.ndim for value in values):
-        if len({value.shape[1:] for value in values}) == 1:
-            return torch.cat(values)
-    elif all(np.array_equal(value, values[0]) for value in values):
-        return values[0]
-    raise ValueError(
-        f"field {name!r} cannot be joined into a flat batch, as it is neither one value for each "
-        "token nor of one shape in all samples. Leave out packed=True."
-    )
 
 
 class PaddedLikeFlat:

@@ -7,9 +7,8 @@ import numpy as np
 
 from seqbatch._base.arguments import Array
 from seqbatch._base.ranks import Ranks
-from seqbatch._frameworks.transformers import data_parallel_size
+from seqbatch._frameworks.transformers import Hooks, data_parallel_size
 from seqbatch._hf.counts import Repeat, count_rows, count_slots
-from seqbatch._hf.overrides import Overrides
 
 
 class TrainingLog:
@@ -18,10 +17,8 @@ class TrainingLog:
         self._rows_per_sample = rows_per_sample
         self._begin()
 
-    def install(self, overrides: Overrides) -> None:
-        overrides.wrap("get_train_dataloader", self._get_train_dataloader)
-        overrides.wrap("get_batch_samples", self._get_batch_samples)
-        overrides.wrap("log", self._log)
+    def hooks(self) -> Hooks:
+        return {"run": self._run, "step": self._step, "log": self._log}
 
     def _begin(self) -> None:
         self._rows = 0.0  # in this run, on the mean rank
@@ -29,12 +26,12 @@ class TrainingLog:
         self._slots = 0.0  # the same, with the padding
         self._unanswered: Callable[[], Array] | None = None  # the ranks' counts of the last step
 
-    def _get_train_dataloader(self, inner: Any) -> Any:
+    def _run(self, inner: Any) -> Any:
         if self._trainer.is_in_train:
             self._begin()
         return inner()
 
-    def _get_batch_samples(self, inner: Any, *arguments: Any, **options: Any) -> Any:
+    def _step(self, inner: Any, *arguments: Any, **options: Any) -> Any:
         batches, items = inner(*arguments, **options)
         if batches:
             self._settle()

@@ -1,10 +1,12 @@
 """Make every loss term of a run count the same, whatever the model does about it.
 
-Each batch's loss is computed as if that batch were a whole step on one rank. It is then multiplied
-by the batch's share of the step's terms, and by the step's scale: its terms over those of the mean
-step so far. The clipping threshold has that scale too, and what is logged does not.
+The trainer takes each batch for a whole step on one rank, so it has nothing to divide the loss by,
+whatever its rule is. The first batch of a run checks that. On its way into the backward pass, the
+loss is multiplied by the batch's share of the step's terms, and by the step's scale: its terms over
+those of the mean step so far. The clipping threshold has the scale too, and the log does not.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,13 +17,13 @@ import torch
 from torch import Tensor
 
 from seqbatch._base.messages import warn_once
-from seqbatch._base.weighting import RunningMean, weighted_by
-from seqbatch._frameworks.transformers import is_overridden, will_divide_loss, wrap_clipping
+from seqbatch._base.weighting import RunningMean
+from seqbatch._frameworks.transformers import Hooks, is_overridden, wrapping_loss
 from seqbatch._hf.counts import Count, Repeat
-from seqbatch._hf.overrides import Overrides, temporarily
 from seqbatch._loading.loops.loss_weights import weights_of_step
 
 _SAVED_AS = "seqbatch_loss_weights"  # among the states of callbacks, in trainer_state.json
+_FACTOR_ERROR = 0.01  # relative, as the loss may be in bfloat16
 
 
 @dataclass(frozen=True)
@@ -38,65 +40,45 @@ def items_for(trainer: Any, items: Count | None, batch: Any) -> Any:
     return torch.as_tensor(items(batch)).clamp(min=1)
 
 
-def loss_as_whole_step(trainer: Any, compute_loss: Callable[[], Any]) -> Any:
-    args = trainer.args
-    # In one process, this option is about DataParallel's GPUs, which do share the batch.
-    averages = args.average_tokens_across_devices and args.world_size == 1
-    with (
-        temporarily(trainer, current_gradient_accumulation_steps=1),
-        temporarily(args, gradient_accumulation_steps=1, average_tokens_across_devices=averages),
-        weighted_by("Trainer"),
-    ):
-        return compute_loss()
-
-
 class LossWeights:
     def __init__(self, trainer: Any, find_shape: Callable[[], LossShape]) -> None:
         self._trainer = trainer
         self._find_shape = find_shape
         self._try_loss()
+        self._has_own_step = is_overridden(trainer, "training_step")
         self._weights = deque[float]()  # of the step's batches that are still to come
         self._scale = 1.0  # of the step
+        self._batches = 0  # of the step
+        self._accumulate = 1  # the batches of a full step
 
-    def install(self, overrides: Overrides) -> None:
-        overrides.wrap("get_batch_samples", self._get_batch_samples)
-        overrides.wrap("training_step", self._training_step)
-        overrides.wrap("train", self._train)
-        wrap_clipping(self._trainer, overrides, self._clip)
-
-    def _train(self, inner: Any, *arguments: Any, **options: Any) -> Any:
-        accelerator = self._trainer.accelerator
-        clip = partial(self._clip, accelerator.clip_grad_norm_)
-        with temporarily(accelerator, clip_grad_norm_=clip):
-            return inner(*arguments, **options)
-
-    def _clip(
-        self, inner: Any, parameters: Any, max_norm: float, *arguments: Any, **options: Any
-    ) -> Any:
-        """A fixed threshold would give every large step the same norm, and so undo the scale."""
-        norm = inner(parameters, max_norm * self._scale, *arguments, **options)
-        return None if norm is None else norm / self._scale
+    def hooks(self) -> Hooks:
+        return {"run": self._run, "step": self._step, "batch": self._batch, "clip": self._clip}
 
     def _try_loss(self) -> None:
         self._tried = self._trainer.compute_loss, self._trainer.compute_loss_func
         self._shape = self._find_shape()
+        self._is_checked = False  # the divisor is checked once in a run, as that waits for a device
 
-    def _get_batch_samples(self, inner: Any, *arguments: Any, **options: Any) -> Any:
+    def _run(self, inner: Any) -> Any:
+        self._is_checked = False
+        self._accumulate = self._trainer.args.gradient_accumulation_steps
+        return inner()
+
+    def _step(self, inner: Any, *arguments: Any, **options: Any) -> Any:
         trainer = self._trainer
         if self._tried != (trainer.compute_loss, trainer.compute_loss_func):
             self._try_loss()
         batches, items = inner(*arguments, **options)
-        are_new = [not isinstance(batch, Repeat) for batch in batches]
+        self._batches = len(batches)
         self._scale = 1.0
         if (terms := self._shape.terms) is None:
-            weights = [trainer.args.world_size if is_new else 0.0 for is_new in are_new]
+            weights = [0.0 if isinstance(b, Repeat) else trainer.args.world_size for b in batches]
         else:
-            pairs = zip(batches, are_new, strict=True)
-            counts = [terms(batch) if is_new else 0 for batch, is_new in pairs]
+            counts = [0 if isinstance(batch, Repeat) else terms(batch) for batch in batches]
             weights, of_step = weights_of_step(counts)
             if of_step:
                 self._scale = self._scale_of(of_step)
-        self._weights = deque(weight * self._scale for weight in weights)
+        self._weights = deque(weights)
         return batches, items
 
     def _scale_of(self, terms: float) -> float:
@@ -109,17 +91,16 @@ class LossWeights:
         saved[_SAVED_AS] = mean.state()
         return scale
 
-    def _training_step(
-        self, inner: Any, model: Any, inputs: Any, *arguments: Any, **options: Any
-    ) -> Any:
+    def _batch(self, inner: Any, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         if not self._weights:  # called from outside the training loop
             return inner(model, inputs, *arguments, **options)
         trainer = self._trainer
+        weight = self._weights.popleft()
         items = items_for(trainer, self._shape.items, inputs)
-        weighted = _WeightedLoss(trainer, self._weights.popleft(), items)
-        with temporarily(trainer, compute_loss=weighted):
+        batch = _Batch(weight * self._scale, items, self._check_divisor)
+        with wrapping_loss(trainer, batch.compute_loss, batch.backward):
             loss = inner(model, inputs, *arguments, **options)
-        if not weighted.was_called:
+        if not batch.was_computed:
             self._scale = 1.0
             warn_once(
                 "training_step",
@@ -127,36 +108,81 @@ class LossWeights:
                 "sizes get no weights. Compute the loss there, or divide its sum by "
                 "num_items_in_batch.",
             )
-        return loss / self._scale
+            return loss
+        if batch.losses and self._batches > 1 and not self._is_checked:
+            raise ValueError(
+                "The trainer's training_step runs its own backward pass, so we cannot check how it "
+                "divides the loss for gradient accumulation. Call self.accelerator.backward(loss)."
+            )
+        return _weighted(loss, weight)
+
+    def _check_divisor(self, losses: list[Tensor], result: Tensor) -> None:
+        """`result` goes into the backward pass. Its slope shows what was done to `losses`."""
+        if self._is_checked:
+            return
+        self._is_checked = True
+        slopes = torch.autograd.grad(result.sum(), losses, retain_graph=True, allow_unused=True)
+        factor = sum(float(slope.sum()) for slope in slopes if slope is not None)
+        is_one = partial(math.isclose, 1.0, rel_tol=_FACTOR_ERROR)
+        divides = is_one(factor * self._batches) or is_one(factor * self._accumulate)
+        if is_one(factor) or (self._has_own_step and not divides):
+            return  # any other factor is part of the user's own loss
+        raise ValueError(
+            f"The trainer's training_step multiplies the result of compute_loss by {factor:.3g} in "
+            f"a step of {self._batches} batches, which would spoil their weights. Divide only by "
+            "self.current_gradient_accumulation_steps there, and apply any other factor in "
+            "compute_loss. If training_step is not your own, upgrade seqbatch."
+        )
+
+    def _clip(
+        self, inner: Any, parameters: Any, max_norm: float, *arguments: Any, **options: Any
+    ) -> Any:
+        """A fixed threshold would give every large step the same norm, and so undo the scale."""
+        norm = inner(parameters, max_norm * self._scale, *arguments, **options)
+        return None if norm is None else norm / self._scale
 
 
-class _WeightedLoss:
-    """The trainer's `compute_loss`, for one batch."""
+class _Batch:
+    """One batch's way through `training_step`, from `compute_loss` to the backward pass."""
 
-    def __init__(self, trainer: Any, weight: float, items: Tensor | None) -> None:
-        self._trainer = trainer
-        self._inner = trainer.compute_loss
+    def __init__(self, weight: float, items: Any, check: Callable[[Any, Tensor], None]) -> None:
         self._weight = weight
         self._items = items
-        self.was_called = False
+        self._check = check
+        self._is_in_backward = False
+        self.was_computed = False
+        self.losses: list[Tensor] = []  # that compute_loss has given, and that have a gradient
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        self.was_called = True
-        trainer = self._trainer
-        weight = self._weight
-        of_step = options.get("num_items_in_batch")
-        if will_divide_loss(trainer, of_step):
-            weight *= trainer.current_gradient_accumulation_steps
+    def compute_loss(self, inner: Any, /, *arguments: Any, **options: Any) -> Any:
+        self.was_computed = True
         if "num_items_in_batch" in options:
-            options["num_items_in_batch"] = self._in_form_of(of_step)
-        result = loss_as_whole_step(trainer, partial(self._inner, *arguments, **options))
+            options["num_items_in_batch"] = self._in_form_of(options["num_items_in_batch"])
+        result = inner(*arguments, **options)
         loss = result[0] if isinstance(result, tuple) else result
-        if not weight:
-            loss = loss.nan_to_num()  # a mean of no terms
-        return (loss * weight, *result[1:]) if isinstance(result, tuple) else loss * weight
+        if not loss.requires_grad:
+            return result
+        self.losses.append(loss.clone())  # a copy has none of FSDP's hooks
+        self.losses[-1].register_hook(self._weigh_gradient)
+        loss = self.losses[-1].clone()  # which the trainer may change in place
+        return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
-    def _in_form_of(self, of_step: Any) -> Tensor | None:
+    def _in_form_of(self, of_step: Any) -> Any:
         """Under DataParallel, the trainer has a copy of the count for each GPU."""
         if self._items is None or not isinstance(of_step, Tensor):
             return self._items
         return self._items.to(of_step).expand_as(of_step)
+
+    def backward(self, inner: Any, loss: Tensor, **options: Any) -> None:
+        self._is_in_backward = True
+        if self.losses:
+            self._check(self.losses, loss)
+        inner(_weighted(loss, self._weight), **options)
+        self._is_in_backward = False
+
+    def _weigh_gradient(self, gradient: Tensor) -> Tensor:
+        """A `training_step` may also call `loss.backward()` itself."""
+        return gradient if self._is_in_backward else gradient * self._weight
+
+
+def _weighted(loss: Tensor, weight: float) -> Tensor:
+    return loss * weight if weight else loss.nan_to_num() * 0  # a mean of no terms is NaN

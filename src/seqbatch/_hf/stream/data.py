@@ -12,12 +12,12 @@ import numpy as np
 
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._frameworks import transformers as internals
+from seqbatch._frameworks.transformers import Overrides
 from seqbatch._hf.batching import Batching
 from seqbatch._hf.counts import Repeat
 from seqbatch._hf.fields import is_encoder_decoder
 from seqbatch._hf.loader import loader_options
 from seqbatch._hf.measure import CollatedLength, has_label_sequence, quickest_key
-from seqbatch._hf.overrides import Overrides
 from seqbatch._hf.stream.loader import StreamLoader
 from seqbatch._hf.stream.peek import peek
 from seqbatch._hf.stream.shard import share_of

@@ -1,22 +1,24 @@
-"""Choose the collators for training and evaluation, by what the trainer's own can do."""
+"""Choose the collators by what the trainer's own can do, and repair them to suit the model."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from seqbatch._base.messages import warn
 from seqbatch._batch.collate.collator import Collate
-from seqbatch._hf.fields import (
-    collate_copies,
-    is_causal,
-    is_encoder_decoder,
-    is_image_field,
-    refuse_extra_axis,
-)
-from seqbatch._hf.flat import FLAT_COLUMNS, FlatAfter, FlatCollator, PaddedLikeFlat
-from seqbatch._hf.padded import TokenCollator
-from seqbatch._hf.repairs import PaddedAfter
-from seqbatch._hf.trial.caps import makes_flat_batches
+from seqbatch._hf import fields as named
+from seqbatch._hf.counts import count_labels, is_flat
+from seqbatch._hf.fields import IGNORED, collate_copies, is_causal, is_encoder_decoder
+from seqbatch._hf.flat import FLAT_COLUMNS, FlatCollator, PaddedLikeFlat
+from seqbatch._hf.padded import TokenCollator, decoder_inputs
+from seqbatch._hf.repairs import Repaired, repaired
+from seqbatch._hf.trial.running import gradient_at, loss_and_logits, running_model
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,9 @@ class Collators:
     training_columns: tuple[str, ...] = ()
     evaluation_columns: tuple[str, ...] = ()
 
-    def wrapped(self, wrap: Callable[[Collate], Collate]) -> "Collators":
-        return replace(self, training=wrap(self.training), evaluation=wrap(self.evaluation))
+    def repaired(self, **repairs: Any) -> "Collators":
+        training = repaired(self.training, **repairs)
+        return replace(self, training=training, evaluation=repaired(self.evaluation, **repairs))
 
 
 def own_collator(trainer: Any) -> Collate:
@@ -55,28 +58,39 @@ def choose_collators(trainer: Any, first: Any, samples: list[Any], packed: bool)
     only_stacks = own is default_data_collator or type(own) is DefaultDataCollator
     is_default = only_stacks or type(own) is DataCollatorWithPadding
     needs_labels = "labels" not in names or bool(names & set(FLAT_COLUMNS))
+    has_images = any(map(named.is_image_field, names))
     padded = own
-    if is_default and is_causal(model) and needs_labels and not any(map(is_image_field, names)):
+    if is_default and is_causal(model) and needs_labels and not has_images:
         padded = PaddedLikeFlat(FlatCollator(), pad_token_id)
     elif only_stacks or (is_default and (is_causal(model) or _error_of(own, samples))):
         padded = ours
-    elif _error_of(own, samples) and not _error_of(PaddedAfter(own, ours), samples):
-        padded = PaddedAfter(own, ours)
+    elif _error_of(own, samples) and not _error_of(Repaired(own, joiner=ours), samples):
+        padded = Repaired(own, joiner=ours)
     columns = FLAT_COLUMNS if isinstance(padded, PaddedLikeFlat) else ()
     if not packed:
         reads_them = columns or makes_flat_batches(padded, samples)
         return Collators(padded, padded, FLAT_COLUMNS if reads_them else (), columns)
-    # FlatCollator joins fields of tokens. FlatAfter also takes others, such as images.
+    # FlatCollator joins fields of tokens. After a collator, it also takes others, such as images.
     if is_default and not ("labels" in names and _error_of(FlatCollator(), samples)):
         return Collators(FlatCollator(), padded, FLAT_COLUMNS, columns)
-    return Collators(FlatAfter(ours if is_default else own), padded, (), columns)
+    flat = Repaired(ours if is_default else own, joiner=FlatCollator())
+    return Collators(flat, padded, (), columns)
+
+
+def makes_flat_batches(collator: Collate, samples: list[Any]) -> bool:
+    """Found by trying it, as the collator may be of any class."""
+    try:
+        batch = collate_copies(collator, [samples[0], samples[-1]])
+        return is_flat(batch) and bool((batch["position_ids"][:, 1:] == 0).any())
+    except Exception:  # the trainer will meet it too, where its own traceback says more
+        return isinstance(collator, FlatCollator)
 
 
 def require_padding(collator: Collate, samples: list[Any]) -> None:
     if (error := _error_of(collator, samples)) is None:
         return
     if isinstance(samples[0], Mapping):
-        refuse_extra_axis(samples[0].get("input_ids"))
+        named.refuse_extra_axis(samples[0].get("input_ids"))
     raise ValueError(
         f"The trainer's collator cannot put samples of different lengths in a batch: {error!s:.300}"
         " Give the trainer one that pads, such as hf.TokenCollator."
@@ -96,3 +110,75 @@ def _error_of(collator: Collate, samples: list[Any]) -> Exception | None:
     except Exception as error:
         return error
     return None
+
+
+def with_one_start_token(trainer: Any, collators: Collators, samples: list[Any]) -> Collators:
+    """Whisper's tokenizer begins each transcript with the token that the model adds too."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    if not is_encoder_decoder(model):
+        return collators
+    start = getattr(model.config, "decoder_start_token_id", None)
+
+    def is_doubled(collator: Collate) -> bool:
+        batch = collate_copies(collator, samples[-1:])
+        if "decoder_input_ids" not in batch:
+            batch = decoder_inputs(model, batch.get("labels"))
+        inputs = batch.get("decoder_input_ids", torch.empty(0, 0))
+        return bool(inputs.shape[1] > 1 and (inputs[:, :2] == start).all())
+
+    if start is None or not is_doubled(collators.training):
+        return collators
+    without = collators.repaired(start_token=start)
+    if is_doubled(without.training):
+        warn(
+            f"The decoder gets its start token, {start}, twice: the model adds it, and the labels "
+            "begin with it. Take it off the labels in the trainer's collator."
+        )
+        return collators
+    return without
+
+
+def with_next_token_labels(
+    trainer: Any, collators: Collators, samples: list[Any]
+) -> tuple[Collators, bool]:
+    """The collators, and whether the loss shifts their labels, as most causal models do."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    if not is_causal(model):
+        return collators, False
+    batches = [collate_copies(collators.training, [sample]) for sample in samples]
+    batch = next(filter(_has_token_labels, reversed(batches)), None)
+    is_unshifted = False
+    with suppress(Exception):  # the trial of the loss reports a model that cannot run
+        is_unshifted = batch is not None and _predicts_own_position(trainer, model, batch)
+    if batch is None or not is_unshifted:
+        return collators, True
+    labels = batch["labels"]
+    if ((labels == batch["input_ids"]) | (labels == IGNORED)).all():
+        return collators.repaired(shifts_labels=True), False
+    if is_flat(batch):
+        raise ValueError(
+            f"{type(model).__name__} does not shift its labels, so a flat batch would lose each "
+            "sample's first one. Give the tokens themselves as labels, or use padded batches."
+        )
+    return collators, False
+
+
+def _has_token_labels(batch: Mapping[str, Any]) -> bool:
+    labels = batch.get("labels")
+    inputs = batch.get("input_ids")
+    if not (isinstance(labels, Tensor) and isinstance(inputs, Tensor)):
+        return False
+    return labels.ndim == 2 and labels.shape == inputs.shape and bool((labels != IGNORED).any())
+
+
+def _predicts_own_position(trainer: Any, model: Any, batch: Any) -> bool:
+    """The loss's gradient is least at the class that it wants, in any precision."""
+    items = partial(count_labels, "labels", 1)
+    with running_model(trainer):
+        layer = model.get_output_embeddings()
+        gradient = gradient_at(layer, lambda: loss_and_logits(trainer, batch, items)[0])
+    labels = batch["labels"][0].to(gradient.device)
+    gradient = gradient.reshape(-1, *gradient.shape[-2:])[0, -len(labels) :]  # after any prompt
+    gradient = gradient[labels != IGNORED]
+    at_label = gradient.gather(1, labels[labels != IGNORED, None])[:, 0]
+    return bool(gradient[-1].any() and (at_label == gradient.amin(dim=1)).all())

@@ -13,7 +13,6 @@ from torch import Tensor
 from seqbatch._base.accelerators import is_out_of_memory
 from seqbatch._base.messages import warn
 from seqbatch._batch.collate.collator import Collate
-from seqbatch._frameworks.transformers import is_sharded_later
 from seqbatch._hf.attention import attending_by_groups
 from seqbatch._hf.fields import collate_copies, name_of
 from seqbatch._hf.flat import BOUNDARY_FIELDS, FlatCollator
@@ -36,8 +35,8 @@ def try_flat_rows(trainer: Any, collator: Collate, rows: list[list[Any]]) -> boo
             "On several GPUs in one process, Trainer splits a batch by rows, and a flat batch "
             "has one. Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
-    if is_sharded_later(trainer):  # the whole model is still on the host
-        rows = [rows[0][:2]]
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        rows = [rows[0][:2]]  # the whole model is still on the host
     by_groups = partial(attending_by_groups, trainer.model)
     try:
         can_group = trainer.args.device.type == "cpu" and not trainer.args.torch_compile
@@ -136,16 +135,12 @@ def _second_reads_first(trainer: Any, collator: Collate) -> bool:
             batch = own
     first = len(_TOKENS[0])
     second = np.arange(len(_TOKENS[1])) + first - batch["input_ids"].shape[1]
-    embedded = []
-
-    def keep(_: Any, __: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
     try:
-        with trainer.model.get_input_embeddings().register_forward_hook(keep), torch.enable_grad():
-            logits = _logits(trainer, running.for_model(trainer, batch), second)
-            [gradient] = torch.autograd.grad(logits.float().square().sum(), embedded[0])
+        inputs = running.for_model(trainer, batch)
+        gradient = running.gradient_at(
+            trainer.model.get_input_embeddings(),
+            lambda: _logits(trainer, inputs, second).float().square().sum(),
+        )
     except Exception as error:
         raise _CannotRun from error
     return bool(gradient[0, :first].abs().max() > 0)

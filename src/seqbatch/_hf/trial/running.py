@@ -4,18 +4,16 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seqbatch._batch.padded.device import to_device
-from seqbatch._frameworks.transformers import prepare_inputs
+from seqbatch._frameworks.transformers import as_whole_step, on_trial, prepare_inputs
 from seqbatch._hf.counts import Count
-from seqbatch._hf.overrides import temporarily
 from seqbatch._hf.padded import TokenCollator
-from seqbatch._hf.weights import items_for, loss_as_whole_step
+from seqbatch._hf.weights import items_for
 from seqbatch._nn import modes
 from seqbatch._nn.rounding import NOISY_RUNS, gaps_between, is_beyond_rounding, noisy_layers
 from seqbatch._samples.structure import map_tensors
@@ -38,23 +36,9 @@ def undisturbed(trainer: Any) -> Iterator[None]:
 @contextmanager
 def running_model(trainer: Any) -> Iterator[None]:
     """Without dropout or communication, and with nothing logged. Batch norm is as in training."""
-    model = trainer.model
-    pad_token_id = getattr(trainer.processing_class, "pad_token_id", None)
-    with (
-        undisturbed(trainer),
-        modes.on_copied_buffers(model),
-        temporarily(trainer.accelerator, gather=_first, gather_for_metrics=_first, reduce=_first),
-        ExitStack() as stack,
-    ):
-        trainer.log = _first
-        if pad_token_id is not None and hasattr(model, "config"):  # as `train` will set it
-            stack.enter_context(temporarily(model.config, pad_token_id=pad_token_id))
-        modes.train_only_batch_norm(model)
+    with undisturbed(trainer), on_trial(trainer), modes.on_copied_buffers(trainer.model):
+        modes.train_only_batch_norm(trainer.model)
         yield
-
-
-def _first(value: Any, *_: Any, **__: Any) -> Any:
-    return value
 
 
 @contextmanager
@@ -98,11 +82,24 @@ def loss_and_logits(trainer: Any, batch: Any, items: Count | None) -> list[Tenso
     outputs: list[Any] = []
     inputs = for_model(trainer, batch)
     count = items_for(trainer, items, inputs)
-    compute = partial(trainer.compute_loss, trainer.model, inputs, num_items_in_batch=count)
-    with trainer.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
-        loss = loss_as_whole_step(trainer, compute).mean()
+    hook = trainer.model.register_forward_hook(lambda _, __, output: outputs.append(output))
+    with hook, as_whole_step(trainer):
+        loss = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=count).mean()
     logits = outputs[0].get("logits") if outputs and isinstance(outputs[0], Mapping) else None
     return [loss, logits] if isinstance(logits, Tensor) else [loss]
+
+
+def gradient_at(layer: nn.Module, compute: Callable[[], Tensor]) -> Tensor:
+    """The gradient of the number that `compute` gives, at the layer's first output."""
+    outputs: list[Tensor] = []
+
+    def keep(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        outputs.append(output.detach().requires_grad_())
+        return outputs[-1].clone()
+
+    with layer.register_forward_hook(keep), torch.enable_grad():
+        number = compute()
+        return torch.autograd.grad(number, outputs[0])[0]
 
 
 def difference(model: nn.Module, found: Tensor, run: Callable[[], Tensor], wanted: Tensor) -> float:

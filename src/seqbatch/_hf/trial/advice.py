@@ -1,4 +1,4 @@
-"""Warn of batches that are not what the user would expect: over the cap, or with prompts."""
+"""Tell the user of batches that they would not expect: reordered, too large, or with prompts."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,27 +11,57 @@ from torch.utils.data import IterableDataset
 
 from seqbatch._base.messages import warn
 from seqbatch._batch.collate.collator import Collate
-from seqbatch._frameworks.transformers import loading
-from seqbatch._hf.counts import is_flat
+from seqbatch._frameworks.transformers import is_overridden, loading, own_sampler_maker
 from seqbatch._hf.fields import LOSS_MASKS, collate_copies
-from seqbatch._hf.flat import FlatCollator
 from seqbatch._hf.measure import CollatedLength, measure
 from seqbatch._hf.trial.running import undisturbed
 from seqbatch._loading.samplers.base import EpochSampler
 from seqbatch._loading.samplers.samplers import BinPackSampler
 from seqbatch._samples.values import shape_of
 
+_DRAWS = 10_000
 _BATCHES = 8
 _EVALUATION_FACTOR = 2  # without gradients, this many times the cap takes about a step's memory
 
 
-def makes_flat_batches(collator: Collate, samples: list[Any]) -> bool:
-    """Found by trying it, as the collator may be of any class."""
+def check_own_sampler(trainer: Any, dataset: Any, caller: str) -> None:
+    """Refuse a trainer whose loss needs its own batches, and warn if any sampler is replaced."""
+    name = type(trainer).__name__
+    reason = None
+    if "no_duplicates" in str(getattr(trainer.args, "batch_sampler", "")).lower():
+        reason = "keeps duplicates apart, by no_duplicates"
+    draws = _own_draws(trainer, dataset)
+    if draws is not None and len(np.unique(draws)) < len(draws):
+        reason = "repeats samples"
+    if reason:
+        raise TypeError(
+            f"{name} depends on its own sampler, which {reason}, so {caller} would train it "
+            "wrongly. Keep its own batches; or if it only draws by weight, remove it and give "
+            "weights= to seqbatch."
+        )
+    replaced = None
+    if getattr(trainer.args, "train_sampling_strategy", None) == "sequential":
+        replaced = 'order, which train_sampling_strategy="sequential" asks for'
+    elif draws is not None:
+        replaced = "sampler"
+    elif is_overridden(trainer, "get_train_dataloader"):
+        replaced = "get_train_dataloader"
+    if replaced:
+        warn(
+            f"{caller} replaces {name}'s own {replaced}. If its loss depends on which samples "
+            "share a batch, or on their order, keep its own batches."
+        )
+
+
+def _own_draws(trainer: Any, dataset: Any) -> list[int] | None:
+    """None if it samples as `Trainer` does, and empty if its sampler cannot be tried."""
+    if (make_sampler := own_sampler_maker(trainer)) is None:
+        return None
     try:
-        batch = collate_copies(collator, [samples[0], samples[-1]])
-        return is_flat(batch) and bool((batch["position_ids"][:, 1:] == 0).any())
-    except Exception:  # the trainer will meet it too, where its own traceback says more
-        return isinstance(collator, FlatCollator)
+        draws = islice(make_sampler(dataset), _DRAWS)
+        return [int(index) for draw in draws for index in np.ravel(draw)]
+    except Exception:  # its own code runs
+        return []
 
 
 def warn_of_broken_cap(
@@ -74,7 +104,7 @@ def warn_of_large_evaluation(trainer: Any, collator: Collate, cap: float) -> Non
     for dataset in given.values() if isinstance(given, Mapping) else [given]:
         if dataset is None or isinstance(dataset, IterableDataset):
             continue
-        with undisturbed(trainer), suppress(Exception):  # evaluation will report its own errors
+        with suppress(Exception):  # evaluation will report its own errors
             samples, collate = loading(trainer, dataset, collator)
             lengths = measure(samples, CollatedLength(collate, with_labels=False))
             longest = max(longest, int(lengths.max()))
@@ -87,11 +117,10 @@ def warn_of_large_evaluation(trainer: Any, collator: Collate, cap: float) -> Non
         )
 
 
-def warn_of_unused_masks(trainer: Any, first: Any, given: Any, collator: Collate) -> None:
+def warn_of_unused_masks(first: Any, given: Any, collator: Collate) -> None:
     """`first` is a sample with all its fields, and `given` the same as the collator gets it."""
     for name in sorted(LOSS_MASKS & first.keys()) if isinstance(first, Mapping) else ():
-        with undisturbed(trainer):
-            labels = collate_copies(collator, [given]).get("labels")
+        labels = collate_copies(collator, [given]).get("labels")
         trained = (labels[0, 1:] >= 0).sum() if getattr(labels, "ndim", 0) == 2 else 0
         if trained > np.count_nonzero(first[name][1:]):
             warn(
