@@ -1,4 +1,9 @@
-"""What a sample is made of. Collating, scanning and checking all see samples through this."""
+"""What a sample or a batch is made of, and the one way through it.
+
+`walk` reads a structure, and `map_fields` rebuilds it. Each asks its `kind_at` what a value is, and
+enters those that are `CONTAINERS`. Code that goes through several structures side by side takes
+the same steps itself: `check_depth`, `children` and `rebuild`.
+"""
 
 import copy
 import dataclasses
@@ -6,6 +11,7 @@ import numbers
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +30,7 @@ class Kind(Enum):
     NAMED_TUPLE = "a named tuple"
     DATACLASS = "a dataclass"
     TUPLE = "a tuple"
+    LIST = "a list"  # of any values, in a batch. A sample's lists are one of the kinds below.
     SEQUENCE = "an array"
     NUMBER = "a number"
     EMPTY = "an empty list"  # fits a sequence of any rank, and a list of objects
@@ -31,7 +38,10 @@ class Kind(Enum):
     OBJECT = "a string or other object"
 
 
-CONTAINERS = (Kind.MAPPING, Kind.NAMED_TUPLE, Kind.DATACLASS, Kind.TUPLE)
+KindAt = Callable[[Any, FieldPath], Kind]  # from a value and its place
+
+CONTAINERS = (Kind.MAPPING, Kind.NAMED_TUPLE, Kind.DATACLASS, Kind.TUPLE, Kind.LIST)
+_COMMON_TYPES = {dict: Kind.MAPPING, tuple: Kind.TUPLE, int: Kind.NUMBER, str: Kind.OBJECT}
 _NUMBERS = (int, float, complex, np.bool_, np.number, numbers.Real)
 
 
@@ -42,6 +52,8 @@ def is_tensor(value: Any) -> bool:
 
 def kind_of(value: Any, top: bool = False) -> Kind:
     """`top` says that `value` is a whole sample, where a list of arrays counts as a tuple."""
+    if type(value) in _COMMON_TYPES:  # quicker than the tests below
+        return _COMMON_TYPES[type(value)]
     if isinstance(value, np.ndarray):
         if value.dtype.kind not in "biufc":
             return Kind.OBJECT
@@ -71,7 +83,7 @@ def _kind_of_list(value: list[Any], top: bool) -> Kind:
         if not isinstance(first, list | tuple):
             return Kind.SEQUENCE if kind_of(first) is Kind.NUMBER else Kind.OBJECT
         first = next((item for item in first if type(item) is not list or item), 0)
-    raise too_deep("a list")
+    raise _too_deep("a list")
 
 
 def _holds_fields(value: list[Any]) -> bool:
@@ -103,6 +115,8 @@ def rebuild(like: Any, kind: Kind, fields: dict[Any, Any]) -> Any:
     """A container of the same type as `like`. A mapping that cannot be rebuilt becomes a dict."""
     if kind is Kind.TUPLE:
         return tuple(fields.values())
+    if kind is Kind.LIST:
+        return list(fields.values())
     if kind is Kind.NAMED_TUPLE:
         return like._make(fields.values())
     if kind is Kind.DATACLASS:
@@ -128,41 +142,61 @@ def _rebuild_mapping(like: Any, fields: dict[Any, Any]) -> Any:
     return fields
 
 
-def walk(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Kind, Any]]:
-    """Every container and field of a sample, parents first."""
+def kind_in_sample(value: Any, path: FieldPath) -> Kind:
+    return kind_of(value, top=not path)
+
+
+def kind_in_batch(value: Any, path: FieldPath, whole: tuple[type, ...] = ()) -> Kind:
+    """Also in a model's result. Every list is entered, and the types in `whole` are not."""
+    if isinstance(value, whole):
+        return Kind.OBJECT
+    return Kind.LIST if isinstance(value, list) else kind_of(value)
+
+
+def check_depth(path: FieldPath) -> None:
+    """Call it before entering the container at `path`."""
     if len(path) > MAX_DEPTH:
-        raise too_deep(label(path[:3]))
-    kind = kind_of(value, top=not path)
+        raise _too_deep(label(path[:3]))
+
+
+def walk(
+    value: Any, path: FieldPath = (), kind_at: KindAt = kind_in_sample
+) -> Iterator[tuple[FieldPath, Kind, Any]]:
+    """Every container and field, parents first."""
+    kind = kind_at(value, path)
     yield path, kind, value
     if kind in CONTAINERS:
+        check_depth(path)
         for name, child in children(value, kind).items():
-            yield from walk(child, (*path, name))
+            yield from walk(child, (*path, name), kind_at)
 
 
-def map_tensors(
-    value: Any, change: Callable[[Any], Any], also: tuple[type, ...] = (), depth: int = 0
+def map_fields(
+    value: Any, change: Callable[[Any], Any], kind_at: KindAt, path: FieldPath = ()
 ) -> Any:
-    """The same structure, with `change` applied to every tensor, and to the types in `also`."""
-    if is_tensor(value) or isinstance(value, also):
+    """The same structure, with `change` applied to all but its containers, in `walk`'s order."""
+    kind = kind_at(value, path)
+    if kind not in CONTAINERS:
         return change(value)
-    if depth > 2 * MAX_DEPTH:  # a batch's lists can hold whole structures
-        raise too_deep("The batch")
-    if isinstance(value, list):
-        return [map_tensors(item, change, also, depth + 1) for item in value]
-    if (kind := kind_of(value)) not in CONTAINERS:
-        return value
-    fields = children(value, kind).items()
-    return rebuild(value, kind, {n: map_tensors(v, change, also, depth + 1) for n, v in fields})
+    check_depth(path)
+    fields = {
+        name: map_fields(child, change, kind_at, (*path, name))
+        for name, child in children(value, kind).items()
+    }
+    return rebuild(value, kind, fields)
 
 
-def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
-    if is_tensor(value):
-        yield value
-    elif depth < 2 * MAX_DEPTH:
-        kind = Kind.TUPLE if isinstance(value, list) else kind_of(value)
-        if kind in CONTAINERS:
-            for part in children(value, kind).values():
-                yield from tensors_in(part, depth + 1)
+def map_tensors(value: Any, change: Callable[[Any], Any], also: tuple[type, ...] = ()) -> Any:
+    """The same structure, with `change` applied to every tensor, and to the types in `also`."""
+
+    def changed(field: Any) -> Any:
+        return change(field) if is_tensor(field) or isinstance(field, also) else field
+
+    return map_fields(value, changed, partial(kind_in_batch, whole=also))
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    return (field for _, _, field in walk(value, (), kind_in_batch) if is_tensor(field))
 
 
 def shapes_in(batch: Any) -> str:
@@ -171,7 +205,7 @@ def shapes_in(batch: Any) -> str:
     return f"tensors of shape {first_few(shapes, 12)}" if shapes else "no tensor"
 
 
-def too_deep(what: str) -> ValueError:
+def _too_deep(what: str) -> ValueError:
     return ValueError(
         f"{what} is nested more than {MAX_DEPTH} levels deep, or contains itself. Return flatter "
         "samples, or give the field the rule `list`."

@@ -192,8 +192,6 @@ class PadCollator(Pickled):
         return batch
 
     def _collate(self, values: list[Any], path: FieldPath, rules: _Rules, apply: _Apply) -> Any:
-        if len(path) > structure.MAX_DEPTH:
-            raise structure.too_deep(label(path[:3]))
         rule = rules.get("")
         if isinstance(rule, _Optional):
             rule, values = self._fill_in(rule.rule, values, path)
@@ -256,6 +254,7 @@ class PadCollator(Pickled):
     def _collate_fields(
         self, values: list[Any], kind: Kind, path: FieldPath, rules: _Rules, apply: _Apply
     ) -> Any:
+        structure.check_depth(path)
         inner = _inner_rules(values, kind, path, rules) if rules else {}
         optional = [name for name, own in inner.items() if isinstance(own.get(""), _Optional)]
         columns = field_values(values, kind, path, optional)
