@@ -75,6 +75,21 @@ def test_mistakes_name_the_sample_or_the_fix():
         Pad(axis=(0, 1))([[[1], [2]]]).regroup(torch.ones(3))
 
 
+def test_an_error_translates_the_numbers_of_parts_and_leaves_the_users_text_alone():
+    with pytest.raises(ValueError, match=r"^part 0 of sample 1 of .* 'sample 9 of this batch'\]"):
+        Pad(axis=(0, 1))([[[1], [2]], [[3, "sample 9 of this batch"]]])
+    with pytest.raises(ValueError, match=r"^part 1 of part 0 of sample 1 of this batch must hold"):
+        Pad(axis=(0, 1, 2))([[[[1]], [[2]]], [[[3], ["x"]]]])
+    times = [[np.array([1], f"datetime64[{unit}]")] for unit in ("s", "ms")]
+    with pytest.raises(ValueError, match=r"^part 0 of sample 0 .*, but part 0 of sample 1 of"):
+        Pad(axis=(0, 1))(times)
+
+
+def test_a_ragged_field_that_is_too_large_is_a_memory_error():
+    with pytest.raises(MemoryError, match="longest is part 1 of sample 0 of this batch"):
+        PadCollator(axis=(0, 1))([[np.ones(1), np.broadcast_to(1.0, 2**46)]])
+
+
 def test_a_table_among_ragged_lists_gives_its_rows_and_not_its_column_names():
     batch = Pad(axis=(0, 1))([pd.DataFrame([[7, 8], [9, 6]]), [[], [5]]])
     assert batch.data.tolist() == [[[7, 8], [9, 6]], [[0, 0], [5, 0]]]

@@ -13,8 +13,8 @@ from seqbatch._base.messages import first_few
 from seqbatch._base.pickling import Pickled, Values
 from seqbatch._batch.collate.columns import common_kind, field_values
 from seqbatch._batch.collate.crops import Crops
+from seqbatch._batch.collate.errors import CHECK_HINT, SampleError
 from seqbatch._batch.collate.output import make_output
-from seqbatch._batch.collate.rows import CHECK_HINT
 from seqbatch._batch.collate.rules import CALLED_BY_COLLATOR, DEFAULTS, FieldContext, Pad, Stack
 from seqbatch._batch.collate.width import SharedWidth, read_shapes
 from seqbatch._batch.padded.axes import Axis, Side
@@ -249,6 +249,8 @@ class PadCollator(Pickled):
             return self._output.convert(result) if isinstance(result, Padded) else result
         except ValueError as error:
             error.args = (f"{name}: {error}" if path else str(error),)
+            if type(error) is SampleError:  # a private name would only puzzle the user
+                raise ValueError(*error.args) from None
             raise
 
     def _collate_fields(

@@ -1,7 +1,6 @@
 """Turn a batch's samples into each field's values, and refuse samples that are not alike."""
 
 import reprlib
-from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from seqbatch._base.messages import first_few
-from seqbatch._batch.collate.rows import CHECK_HINT
+from seqbatch._batch.collate.errors import CHECK_HINT, find_odd
 from seqbatch._samples import structure
 from seqbatch._samples.structure import FieldPath, Kind, field_name, kind_of, label
 
@@ -34,8 +33,7 @@ def common_kind(values: list[Any], path: FieldPath) -> Kind:
         return Kind.OBJECT
     if len(found) == 1:
         return first
-    usual, count = Counter(kinds).most_common(1)[0]
-    odd = next(index for index, kind in enumerate(kinds) if kind is not usual)
+    usual, count, odd = find_odd(kinds)
     hint = f" {optional_hint(path)}" if Kind.NONE in found else ""
     raise ValueError(
         f"{label(path)} is {usual.value} in {count} of {len(kinds)} samples, but in sample {odd} "
@@ -59,8 +57,7 @@ def field_values(
     if len(set(sets)) == 1:
         every = dict.fromkeys(chain(*rows, optional))
         return {name: [row.get(name) for row in rows] for name in every}
-    usual = Counter(sets).most_common(1)[0][0]
-    odd = next(index for index, found in enumerate(sets) if found != usual)
+    usual, _, odd = find_odd(sets)
     differences = {"lacks": usual - sets[odd], "has the extra": sets[odd] - usual}
     said = " and ".join(
         f"{verb} field {first_few(sorted(repr(field_name((*path, n))) for n in which))}"

@@ -13,15 +13,12 @@ from torch.utils.data import get_worker_info
 
 from seqbatch._base.arguments import Array
 from seqbatch._batch.collate.dtypes import NUMPY_DTYPES, ArrayOrTensor, assigns_safely, cast
+from seqbatch._batch.collate.errors import SampleError, TooLargeError
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._frameworks.torch import shared_storage
 
 _SHORT_ROW = 8192  # bytes: under this, a call for each row costs more than a second copy
 _CPU = torch.device("cpu")
-
-
-class TooLargeError(ValueError, MemoryError):
-    """A padded field cannot be allocated."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +76,10 @@ def allocate_data(spec: BatchSpec, device: torch.device) -> Tensor:
             reason = f"which cannot be allocated ({error})"
     longest = int(spec.lengths.prod(axis=1, dtype=float).argmax())
     raise TooLargeError(
-        f"a batch of shape {shape} needs {_amount(size)}, {reason}. The longest is sample "
-        f"{longest} of this batch, with length {' × '.join(map(str, spec.lengths[longest]))}. "
-        "Use max_tokens in the sampler, Pad(truncate=...) or a smaller batch."
+        f"a batch of shape {shape} needs {_amount(size)}, {reason}. The longest is ",
+        longest,
+        f", with length {' × '.join(map(str, spec.lengths[longest]))}. Use max_tokens in the "
+        "sampler, Pad(truncate=...) or a smaller batch.",
     )
 
 
@@ -166,10 +164,8 @@ def _cast_row(row: ArrayOrTensor, index: int, dtype: torch.dtype) -> Tensor:
     try:
         return cast(row, dtype)
     except OverflowError as error:
-        raise ValueError(
-            f"in sample {index} of this batch, {error}. Give the field a rule with a dtype that "
-            "holds it, or correct the sample."
-        ) from None
+        cure = "Give the field a rule with a dtype that holds it, or correct the sample."
+        raise SampleError("in ", index, f", {error}. {cure}") from None
 
 
 def _copy(data: Any, rows: list[Any], spec: BatchSpec) -> None:

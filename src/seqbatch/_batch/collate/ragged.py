@@ -1,6 +1,5 @@
 """Pad lists of lists, such as words of characters: all the words first, then the sentences."""
 
-import re
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqbatch._batch.collate.errors import SampleError
 from seqbatch._batch.collate.fill import BatchSpec, allocate, allocate_data
 from seqbatch._batch.padded.layout import layout_of
 from seqbatch._batch.padded.padded import Padded
@@ -35,20 +35,18 @@ def nested_depth(values: Sequence[Any], axes: tuple[int, ...]) -> int:
 
 def pad_parts(values: Sequence[Any], pad: Callable[[list[Any]], Padded]) -> Padded:
     """All samples' parts as one batch. Errors name the sample that a part came from."""
-
-    def name_sample(found: re.Match[str]) -> str:
-        ends = np.cumsum([len(value) for value in values])
-        part = int(found[1])
-        sample = int(np.searchsorted(ends, part, "right"))
-        return f"part {part - ends[sample] + len(values[sample])} of sample {sample} of this batch"
-
     # A loop over a DataFrame would give its columns' names.
     parts = [*chain(*(v.to_numpy(object) if hasattr(v, "columns") else v for v in values))]
     try:
         padded = pad(parts or [[]])
-    except ValueError as error:
-        error.args = (re.sub(r"sample (\d+) of this batch", name_sample, str(error)),)
-        raise
+    except SampleError as error:
+        places = [
+            (f"part {part} of ", sample)
+            for sample, value in enumerate(values)
+            for part in range(len(value))
+        ]
+        words = ([word] if isinstance(word, str) else places[word] for word in error.words)
+        raise type(error)(*chain(*words)) from None
     return padded if parts else Padded(*(tensor[:0] for tensor in padded))
 
 

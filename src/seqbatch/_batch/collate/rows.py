@@ -3,11 +3,9 @@
 import os
 import reprlib
 import struct
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -24,10 +22,10 @@ from seqbatch._batch.collate.dtypes import (
     natural_dtype,
     promote,
 )
+from seqbatch._batch.collate.errors import CHECK_HINT, SampleError
 from seqbatch._batch.collate.precision import first_changed, loses_steps
 from seqbatch._samples.values import NotNumbersError, is_image, to_numbers
 
-CHECK_HINT = "Run seqbatch.check_dataset(dataset) to list every such sample."
 _LOOKED_AT = 8  # rows, for values that float32 would spoil
 
 
@@ -60,18 +58,15 @@ def read_rows(values: Sequence[Any], dtype: torch.dtype | None, in_colour: bool)
             try:
                 items[index], integers, meaning = to_numbers(value, in_colour, large)
             except NotNumbersError as error:
-                shown = reprlib.repr(value)
-                raise ValueError(f"sample {index} of this batch {error} It is {shown}.") from None
+                raise SampleError(index, f" {error} It is {reprlib.repr(value)}.") from None
             if len(integers):
                 _keep_integers(integers, dtype or natural_dtype(items[index].dtype), index)
             meanings.setdefault(meaning, index)
     meanings.pop("", None)
     if len(meanings) > 1:
         (one, first), (other, second), *_ = meanings.items()
-        raise ValueError(
-            f"sample {first} of this batch has {one}, but sample {second} of this batch has "
-            f"{other}. Give all samples the same columns, in one order, and one unit of time."
-        )
+        cure = "Give all samples the same columns, in one order, and one unit of time."
+        raise SampleError(first, f" has {one}, but ", second, f" has {other}. {cure}")
     if types == {list}:
         return FieldArrays(items, range(len(items)))
     return FieldArrays(items, [index for index, value in enumerate(values) if is_untyped(value)])
@@ -79,10 +74,10 @@ def read_rows(values: Sequence[Any], dtype: torch.dtype | None, in_colour: bool)
 
 def _keep_integers(integers: Any, dtype: torch.dtype, index: int) -> None:
     if (number := first_changed(integers, dtype)) is not None:
-        raise ValueError(
-            f"sample {index} of this batch has the integer {number}, which does not fit "
-            f"{dtype_name(dtype)} beside its other values. Pass a wider dtype, or make the "
-            "integers a field of their own."
+        raise SampleError(
+            index,
+            f" has the integer {number}, which does not fit {dtype_name(dtype)} beside its other "
+            "values. Pass a wider dtype, or make the integers a field of their own.",
         )
 
 
@@ -163,29 +158,3 @@ def _ranges(items: list[ArrayOrTensor]) -> str:
         f"{name} (from {min(ends):g} to {max(ends):g})" if ends else f"{name} (empty)"
         for name, ends in groups.items()
     )
-
-
-def shapes_of(rows: FieldArrays, blanks_fit: bool = False) -> tuple[Array, list[int]]:
-    """The rows' shapes as (B, rank), and the blank rows.
-
-    Those are `[]` or of shape (0,). If they fit any rank, they take another row's shape for now.
-    """
-    shapes = [item.shape for item in rows.items]
-    blank = []
-    ranks = set(map(len, shapes))
-    if blanks_fit and 1 in ranks and (len(ranks) > 1 or shapes[0] == (0,)):
-        blank = [index for index, shape in enumerate(shapes) if shape == (0,)]
-        model = next((shape for shape in shapes if shape != (0,)), (0,))
-        shapes = [model if shape == (0,) else shape for shape in shapes]
-        ranks = set(map(len, shapes))
-    if len(ranks) > 1:
-        rank, count = Counter(map(len, shapes)).most_common(1)[0]
-        usual = next(shape for shape in shapes if len(shape) == rank)
-        odd = next(index for index, shape in enumerate(shapes) if len(shape) != rank)
-        raise ValueError(
-            f"samples differ in rank. {count} {'has' if count == 1 else 'have'} {rank} "
-            f"{'axis' if rank == 1 else 'axes'}, like {tuple(usual)}; sample {odd} of this batch "
-            f"has {len(shapes[odd])}, {tuple(shapes[odd])}. {CHECK_HINT}"
-        )
-    sizes = np.fromiter(chain.from_iterable(shapes), np.int64)
-    return sizes.reshape(len(shapes), len(shapes[0])), blank

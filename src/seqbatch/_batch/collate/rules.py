@@ -15,17 +15,11 @@ from seqbatch._base.pickling import Pickled, Values
 from seqbatch._batch.collate.channels import CHANNEL_COUNTS, convert_channels, find_channel_axis
 from seqbatch._batch.collate.crops import Crops
 from seqbatch._batch.collate.dtypes import check_pad_value, dense
+from seqbatch._batch.collate.errors import CHECK_HINT, SampleError
 from seqbatch._batch.collate.fill import BatchSpec, fill_data, fill_joined, fill_rows
 from seqbatch._batch.collate.ragged import group_parts, nested_depth, pad_parts
-from seqbatch._batch.collate.rows import (
-    CHECK_HINT,
-    FieldArrays,
-    common_dtype,
-    join_integer_lists,
-    read_rows,
-    shapes_of,
-)
-from seqbatch._batch.collate.shapes import check_fixed_axes, refuse_padded_channels
+from seqbatch._batch.collate.rows import FieldArrays, common_dtype, join_integer_lists, read_rows
+from seqbatch._batch.collate.shapes import check_fixed_axes, refuse_padded_channels, shapes_of
 from seqbatch._batch.collate.width import SharedWidth
 from seqbatch._batch.padded.axes import Axis, Side, as_axes, resolve_axes
 from seqbatch._batch.padded.padded import Padded
@@ -138,7 +132,7 @@ class Stack(_Rule):
 
     def _stack(self, values: Sequence[Any], name: str) -> Tensor:
         rows, dtype, _ = self._read(values, name)
-        shapes, _ = shapes_of(rows)
+        shapes, _ = shapes_of(rows.items)
         check_fixed_axes(shapes, ())
         dtype = dtype or torch.get_default_dtype()
         spec = BatchSpec(shapes[:, :0], (), tuple(shapes[0].tolist()), False, dtype, 0)
@@ -214,7 +208,7 @@ class Pad(_Rule):
             values = [value[kept] if has_parts(value) else value for value, kept in pairs]
         if depth > 1:
             if odd := [at for at, value in enumerate(values) if not has_parts(value)]:
-                raise ValueError(f"sample {odd[0]} of this batch must be a list. {CHECK_HINT}")
+                raise SampleError(odd[0], f" must be a list. {CHECK_HINT}")
             inner = context._replace(width=None, crops=None)
             parts = pad_parts(values, lambda some: self._pad(some, 0, depth - 1, inner))
             counts = np.fromiter(map(len, values), np.int64, len(values))[:, None]
@@ -235,7 +229,7 @@ class Pad(_Rule):
         self, rows: FieldArrays, axis: Any, channel_axis: int | None, crops: Crops
     ) -> tuple[Array, tuple[int, ...]]:
         """Check the rows' shapes, and bring the rows to their final lengths."""
-        shapes, blank = shapes_of(rows, blanks_fit=True)
+        shapes, blank = shapes_of(rows.items, blanks_fit=True)
         if axis is None and channel_axis is not None:
             axis = tuple(at for at in range(3) if at != channel_axis)
         wanted = as_axes(0 if axis is None else axis)
