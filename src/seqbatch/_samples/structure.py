@@ -221,6 +221,10 @@ def label(path: FieldPath) -> str:
     return f"field {field_name(path)!r}" if path else "the sample"
 
 
+def is_mask(path: FieldPath) -> bool:
+    return bool(path) and str(path[-1]).lower().endswith("mask")
+
+
 def spellings(names: Collection[Any], kind: Kind) -> dict[str, Any]:
     """A container's fields, by each way to name them."""
     found = {str(name): name for name in reversed([*names])}

@@ -1,5 +1,6 @@
 """Values that need a rule, or that could change on their way into a batch."""
 
+import pickle
 import re
 
 import numpy as np
@@ -155,13 +156,33 @@ def test_truncate_can_keep_the_end():
 
 
 def test_a_subclass_of_pad_inherits_the_collators_options():
-    class Reversed(Pad):
-        def __call__(self, values):
-            return super().__call__([value[::-1] for value in values])
+    class Short(Pad):
+        def __init__(self):
+            super().__init__(truncate=2)
 
-    batch = PadCollator({"x": Reversed()}, side="left", pad_value=9)([{"x": [1, 2]}, {"x": [3]}])
-    assert batch["x"].data.tolist() == [[2, 1], [9, 3]]
-    assert Reversed()([[1, 2], [3]]).data.tolist() == [[2, 1], [3, 0]]
+    batch = PadCollator(Short(), side="left", pad_value=9)([[1, 2, 3], [4]])
+    assert batch.data.tolist() == [[1, 2], [9, 4]]
+
+
+class Reversed(Pad):
+    def __call__(self, values):
+        return super().__call__([value[::-1] for value in values])
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        (Reversed(), {"pad_value": 9}),
+        (Reversed(), {"shapes": [(2, 4)]}),
+        (Reversed(truncate=2, keep="random"), {}),
+    ],
+)
+def test_a_pad_with_a_call_of_its_own_is_refused_where_it_would_miss_an_option(rule, options):
+    samples = [{"x": [1, 2]}, {"x": [3]}]
+    assert PadCollator({"x": Reversed()})(samples)["x"].data.tolist() == [[2, 1], [3, 0]]
+    collator = pickle.loads(pickle.dumps(PadCollator({"x": rule}, **options)))
+    with pytest.raises(TypeError, match=r"Reversed overrides Pad\.__call__.*field 'x' a function"):
+        collator(samples)
 
 
 @pytest.mark.slow

@@ -47,14 +47,6 @@ def test_all_padded_fields_get_one_width_and_other_rules_run_once():
     assert calls == [["a", "a"]]
 
 
-def test_a_subclass_of_pad_gets_the_width():
-    class Doubled(Pad):
-        def __call__(self, values):
-            return super().__call__([2 * value for value in values])
-
-    assert PadCollator(Doubled(), shapes=SHAPES)(rows(4, 1)).data.shape == (2, 9)
-
-
 @pytest.mark.parametrize("length", [0, 3, 20])
 def test_a_rule_with_multiple_of_keeps_a_width_of_its_own(length):
     collate = PadCollator({1: Pad(truncate=12, multiple_of=12)}, shapes=SHAPES)

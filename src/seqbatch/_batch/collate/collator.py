@@ -15,7 +15,7 @@ from seqbatch._batch.collate.columns import common_kind, field_values
 from seqbatch._batch.collate.crops import Crops
 from seqbatch._batch.collate.errors import CHECK_HINT, SampleError
 from seqbatch._batch.collate.output import make_output
-from seqbatch._batch.collate.rules import CALLED_BY_COLLATOR, DEFAULTS, FieldContext, Pad, Stack
+from seqbatch._batch.collate.rules import DEFAULTS, FieldContext, Pad, Stack
 from seqbatch._batch.collate.width import SharedWidth, read_shapes
 from seqbatch._batch.padded.axes import Axis, Side
 from seqbatch._batch.padded.padded import Padded
@@ -33,6 +33,7 @@ from seqbatch._samples.structure import (
 Collate = Callable[[list[Any]], Any]  # anyone's collate_fn
 Rule = Callable[[Any], Any]
 _Apply = Callable[[Rule, list[Any], FieldPath], Any]  # from a field's rule and values to its batch
+_OWN_CALLS = (Pad.__call__, Stack.__call__)
 _Rules = dict[str, Any]  # by what is left of each one's dotted path; "" is this very field
 
 
@@ -224,27 +225,21 @@ class PadCollator(Pickled):
         return rule, filled if isinstance(rule, Pad) else values
 
     def _apply(
-        self,
-        width: SharedWidth | None,
-        crops: Crops,
-        rule: Rule,
-        values: list[Any],
-        path: FieldPath,
+        self, width: SharedWidth | None, crops: Crops, rule: Any, values: list[Any], path: FieldPath
     ) -> Any:
         name = label(path)
-        result = None
-        is_mask = bool(path) and str(path[-1]).lower().endswith("mask")
-        context = FieldContext(name, self._pad, is_mask, width, crops)
-        if type(rule) not in (Pad, Stack):
-            token = CALLED_BY_COLLATOR.set((rule, context))
-            try:
-                result = rule(values)  # the user's own errors pass unchanged
-            finally:
-                CALLED_BY_COLLATOR.reset(token)
+        is_ours = type(rule).__call__ in _OWN_CALLS
+        if not is_ours:
+            if isinstance(rule, Pad) and (self._pad != DEFAULTS or width or self._crop_sizes):
+                raise TypeError(
+                    f"{type(rule).__name__} overrides Pad.__call__, so it cannot get the "
+                    f"collator's options, shapes or crops. Give {name} a function that calls a Pad "
+                    "with options of its own, or change the values in your dataset."
+                )
+            result = rule(values)  # the user's own errors pass unchanged
         try:
-            if type(rule) is Stack:
-                result = rule._collate(values, name)
-            elif type(rule) is Pad:
+            if is_ours:
+                context = FieldContext(name, self._pad, structure.is_mask(path), width, crops)
                 result = rule._collate(values, context)
             return self._output.convert(result) if isinstance(result, Padded) else result
         except ValueError as error:

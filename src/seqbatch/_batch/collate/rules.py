@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
 
@@ -112,23 +111,20 @@ class Stack(_Rule):
     """
 
     def __call__(self, values: Sequence[Any]) -> Tensor:
-        return self._collate(values, "the field")
+        return self._collate(values, _alone())
 
-    def _collate(self, values: Sequence[Any], name: str) -> Tensor:
+    def _collate(self, values: Sequence[Any], context: "FieldContext") -> Tensor:
         types = set(map(type, values))
         plain = self.dtype in (None, torch.int64) and not self.channels
         if types == {int} and plain and (labels := join_integer_lists([values])) is not None:
             return torch.from_numpy(labels.copy())
-        if (
-            len(types) == 1
-            and issubclass(types.pop(), int | float | np.number)
-            and not self.channels
-        ):
+        are_numbers = len(types) == 1 and issubclass(types.pop(), int | float | np.number)
+        if are_numbers and not self.channels:
             try:
-                return self._stack([list(values)], name)[0]
+                return self._stack([list(values)], context.name)[0]
             except ValueError:
                 pass  # one at a time, the error names the sample
-        return self._stack(values, name)
+        return self._stack(values, context.name)
 
     def _stack(self, values: Sequence[Any], name: str) -> Tensor:
         rows, dtype, _ = self._read(values, name)
@@ -190,8 +186,7 @@ class Pad(_Rule):
             raise ValueError("keep has no effect without truncate. Pass both, or neither.")
 
     def __call__(self, values: Sequence[Any]) -> Padded:
-        rule, context = CALLED_BY_COLLATOR.get()
-        return self._collate(values, context if rule is self else _ALONE)
+        return self._collate(values, _alone())
 
     def _collate(self, values: Sequence[Any], context: "FieldContext") -> Padded:
         axis = context.defaults.axis if self.axis is INHERIT else self.axis
@@ -201,15 +196,14 @@ class Pad(_Rule):
 
     def _pad(self, values: Sequence[Any], axis: Any, depth: int, context: "FieldContext") -> Padded:
         """The first `depth` axes are those of lists whose parts may differ in length."""
-        crops = context.crops or Crops()
         if self.truncate and depth:
             lengths = np.array([len(value) if has_parts(value) else 0 for value in values])
-            pairs = zip(values, self._kept(lengths, crops, 0), strict=True)
+            pairs = zip(values, self._kept(lengths, context.crops, 0), strict=True)
             values = [value[kept] if has_parts(value) else value for value, kept in pairs]
         if depth > 1:
             if odd := [at for at, value in enumerate(values) if not has_parts(value)]:
                 raise SampleError(odd[0], f" must be a list. {CHECK_HINT}")
-            inner = context._replace(width=None, crops=None)
+            inner = context._replace(width=None, crops=Crops())
             parts = pad_parts(values, lambda some: self._pad(some, 0, depth - 1, inner))
             counts = np.fromiter(map(len, values), np.int64, len(values))[:, None]
             spec = self._spec(counts, (0,), parts.data.dtype, context)
@@ -222,7 +216,7 @@ class Pad(_Rule):
                 shapes = np.fromiter(map(len, values), np.int64, len(values))[:, None]
                 return fill_joined(joined, self._spec(shapes, (0,), torch.int64, context))
         rows, dtype, channel_axis = self._read(values, context.name)
-        shapes, axes = self._shapes(rows, axis, channel_axis, crops)
+        shapes, axes = self._shapes(rows, axis, channel_axis, context.crops)
         return fill_rows(rows.items, self._spec(shapes, axes, dtype, context))
 
     def _shapes(
@@ -293,13 +287,9 @@ class FieldContext(NamedTuple):
     defaults: Pad
     is_mask: bool
     width: SharedWidth | None  # under `shapes`
-    crops: Crops | None  # where a rule crops at random
+    crops: Crops
 
 
-_ALONE = FieldContext("the field", DEFAULTS, False, None, None)
-
-# The rule that a collator is calling, and its context. A subclass may have a `__call__` of its own,
-# so that cannot be its argument.
-CALLED_BY_COLLATOR: ContextVar[tuple[Any, FieldContext]] = ContextVar(
-    "rule", default=(None, _ALONE)
-)
+def _alone() -> FieldContext:
+    """For a rule that is called without a collator."""
+    return FieldContext("the field", DEFAULTS, False, None, Crops())

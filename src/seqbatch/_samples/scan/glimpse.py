@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqbatch._samples.structure import FieldPath, Kind, field_name, is_tensor, walk
+from seqbatch._samples.structure import FieldPath, Kind, field_name, is_mask, is_tensor, walk
 from seqbatch._samples.values import Shape, shape_of
 
 
@@ -33,8 +33,7 @@ def possible_real_lengths(sample: Any, measured: Any) -> dict[str, int]:
     for path, kind, value in _on_host(sample):
         field = "sample" + _subscripts(sample, path)
         shape = shape_of(value) or ()
-        is_mask = bool(path) and str(path[-1]).lower().endswith("mask")
-        if kind is Kind.SEQUENCE and is_mask and len(shape) == 1:
+        if kind is Kind.SEQUENCE and is_mask(path) and len(shape) == 1:
             masks[f"lambda sample: sum({field})"] = int(np.count_nonzero(value))
         elif shape in ((), (1,)) and np.asarray(value).dtype.kind in "iu":
             key = f"lambda sample: {field}[0]" if shape else spell(field_name(path))
