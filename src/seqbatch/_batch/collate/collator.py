@@ -1,5 +1,6 @@
 """`PadCollator`: follow the samples' structure, and give each field its rule."""
 
+import inspect
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -8,27 +9,18 @@ from functools import partial
 from itertools import chain
 from typing import Any, Literal
 
-from seqbatch._base.arguments import require_bool
+from seqbatch._base.arguments import require_bool, require_choice
 from seqbatch._base.messages import first_few
 from seqbatch._base.pickling import Pickled, Values
 from seqbatch._batch.collate.columns import common_kind, field_values
-from seqbatch._batch.collate.crops import Crops
 from seqbatch._batch.collate.errors import CHECK_HINT, SampleError
-from seqbatch._batch.collate.output import make_output
 from seqbatch._batch.collate.rules import DEFAULTS, FieldContext, Pad, Stack
-from seqbatch._batch.collate.width import SharedWidth, read_shapes
+from seqbatch._batch.collate.width import Crops, SharedWidth, read_shapes
 from seqbatch._batch.padded.axes import Axis, Side
-from seqbatch._batch.padded.padded import Padded
+from seqbatch._batch.padded.packing import pack
+from seqbatch._batch.padded.padded import Padded, time_first
 from seqbatch._samples import structure
-from seqbatch._samples.structure import (
-    CONTAINERS,
-    FieldPath,
-    Kind,
-    dotted_path,
-    field_names,
-    kind_of,
-    label,
-)
+from seqbatch._samples.structure import CONTAINERS, FieldPath, Kind, dotted_path, kind_of, label
 
 Collate = Callable[[list[Any]], Any]  # anyone's collate_fn
 Rule = Callable[[Any], Any]
@@ -81,6 +73,7 @@ class PadCollator(Pickled):
         "_defaults",
         "_skip_none",
         "_output",
+        "_batch_first",
         "_shapes",
         "_crop_sizes",
     )
@@ -101,7 +94,7 @@ class PadCollator(Pickled):
     ) -> None:
         self._fields = dict(fields) if isinstance(fields, Mapping) else fields
         self._rules = _read_rules(fields)
-        self._optional = field_names("optional", optional)
+        self._optional = structure.field_names("optional", optional)
         pads = [rule for rule in self._rules.values() if isinstance(rule, Pad)]
         self._crop_sizes = {pad.truncate for pad in pads if pad.truncate and pad.keep == "random"}
         for name in dict.fromkeys(self._optional):
@@ -109,7 +102,13 @@ class PadCollator(Pickled):
         self._pad = Pad(pad_value=pad_value, axis=axis, side=side, multiple_of=multiple_of)
         self._defaults: dict[Kind, Rule] = {Kind.SEQUENCE: Pad(), Kind.NUMBER: Stack()}
         self._skip_none = require_bool("skip_none", skip_none)
-        self._output = make_output(output, batch_first)
+        self._output = require_choice("output", output, ("padded", "tensor", "packed"))
+        self._batch_first = require_bool("batch_first", batch_first)
+        if not batch_first and output != "tensor":
+            raise ValueError(
+                f'batch_first=False needs output="tensor", but output is "{output}". A Padded is '
+                "always batch first, and any nn.LSTM takes a PackedSequence as it is."
+            )
         self._shapes = read_shapes(shapes, multiple_of)
 
     def _encode(self) -> Values:
@@ -121,8 +120,8 @@ class PadCollator(Pickled):
             "multiple_of": self._pad.multiple_of,
             "skip_none": self._skip_none,
             "optional": self._optional,
-            "output": self._output.kind,
-            "batch_first": self._output.batch_first,
+            "output": self._output,
+            "batch_first": self._batch_first,
             "shapes": self._shapes,
         }
 
@@ -130,26 +129,13 @@ class PadCollator(Pickled):
         PadCollator.__init__(self, **values)
 
     def __repr__(self) -> str:
-        shown = []
-        if isinstance(self._fields, dict):
-            rules = (f"{name!r}: {_show(rule)}" for name, rule in self._fields.items())
-            if self._fields:
-                shown.append("{" + ", ".join(rules) + "}")
-        elif self._fields is not None:
-            shown.append(_show(self._fields))
-        for name in ("pad_value", "axis", "side", "multiple_of"):
-            if getattr(self._pad, name) != getattr(DEFAULTS, name):
-                shown.append(f"{name}={getattr(self._pad, name)!r}")
-        if self._skip_none:
-            shown.append("skip_none=True")
-        if self._optional:
-            shown.append(f"optional={self._optional!r}")
-        if self._output.kind != "padded":
-            shown.append(f"output={self._output.kind!r}")
-        if not self._output.batch_first:
-            shown.append("batch_first=False")
-        if self._shapes:
-            shown.append(f"shapes={self._shapes}")
+        options = self._encode()
+        fields = options.pop("fields")
+        parameters = inspect.signature(PadCollator).parameters
+        shown = [] if fields in (None, {}) else [_show(fields)]
+        for name, value in options.items():
+            if value != parameters[name].default:
+                shown.append(f"{name}={value!r}")
         return f"PadCollator({', '.join(shown)})"
 
     def __call__(self, samples: Iterable[Any]) -> Any:
@@ -241,12 +227,22 @@ class PadCollator(Pickled):
             if is_ours:
                 context = FieldContext(name, self._pad, structure.is_mask(path), width, crops)
                 result = rule._collate(values, context)
-            return self._output.convert(result) if isinstance(result, Padded) else result
+            return self._as_output(result) if isinstance(result, Padded) else result
         except ValueError as error:
             error.args = (f"{name}: {error}" if path else str(error),)
             if type(error) is SampleError:  # a private name would only puzzle the user
                 raise ValueError(*error.args) from None
             raise
+
+    def _as_output(self, padded: Padded) -> Any:
+        if self._output == "padded":
+            return padded
+        if self._output == "packed":
+            time_first(padded, 'output="packed"')
+            return pack(padded)
+        if self._batch_first:
+            return padded.data
+        return time_first(padded, "batch_first=False")[0].transpose(0, 1).contiguous()
 
     def _collate_fields(
         self, values: list[Any], kind: Kind, path: FieldPath, rules: _Rules, apply: _Apply
@@ -262,8 +258,10 @@ class PadCollator(Pickled):
         return structure.rebuild(values[0], kind, fields)
 
 
-def _show(rule: Rule) -> str:
-    return getattr(rule, "__qualname__", None) or repr(rule)
+def _show(fields: dict[Any, Rule] | Rule) -> str:
+    if isinstance(fields, dict):
+        return "{" + ", ".join(f"{name!r}: {_show(rule)}" for name, rule in fields.items()) + "}"
+    return getattr(fields, "__qualname__", None) or repr(fields)
 
 
 def _read_rules(fields: Any) -> _Rules:

@@ -117,27 +117,20 @@ def fill_joined(joined: Array, spec: BatchSpec) -> Padded:
     return padded
 
 
-def fill_rows(rows: list[ArrayOrTensor], spec: BatchSpec) -> Padded:
-    padded = _fill_short(rows, spec)
-    return _finish(fill_data(rows, spec), spec)[0] if padded is None else padded
-
-
-def _fill_short(rows: list[ArrayOrTensor], spec: BatchSpec) -> Padded | None:
-    """Join short rows in one call, where they are all alike."""
-    short = math.prod(spec.shape) * spec.dtype.itemsize <= _SHORT_ROW
-    if not short or spec.axes != (0,) or spec.dtype not in NUMPY_DTYPES:
-        return None
-    items: Any = rows
-    dtypes = {row.dtype for row in rows}
-    try:
-        if dtypes == {spec.dtype}:
-            return fill_joined(torch.cat(items).numpy(), spec)
-        if all(assigns_safely(dtype, spec.dtype) for dtype in dtypes):
-            with np.errstate(over="raise"):
-                return fill_joined(np.concatenate(items, dtype=NUMPY_DTYPES[spec.dtype]), spec)
-    except (FloatingPointError, RuntimeError, TypeError):
-        pass  # an overflow, a gradient or another device: the row-by-row path deals with each
-    return None
+def fill_rows(rows: list[Any], spec: BatchSpec) -> Padded:
+    """Short rows that are all alike are joined in one call. Others are copied one by one."""
+    are_short = math.prod(spec.shape) * spec.dtype.itemsize <= _SHORT_ROW
+    if are_short and spec.axes == (0,) and spec.dtype in NUMPY_DTYPES:
+        dtypes = {row.dtype for row in rows}
+        try:
+            if dtypes == {spec.dtype}:
+                return fill_joined(torch.cat(rows).numpy(), spec)
+            if all(assigns_safely(dtype, spec.dtype) for dtype in dtypes):
+                with np.errstate(over="raise"):
+                    return fill_joined(np.concatenate(rows, dtype=NUMPY_DTYPES[spec.dtype]), spec)
+        except (FloatingPointError, RuntimeError, TypeError):
+            pass  # an overflow, a gradient or another device: the row-by-row path deals with each
+    return _finish(fill_data(rows, spec), spec)[0]
 
 
 def fill_data(rows: list[ArrayOrTensor], spec: BatchSpec) -> Tensor:

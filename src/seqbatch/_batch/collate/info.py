@@ -7,8 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._batch.collate.dtypes import ArrayOrTensor, cast, dense, is_narrowed, natural_dtype
-from seqbatch._batch.collate.precision import first_changed, loses_steps
+from seqbatch._batch.collate.dtypes import (
+    ArrayOrTensor,
+    cast,
+    dense,
+    first_changed,
+    is_narrowed,
+    loses_steps,
+    natural_dtype,
+)
 from seqbatch._batch.collate.rows import is_untyped
 from seqbatch._samples.structure import Kind
 from seqbatch._samples.values import (

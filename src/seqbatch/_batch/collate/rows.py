@@ -18,12 +18,13 @@ from seqbatch._batch.collate.dtypes import (
     ArrayOrTensor,
     as_tensor,
     dtype_name,
+    first_changed,
     is_narrowed,
+    loses_steps,
     natural_dtype,
     promote,
 )
 from seqbatch._batch.collate.errors import CHECK_HINT, SampleError
-from seqbatch._batch.collate.precision import first_changed, loses_steps
 from seqbatch._samples.values import NotNumbersError, is_image, to_numbers
 
 _LOOKED_AT = 8  # rows, for values that float32 would spoil
@@ -31,10 +32,10 @@ _LOOKED_AT = 8  # rows, for values that float32 would spoil
 
 @dataclass
 class FieldArrays:
-    """`items[i]` is sample i's array or tensor. `untyped` lists those that were Python values."""
+    """`items[i]` is the array or tensor of sample i, which gave `values[i]`."""
 
+    values: Sequence[Any]
     items: list[ArrayOrTensor]
-    untyped: Sequence[int] = ()
 
 
 def is_untyped(value: Any) -> bool:
@@ -46,11 +47,10 @@ def is_untyped(value: Any) -> bool:
 
 def read_rows(values: Sequence[Any], dtype: torch.dtype | None, in_colour: bool) -> FieldArrays:
     types = set(map(type, values))
-    if types == {Tensor}:
-        return FieldArrays(list(values))
     items = list(values)
-    if types == {np.ndarray} and all(d.kind in "biufc" for d in {item.dtype for item in items}):
-        return FieldArrays(items)
+    are_arrays = types == {np.ndarray} and all(d.kind in "biufc" for d in {v.dtype for v in values})
+    if are_arrays or types == {Tensor}:
+        return FieldArrays(values, items)
     meanings: dict[str, int] = {}
     large = 2**8 if (dtype or torch.get_default_dtype()).itemsize < 4 else 2**24
     for index, value in enumerate(values):
@@ -67,9 +67,7 @@ def read_rows(values: Sequence[Any], dtype: torch.dtype | None, in_colour: bool)
         (one, first), (other, second), *_ = meanings.items()
         cure = "Give all samples the same columns, in one order, and one unit of time."
         raise SampleError(first, f" has {one}, but ", second, f" has {other}. {cure}")
-    if types == {list}:
-        return FieldArrays(items, range(len(items)))
-    return FieldArrays(items, [index for index, value in enumerate(values) if is_untyped(value)])
+    return FieldArrays(values, items)
 
 
 def _keep_integers(integers: Any, dtype: torch.dtype, index: int) -> None:
@@ -107,7 +105,7 @@ def common_dtype(rows: FieldArrays, field: str, warned: set[tuple[int, str]]) ->
     found = {item.dtype for item in rows.items}
     are_untyped = False
     if len(found) > 1 or items[0].shape == (0,):  # empty rows count only if all are empty
-        untyped = set(rows.untyped)
+        untyped = {at for at, value in enumerate(rows.values) if is_untyped(value)}
         typed = [at for at, item in enumerate(items) if item.shape != (0,)]
         typed = typed or [at for at in range(len(items)) if at not in untyped]
         items = [items[at] for at in typed]

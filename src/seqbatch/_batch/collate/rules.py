@@ -12,14 +12,13 @@ from torch import Tensor
 from seqbatch._base.arguments import Array, optional_int, require_choice
 from seqbatch._base.pickling import Pickled, Values
 from seqbatch._batch.collate.channels import CHANNEL_COUNTS, convert_channels, find_channel_axis
-from seqbatch._batch.collate.crops import Crops
 from seqbatch._batch.collate.dtypes import check_pad_value, dense
 from seqbatch._batch.collate.errors import CHECK_HINT, SampleError
 from seqbatch._batch.collate.fill import BatchSpec, fill_data, fill_joined, fill_rows
 from seqbatch._batch.collate.ragged import group_parts, nested_depth, pad_parts
 from seqbatch._batch.collate.rows import FieldArrays, common_dtype, join_integer_lists, read_rows
 from seqbatch._batch.collate.shapes import check_fixed_axes, refuse_padded_channels, shapes_of
-from seqbatch._batch.collate.width import SharedWidth
+from seqbatch._batch.collate.width import Crops, SharedWidth
 from seqbatch._batch.padded.axes import Axis, Side, as_axes, resolve_axes
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._samples.values import has_parts, is_image

@@ -1,9 +1,13 @@
-"""One width for a batch's padded fields, out of a sampler's fixed shapes."""
+"""What keeps a batch's padded fields aligned: one width, and one place for random crops."""
 
 import reprlib
+from collections.abc import Collection
 from typing import Any
 
-from seqbatch._base.arguments import require_int
+import numpy as np
+import torch
+
+from seqbatch._base.arguments import Array, require_int
 from seqbatch._base.messages import first_few
 
 Shapes = list[tuple[int, int]]
@@ -53,3 +57,26 @@ class SharedWidth:
         self.value = next(width for width in self._listed if width >= max(longest, self.value))
         self.uses += 1
         return self.value
+
+
+class Crops:
+    """The random draws of one batch. `sizes` has the `truncate` of each rule that crops."""
+
+    def __init__(self, sizes: Collection[int] = ()) -> None:
+        self._sizes = sizes
+        self._draws: dict[int, Array] = {}  # from 0 to 1 for each sample, by the length axis
+
+    def starts(self, lengths: Array, truncate: int, axis_number: int = 0) -> list[int]:
+        """Where each sample's crop begins.
+
+        A sample's fields of equal length begin together, so the start leaves room for the largest
+        of `sizes` that fits that length.
+        """
+        if axis_number not in self._draws:
+            draws = torch.rand(len(lengths), dtype=torch.float64, device="cpu")
+            self._draws[axis_number] = draws.numpy()
+        spare = np.maximum(lengths - truncate, 0)
+        for size in self._sizes:
+            spare = np.where(size <= lengths, np.minimum(spare, lengths - size), spare)
+        starts: list[int] = (self._draws[axis_number] * (spare + 1)).astype(np.int64).tolist()
+        return starts

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from seqbatch._base.messages import first_few
-from seqbatch._batch.collate.dtypes import dtype_name, promote
-from seqbatch._batch.collate.precision import loses_steps
+from seqbatch._batch.collate.dtypes import dtype_name, loses_steps, promote
 from seqbatch._diagnose.dataset.observe import Field, Finding
 
 _FAULTS = {
