@@ -12,14 +12,19 @@ _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601
 _OPAQUE = {"bool": 1, "int8": 127, "int16": 32767, "uint16": 65535}
 
 
+def count_channels(shape: Sequence[int], axis: int) -> int | None:
+    """None unless this could be an image with its channels on `axis`. A grey one may lack that."""
+    sides = list(shape)
+    count = sides.pop(axis) if len(sides) == 3 else 1
+    return count if len(sides) == 2 and count in CHANNEL_COUNTS and min(sides) > 4 else None
+
+
 def mixed_channel_axis(shapes: Collection[Sequence[int]]) -> int | None:
     """0 or 2 if these look like images whose channel counts differ on that axis."""
-    if all(len(shape) == 3 for shape in shapes):
-        for axis in (0, 2):
-            counts = {shape[axis] for shape in shapes}
-            sides = (size for shape in shapes for at, size in enumerate(shape) if at != axis)
-            if len(counts) > 1 and counts <= set(CHANNEL_COUNTS) and min(sides) > 4:
-                return axis
+    for axis in (0, 2):
+        counts = {count_channels(shape, axis) for shape in shapes}
+        if len(counts) > 1 and None not in counts:
+            return axis
     return None
 
 

@@ -3,7 +3,8 @@
 import os
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,20 +12,12 @@ import numpy as np
 from seqbatch._base.arguments import Array
 from seqbatch._base.messages import first_few
 from seqbatch._batch.collate.columns import optional_hint
-from seqbatch._batch.collate.info import ValueInfo
-from seqbatch._diagnose.dataset.arrays import FieldFindings, check_arrays
-from seqbatch._diagnose.dataset.observe import Field, observe
+from seqbatch._diagnose.dataset.arrays import ArrayCheck
+from seqbatch._diagnose.dataset.field import Field, Findings
+from seqbatch._diagnose.dataset.observe import ValueInfo, observe
 from seqbatch._diagnose.dataset.report import Problem, Report
-from seqbatch._diagnose.dataset.values import value_problems
 from seqbatch._samples.reading import count_samples, summaries, wraps
-from seqbatch._samples.structure import (
-    CONTAINERS,
-    FieldPath,
-    Kind,
-    dotted_path,
-    field_name,
-    field_names,
-)
+from seqbatch._samples.structure import CONTAINERS, FieldPath, Kind, dotted_path, field_names
 from seqbatch._samples.values import RAGGED
 
 _NUMERIC = (Kind.SEQUENCE, Kind.NUMBER)
@@ -50,33 +43,34 @@ def check_dataset(dataset: Any, *, num_workers: int = 0, allow_nan: Iterable[Any
     """
     total = count_samples(dataset)
     may_have_nan = field_names("allow_nan", allow_nan)
-    fields: dict[FieldPath, Field] = defaultdict(Field)
-    failures: dict[str, tuple[str, list[int]]] = {}
+    fields: dict[FieldPath, Field] = {(): Field(())}
+    failures: dict[str, Problem] = {}  # by the exception's name
     for index, found in enumerate(summaries(dataset, observe, num_workers, "Checking")):
         if isinstance(found, tuple):
-            failures.setdefault(found[0], (found[1], []))[1].append(index)
-        else:
-            for path, info, number in found:
-                fields[path].add(info, index, number)
+            message = f"raises {found[0]}, such as: {found[1]}. Repair or remove these samples."
+            failures.setdefault(found[0], Problem(None, [], message)).indices.append(index)
+            continue
+        for path, info, number in found:
+            if path not in fields:
+                fields[path] = Field(path)
+            fields[path].add(info, index, number)
     checker = _Checker(fields, total, _paths(may_have_nan, fields))
-    checker.problems += [Problem(None, *found) for found in getattr(dataset, "_contradictions", ())]
-    for name, (text, indices) in failures.items():
-        message = f"raises {name}, such as: {text}. Repair or remove these samples."
-        checker.problems.append(Problem(None, indices, message))
     skip_none = checker.run()
-    named = {index for problem in checker.problems for index in problem.indices}
+    known = [Problem(None, *found) for found in getattr(dataset, "_contradictions", ())]
+    problems = [*known, *failures.values(), *checker.problems]
+    named = {index for problem in problems for index in problem.indices}
     files = {index: path for index in named if (path := _file(dataset, index)) is not None}
-    findings = checker.problems, checker.notes, checker.lengths()
+    findings = problems, list(checker.notes), checker.lengths()
     return Report(*findings, total, checker.about, checker.rules, skip_none, files)
 
 
-def _paths(names: tuple[Any, ...], fields: Collection[FieldPath]) -> set[FieldPath]:
+def _paths(names: tuple[Any, ...], fields: dict[FieldPath, Field]) -> set[FieldPath]:
     known = {dotted_path(path): path for path in fields}
     wanted = ["" if name is None else dotted_path(name) for name in names]
-    if fields and (unknown := [repr(name) for name in wanted if name not in known]):
+    if fields[()] and (unknown := [repr(name) for name in wanted if name not in known]):
         raise ValueError(
             f"allow_nan has {first_few(unknown)}, which is not a field. The fields are: "
-            f"{first_few([repr(_name(path)) for path in fields if path] or [None], 30)}."
+            f"{first_few([repr(fields[path].name) for path in fields if path] or [None], 30)}."
         )
     return {known[name] for name in wanted if name in known}
 
@@ -85,128 +79,109 @@ class _Checker:
     def __init__(
         self, fields: dict[FieldPath, Field], total: int, may_have_nan: set[FieldPath]
     ) -> None:
-        self._fields = fields
+        self._whole = fields[()]
         self._total = total
         self._may_have_nan = may_have_nan
-        self._children: dict[FieldPath, list[FieldPath]] = defaultdict(list)
+        self._children: dict[FieldPath, list[Field]] = defaultdict(list)
         for path in filter(None, fields):
-            self._children[path[:-1]].append(path)
-        self._results: list[FieldFindings] = []
-        self.problems: list[Problem] = []
-        self.notes: list[Problem] = []
+            self._children[path[:-1]].append(fields[path])
+        self._sequences: list[ArrayCheck] = []
+        self.problems = Findings()
+        self.notes = Findings()
         self.about: dict[Any, str] = {}
         self.rules: dict[Any, Any] = {}
 
     def run(self) -> bool:
         """Judge every field. Returns whether some samples are None."""
-        whole = self._fields[()]
-        absent = whole.where(lambda info: info.kind is Kind.NONE).indices()
-        self._report(
-            (), absent, "is None. The collator below leaves these out with skip_none=True."
-        )
-        self._field((), whole.where(lambda info: info.kind is not Kind.NONE))
-        return bool(len(absent))
+        absent = self._whole.having("kind", Kind.NONE)
+        message = "is None. The collator below leaves these out with skip_none=True."
+        self.problems.add(absent, message)
+        self._field(self._whole.where(lambda info: info.kind is not Kind.NONE))
+        return bool(absent)
 
-    def _report(self, path: FieldPath, indices: Array, message: str) -> None:
-        if len(indices):
-            self.problems.append(Problem(_name(path), indices.tolist(), message))
-
-    def _field(self, path: FieldPath, field: Field) -> None:
+    def _field(self, field: Field) -> None:
         for error_text in filter(None, field.tally(lambda info: info.error_text)):
-            self._report(path, field.having("error_text", error_text).indices(), error_text)
+            self.problems.add(field.having("error_text", error_text), error_text)
         field = field.having("error_text", "")
         ragged = field.where(lambda info: info.ragged_axes)
         if 10 * len(ragged) < len(field):
-            self._report(path, ragged.indices(), RAGGED)
+            self.problems.add(ragged, RAGGED)
             field = field.having("ragged_axes", 0)
         if not field:
             return
+        usual, field = self._usual_kind(field)
+        if usual in CONTAINERS:
+            self._container(field, usual)
+        elif usual in _NUMERIC:
+            self._numeric(field)
+        elif usual is Kind.EMPTY:
+            self.problems.add(field, "is empty in every sample. Check how it is filled.")
+        else:
+            self.about[field.name] = f"{usual.value}, kept in a list"
+            if field.having("kind", Kind.EMPTY):  # a batch of only those would be padded
+                self.rules[field.name] = list
+
+    def _usual_kind(self, field: Field) -> tuple[Kind, Field]:
+        """The kind of most samples, and the samples that fit it. The others are problems."""
         if field.having("kind", Kind.OBJECT):  # then what needs a rule stays in a list too
-            field = field.with_infos(
-                lambda info: ValueInfo(Kind.OBJECT) if info.needs_rule else info
-            )
-        kinds = [kind for kind in field.tally(lambda info: info.kind) if kind is not Kind.EMPTY]
-        # None stands in for a missing value, however many there are.
-        usual = next(
-            (kind for kind in kinds if kind is not Kind.NONE), kinds[0] if kinds else Kind.EMPTY
-        )
+            plain = ValueInfo(Kind.OBJECT)
+            field = field.with_infos(lambda info: plain if info.needs_rule else info)
+        kinds = field.tally(lambda info: info.kind)
+        # None and [] stand in for a missing value, however many there are.
+        usual = min(kinds, key=lambda kind: (kind is Kind.EMPTY, kind is Kind.NONE))
         alike = _fitting(usual)
         odd = field.where(lambda info: info.kind not in alike)
-        hint = f" {optional_hint(path)}" if odd.having("kind", Kind.NONE) else ""
-        self._report(
-            path,
-            odd.indices(),
+        hint = f" {optional_hint(field.path)}" if odd.having("kind", Kind.NONE) else ""
+        self.problems.add(
+            odd,
             f"is {first_few(odd.tally(lambda info: info.kind.value))}, where other samples have "
             f"{usual.value}. Return the same kind of value from every sample.{hint}",
         )
-        field = field.where(lambda info: info.kind in alike)
-        if usual in CONTAINERS:
-            self._container(path, field, usual)
-        elif usual in _NUMERIC:
-            self._numeric(path, field)
-        elif usual is Kind.EMPTY:
-            self._report(path, field.indices(), "is empty in every sample. Check how it is filled.")
-        else:
-            self.about[_name(path)] = f"{usual.value}, kept in a list"
-            if field.having("kind", Kind.EMPTY):  # a batch of only those would be padded
-                self.rules[_name(path)] = list
+        return usual, field.where(lambda info: info.kind in alike)
 
-    def _container(self, path: FieldPath, field: Field, kind: Kind) -> None:
-        members = field.indices()
-        allowed = np.zeros(self._total, bool)
-        allowed[members] = True
-        for inner in self._children[path]:
-            child = self._fields[inner].within(allowed)
-            present = child.indices()
-            hint = f" {optional_hint(inner)}" if kind is Kind.MAPPING else ""
-            if 2 * len(present) < len(members):
-                self._report(
-                    inner, present, f"is extra: most samples lack it. Remove it from these.{hint}"
-                )
+    def _container(self, field: Field, kind: Kind) -> None:
+        members = self._mask(field)
+        for anywhere in self._children[field.path]:
+            child = anywhere.within(members)
+            hint = f" {optional_hint(child.path)}" if kind is Kind.MAPPING else ""
+            if 2 * len(child) < len(field):
+                message = f"is extra: most samples lack it. Remove it from these.{hint}"
+                self.problems.add(child, message)
                 continue
-            missing = np.setdiff1d(members, present, assume_unique=True)
-            self._report(
-                inner, missing, f"is missing, though most samples have it. Add it to these.{hint}"
-            )
-            self._field(inner, child)
+            lacking = replace(field.within(~self._mask(child)), path=child.path)
+            message = f"is missing, though most samples have it. Add it to these.{hint}"
+            self.problems.add(lacking, message)
+            self._field(child)
 
-    def _numeric(self, path: FieldPath, field: Field) -> None:
+    def _mask(self, field: Field) -> Array:
+        return np.bincount(field.indices(), minlength=self._total) > 0
+
+    def _numeric(self, field: Field) -> None:
         arrays = field.where(lambda info: info.kind in _NUMERIC)
         arrays = arrays.where(lambda info: info.shape != (0,)) or arrays
-        result = check_arrays(arrays, has_blanks=len(arrays) < len(field))
-        allows_nan = any(path[:depth] in self._may_have_nan for depth in range(len(path) + 1))
-        for found, message in (*result.findings, *value_problems(arrays, _name(path), allows_nan)):
-            self._report(path, found.indices(), message)
-        self.notes += [
-            Problem(_name(path), found.indices().tolist(), message)
-            for found, message in result.notes
-            if found
-        ]
-        self._report(
-            path,
-            field.where(lambda info: info.kind is Kind.EMPTY or 0 in info.shape).indices(),
+        check = ArrayCheck(arrays, len(arrays) < len(field), self.problems, self.notes)
+        allows_nan = any(field.path[: len(path)] == path for path in self._may_have_nan)
+        check.check_values(allows_nan)
+        self.problems.add(
+            field.where(lambda info: info.kind is Kind.EMPTY or 0 in info.shape),
             "is empty. It collates, but pack and attention cannot take it. Remove these samples "
             "unless you mean to keep them.",
         )
-        self._results.append(result)
-        self.about[_name(path)] = result.about
-        if result.rule is not None:
-            self.rules[_name(path)] = result.rule
+        self.about[field.name] = check.describe()
+        if check.rule is not None:
+            self.rules[field.name] = check.rule
+        if check.rank:
+            self._sequences.append(check)
 
     def lengths(self) -> Array | None:
-        sequences = [v for v in self._results if v.regular.usual(lambda info: info.shape)]
-        if not sequences:
+        if not self._sequences:
             return None
-        result = next((found for found in sequences if found.varying), sequences[0])
-        axes = result.varying or (0,)
+        check = next((one for one in self._sequences if one.varying), self._sequences[0])
+        axes = check.varying or (0,)
         lengths = np.zeros((self._total, len(axes)), np.int64)
-        for info, indices in result.regular.infos.items():
+        for info, indices in check.regular.infos.items():
             lengths[indices] = [abs(info.shape[at]) for at in axes]
         return lengths[:, 0] if len(axes) == 1 else lengths
-
-
-def _name(path: FieldPath) -> Any:
-    return field_name(path) if path else None
 
 
 def _fitting(usual: Kind) -> tuple[Kind, ...]:
