@@ -3,6 +3,7 @@
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from seqbatch._base.arguments import require_int
@@ -17,7 +18,7 @@ _MOST_IN_CHUNK = 256
 
 def count_samples(dataset: Any) -> int:
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    streamed = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+    streamed = is_torchs(dataset, "IterableDataset")
     keyed = isinstance(dataset, dict) and 0 not in dataset
     if not indexed or streamed or keyed or isinstance(dataset, str | bytes):
         raise TypeError(
@@ -34,28 +35,15 @@ def count_samples(dataset: Any) -> int:
     return len(dataset)
 
 
+def is_torchs(dataset: Any, name: str) -> bool:
+    """Whether its class derives from that one of `torch.utils.data`, which is not imported here."""
+    return issubclass(type(dataset), getattr(sys.modules.get("torch.utils.data"), name, ()))
+
+
 def wraps(dataset: Any, name: str) -> bool:
     """Whether `dataset` is torch's `Subset` or `ConcatDataset`, with its samples unchanged."""
     base = getattr(sys.modules.get("torch.utils.data"), name, None)
     return base is not None and getattr(type(dataset), "__getitem__", None) is base.__getitem__
-
-
-class _Chunks:
-    def __init__(self, dataset: Any, summarise: Callable[[Any, int], Any], size: int) -> None:
-        self._dataset = dataset
-        self._summarise = summarise
-        self._size = size
-
-    def __len__(self) -> int:
-        return -(-len(self._dataset) // self._size)
-
-    def __getitem__(self, chunk: int) -> list[Any]:
-        indices = range(chunk * self._size, min((chunk + 1) * self._size, len(self._dataset)))
-        return [self._summarise(self._dataset, index) for index in indices]
-
-
-def _unchanged(chunk: Any) -> Any:
-    return chunk
 
 
 def start_loader(loader: "DataLoader[Any]") -> Iterator[Any]:
@@ -68,21 +56,19 @@ def start_loader(loader: "DataLoader[Any]") -> Iterator[Any]:
 
 
 def summaries(
-    dataset: Any, summarise: Callable[[Any, int], Any], num_workers: int, label: str
+    summarise: Callable[[int], Any], total: int, num_workers: int, label: str
 ) -> Iterator[Any]:
-    """`summarise(dataset, index)` for each index in order, with a progress bar."""
+    """`summarise(index)` for each index under `total` in order, with a progress bar."""
     workers = require_int("num_workers", num_workers, least=0)
-    total = count_samples(dataset)
     size = max(1, min(_MOST_IN_CHUNK, total // (8 * max(workers, 1))))
-    chunks: Any = _Chunks(dataset, summarise, size)
-    source: Any = (chunks[chunk] for chunk in range(len(chunks)))
+    starts: Any = range(0, total, size)
+    read: Any = partial(_summarise_chunk, summarise, size, total)
+    source: Iterator[Any] = (read(start) for start in starts)
     if workers:
         from torch.utils.data import DataLoader
 
         try:
-            source = start_loader(
-                DataLoader(chunks, None, num_workers=workers, collate_fn=_unchanged)
-            )
+            source = start_loader(DataLoader(starts, None, num_workers=workers, collate_fn=read))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(
                 f"Workers are spawned here, so the dataset and key must be pickled ({error}). Use "
@@ -94,7 +80,13 @@ def summaries(
             bar.update(len(chunk))
 
 
+def _summarise_chunk(summarise: Callable[[int], Any], size: int, total: int, start: int) -> Any:
+    return [summarise(index) for index in range(start, min(start + size, total))]
+
+
 class Rows:
+    """A mapping of columns as a dataset."""
+
     def __init__(self, columns: Mapping[str, Any]) -> None:
         self._columns = dict(columns)
         sizes = {

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,8 @@ def check_dataset(dataset: Any, *, num_workers: int = 0, allow_nan: Iterable[Any
     may_have_nan = field_names("allow_nan", allow_nan)
     fields: dict[FieldPath, Field] = {(): Field(())}
     failures: dict[str, Problem] = {}  # by the exception's name
-    for index, found in enumerate(summaries(dataset, observe, num_workers, "Checking")):
+    observed = summaries(partial(observe, dataset), total, num_workers, "Checking")
+    for index, found in enumerate(observed):
         if isinstance(found, tuple):
             message = f"raises {found[0]}, such as: {found[1]}. Repair or remove these samples."
             failures.setdefault(found[0], Problem(None, [], message)).indices.append(index)

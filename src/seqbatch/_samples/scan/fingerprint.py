@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from seqbatch._samples.reading import is_torchs
 from seqbatch._samples.scan.measure import Measurer
 from seqbatch._samples.structure import is_tensor
 
@@ -40,15 +41,11 @@ def _attributes(dataset: Any, name: str, wrappers: int) -> dict[str, Any]:
     bases = (vars(base) for base in reversed(type(dataset).__mro__))
     of_class = {key: value for base in bases for key, value in _settings(base, base)}
     for key, value in (of_class | _state(dataset)).items():
-        if wrappers and _is_wrapped_dataset(value):
+        if wrappers and is_torchs(value, "Dataset"):
             parts |= _attributes(value, f"{name}.{key}", wrappers - 1)
         else:
             parts[f"{name}.{key}"] = value
     return parts
-
-
-def _is_wrapped_dataset(value: Any) -> bool:
-    return any(base.__module__ == "torch.utils.data.dataset" for base in type(value).__mro__)
 
 
 def _settings(names: Iterable[str], values: Any) -> list[tuple[str, Any]]:

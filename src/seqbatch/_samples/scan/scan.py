@@ -1,6 +1,7 @@
 """Measure a whole dataset, reading as little of it as possible."""
 
 import os
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,32 +67,22 @@ def find_lengths(
     if (own := known.of(dataset)) is not None:
         lengths = own.astype(np.float64 if own.dtype.kind == "f" else np.int64, copy=False)
     else:
-        lengths = _scan_parts(dataset, known, measurer, cache, cache_key, workers)
+        # Only the samples whose lengths no part of the dataset knows are read.
+        everything = np.arange(len(dataset))
+        parts = list(known.parts(dataset, everything, everything))
+        unknown = np.delete(everything, np.concatenate([everything[:0], *(at for at, _ in parts)]))
+
+        def scan() -> Array:
+            read = [(unknown, _read(dataset, unknown, measurer, workers))] if len(unknown) else []
+            return _join(parts + read, len(everything))
+
+        if cache is None or not len(unknown):
+            lengths = scan()
+        else:
+            lengths = cached_lengths(user_path(cache), dataset, measurer, cache_key, scan)
     if measurer.glimpses:
         warn_of_poor_lengths(measurer.glimpses, measurer, lengths.min() == lengths.max(), is_capped)
     return lengths
-
-
-def _scan_parts(
-    dataset: Any,
-    known_lengths: KnownLengths,
-    measurer: Measurer,
-    cache: Location | None,
-    cache_key: str | None,
-    workers: int,
-) -> Array:
-    """Only the samples whose lengths no part of the dataset knows are read."""
-    everything = np.arange(len(dataset))
-    known = list(known_lengths.parts(dataset, everything, everything))
-    unknown = np.delete(everything, np.concatenate([everything[:0], *(at for at, _ in known)]))
-
-    def scan() -> Array:
-        read = [(unknown, _read(dataset, unknown, measurer, workers))] if len(unknown) else []
-        return _join(known + read, len(everything))
-
-    if cache is None or not len(unknown):
-        return scan()
-    return cached_lengths(user_path(cache), dataset, measurer, cache_key, scan)
 
 
 def _join(parts: list[tuple[Array, Array]], count: int) -> Array:
@@ -108,36 +99,27 @@ def _join(parts: list[tuple[Array, Array]], count: int) -> Array:
     return lengths
 
 
-class _MeasuredSamples:
-    def __init__(self, dataset: Any, indices: Array, measurer: Measurer) -> None:
-        self._dataset = dataset
-        self._indices = indices
-        self._measurer = measurer
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, place: int) -> tuple[Length, Shape, Glimpse | None]:
-        index = self._indices.item(place)
-        try:
-            sample = self._dataset[index]
-        except Exception as error:
-            raise ValueError(
-                f"sample {index} cannot be read: {type(error).__name__}: {error}. Run "
-                "seqbatch.check_dataset(dataset) to list every such sample."
-            ) from error
-        is_looked_at = place % (1 + len(self) // SAMPLES_LOOKED_AT) == 0
-        glimpse = self._measurer.glimpse(sample) if is_looked_at else None
-        return *self._measurer.measure(sample, f"sample {index}"), glimpse
+def _measure(
+    dataset: Any, indices: Array, measurer: Measurer, place: int
+) -> tuple[Length, Shape, Glimpse | None]:
+    index = indices.item(place)
+    try:
+        sample = dataset[index]
+    except Exception as error:
+        raise ValueError(
+            f"sample {index} cannot be read: {type(error).__name__}: {error}. Run "
+            "seqbatch.check_dataset(dataset) to list every such sample."
+        ) from error
+    is_looked_at = place % (1 + len(indices) // SAMPLES_LOOKED_AT) == 0
+    glimpse = measurer.glimpse(sample) if is_looked_at else None
+    return *measurer.measure(sample, f"sample {index}"), glimpse
 
 
 def _read(dataset: Any, indices: Array, measurer: Measurer, workers: int) -> Array:
-    selection = _MeasuredSamples(dataset, indices, measurer)
+    measure = partial(_measure, dataset, indices, measurer)
     lengths = []
     shapes = set()
-    for length, shape, glimpse in summaries(
-        selection, _MeasuredSamples.__getitem__, workers, "Measuring"
-    ):
+    for length, shape, glimpse in summaries(measure, len(indices), workers, "Measuring"):
         lengths.append(length)
         shapes.add(shape)
         if glimpse is not None:
