@@ -64,20 +64,22 @@ HOLDERS = {
 
 @pytest.mark.parametrize("wrap", [lambda same: same, lambda inner: Subset(inner, range(100))])
 @pytest.mark.parametrize(("make", "read"), HOLDERS.values(), ids=HOLDERS)
-def test_a_cache_hits_until_anything_that_the_dataset_holds_changes(tmp_path, make, read, wrap):
+def test_a_cache_hits_until_anything_that_the_dataset_holds_changes(
+    tmp_path, rebuilds, make, read, wrap
+):
     for most_reads in (100, 8):
         dataset = Holding(make(100), read)
         assert scan_lengths(wrap(dataset), cache=tmp_path / "lengths")[5] == 100
         assert dataset.reads <= most_reads
-    with pytest.warns(UserWarning, match="stale: dataset.*held has changed"):
+    with rebuilds("stale: dataset.*held has changed"):
         assert scan_lengths(wrap(Holding(make(400), read)), cache=tmp_path / "lengths")[5] == 400
 
 
-def test_a_cache_key_names_the_data_in_place_of_its_attributes(tmp_path):
+def test_a_cache_key_names_the_data_in_place_of_its_attributes(tmp_path, rebuilds):
     options = {"cache": tmp_path / "lengths", "cache_key": "v1"}
     assert scan_lengths(Holding(100, int), **options)[5] == 100
     assert BucketSampler.from_dataset(Holding(400, int), 2, **options).lengths[5] == 100
-    with pytest.warns(UserWarning, match="cache_key has changed"):
+    with rebuilds("cache_key has changed"):
         assert scan_lengths(Holding(400, int), **options | {"cache_key": "v2"})[5] == 400
     with pytest.raises(TypeError, match="without cache"):
         scan_lengths([[1]], cache_key="v1")

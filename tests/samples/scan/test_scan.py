@@ -110,7 +110,7 @@ def test_a_cache_saves_reading(tmp_path, recwarn):
     assert not recwarn
 
 
-def test_a_stale_cache_is_rebuilt(tmp_path):
+def test_a_stale_cache_is_rebuilt(tmp_path, rebuilds):
     cache, sizes = tmp_path / "lengths", list(range(200))
     scan_lengths(Counting(sizes), cache=cache)
     sizes[101] = 5
@@ -122,18 +122,18 @@ def test_a_stale_cache_is_rebuilt(tmp_path):
         (sizes[1:], {"key": lambda sample: min(len(sample[1]), 600)}, sizes[1:]),
     ]
     for changed, options, expected in cases:
-        with pytest.warns(UserWarning, match="stale"):
+        with rebuilds("stale"):
             assert scan_lengths(Counting(changed), cache=cache, **options).tolist() == expected
 
 
-def test_changes_that_only_reading_shows_are_noticed(tmp_path, monkeypatch):
+def test_changes_that_only_reading_shows_are_noticed(tmp_path, monkeypatch, rebuilds):
     scan_lengths(Counting(range(20)), cache=tmp_path / "lengths")
     monkeypatch.setattr(Counting, "__getitem__", lambda self, index: [0] * 2 * index)
-    with pytest.warns(UserWarning, match="sample 19 has another length"):
+    with rebuilds("sample 19 has another length"):
         assert scan_lengths(Counting(range(20)), cache=tmp_path / "lengths")[-1] == 38
 
 
-def test_a_damaged_cache_is_rebuilt(tmp_path):
+def test_a_damaged_cache_is_rebuilt(tmp_path, rebuilds):
     cache = tmp_path / "lengths"
     scan_lengths(Counting(range(200)), cache=cache)
     good = cache.read_bytes()
@@ -141,7 +141,7 @@ def test_a_damaged_cache_is_rebuilt(tmp_path):
     flipped[-900] ^= 1
     for damaged in (b"", good[:-30], flipped):
         cache.write_bytes(damaged)
-        with pytest.warns(UserWarning, match="damaged"):
+        with rebuilds("damaged"):
             assert scan_lengths(Counting(range(200)), cache=cache).tolist() == list(range(200))
 
 

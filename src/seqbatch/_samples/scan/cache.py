@@ -1,6 +1,7 @@
 """A file of lengths, used only while it still matches the dataset. See docs/formats.md."""
 
 import json
+import logging
 import os
 import zipfile
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from seqbatch._base.messages import printable, warn
 from seqbatch._samples.scan.fingerprint import fingerprint
 from seqbatch._samples.scan.fingerprint_1 import fingerprint_1
 from seqbatch._samples.scan.measure import Measurer
+
+_log = logging.getLogger("seqbatch")
 
 FORMAT_VERSION = 2
 _PROBES = 8  # samples that are measured again each time the cache is used
@@ -52,7 +55,7 @@ def cached_lengths(
                 with suppress(OSError):
                     save(found)
             return found
-        warn(f"The length cache {printable(path)} is {found}. Rebuilding it.")
+        _log.info("The length cache %s is %s. Rebuilding it.", printable(path), found)
     lengths = scan()
     try:
         save(lengths)

@@ -36,8 +36,8 @@ def scan_lengths(
         key: a field's name, position or dotted path; a tuple of them; or a function of the sample.
             A field or result that is a number is itself the length. None: the first sequence.
         axis: the field's length axis.
-        cache: a file that keeps the result. A stale or damaged one is rebuilt, with a warning.
-            Any other file is left alone.
+        cache: a file that keeps the result. A stale or damaged one is rebuilt, and the logger
+            "seqbatch" says why at the level INFO. Any other file is left alone.
         cache_key: a name for this data, by which the cache goes instead of by its attributes.
         num_workers: processes that read the samples.
 
