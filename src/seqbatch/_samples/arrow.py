@@ -108,18 +108,6 @@ def list_depth(column_type: Any) -> int:
     return 1 + list_depth(column_type.value_type) if is_list else 0
 
 
-def is_integer(column_type: Any) -> bool:
-    return bool(sys.modules["pyarrow"].types.is_integer(column_type))
-
-
-def holds_numbers(column_type: Any) -> bool:
-    import pyarrow.types as types
-
-    return any(
-        test(column_type) for test in (types.is_integer, types.is_floating, types.is_boolean)
-    )
-
-
 def has_lengths(column_type: Any) -> bool:
     """Whether its cells are numbers, strings or lists."""
     return _measuring(column_type) is not None
@@ -146,10 +134,8 @@ def _measuring(column_type: Any) -> Any:
     return None
 
 
-def measure_columns(
-    tables: Iterable[Any], schema: Any, names: Sequence[str], count: int, rows: Any = None
-) -> Array:
-    """(count, k), for tables one after another, or for those `rows` of one."""
+def measure_columns(tables: Iterable[Any], schema: Any, names: Sequence[str], count: int) -> Array:
+    """(count, k), for tables one after another."""
     is_floating = sys.modules["pyarrow"].types.is_floating
     are_whole = not any(is_floating(schema.field(name).type) for name in names)
     lengths = np.empty((count, len(names)), np.int64 if are_whole else np.float64)
@@ -157,8 +143,7 @@ def measure_columns(
     for table in tables:
         for number, name in enumerate(names):
             column = _measuring(table[name].type)(table[name])
-            values = _checked(column if rows is None else column.take(rows), name, first)
-            lengths[first : first + len(values), number] = values
+            lengths[first : first + len(table), number] = _checked(column, name, first)
         first += len(table)
     return lengths
 

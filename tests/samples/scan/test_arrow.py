@@ -67,9 +67,39 @@ def test_a_dataset_gives_the_lengths_of_its_rows(rows, key):
     expected = scan_lengths(list(dataset), key=key).tolist()
     with pytest.MonkeyPatch.context() as patch:
         column = dataset[key] if isinstance(key, str) else None
-        patch.setattr(datasets.Dataset, "_getitem", refuse)
+        patch.setattr(datasets.Dataset, "__getitem__", refuse)
         assert scan_lengths(dataset, key=key).tolist() == expected
         assert column is None or scan_lengths(column).tolist() == expected
+
+
+REORDERINGS = {
+    "shuffled": lambda dataset: dataset.shuffle(seed=0),
+    "selected": lambda dataset: dataset.select([7, 7, 2, 40]),
+    "filtered": lambda dataset: dataset.filter(lambda row: len(row["ids"]) % 3),
+    "sorted": lambda dataset: dataset.sort("count", reverse=True).with_format("torch"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reorder", REORDERINGS.values(), ids=REORDERINGS)
+def test_a_datasets_order_is_found_without_its_private_names(monkeypatch, reorder):
+    import datasets
+
+    def hiding_private_names(dataset, name):
+        is_ours = sys._getframe(1).f_globals["__name__"].startswith("seqbatch")
+        if is_ours and name.startswith("_") and not name.startswith("__"):
+            raise AttributeError(name)
+        return object.__getattribute__(dataset, name)
+
+    rows = [{"ids": [1] * count, "count": count} for count in range(1, 50)]
+    dataset = reorder(datasets.Dataset.from_list(rows))
+    expected = [len(row["ids"]) for row in dataset]
+    form = dataset.format
+    monkeypatch.setattr("seqbatch._samples.scan.arrow._AT_ONCE", 6)
+    monkeypatch.setattr(datasets.Dataset, "__getitem__", refuse)
+    monkeypatch.setattr(datasets.Dataset, "__getattribute__", hiding_private_names)
+    assert scan_lengths(dataset).tolist() == expected
+    assert dataset.format == form
 
 
 @pytest.mark.parametrize("kind", ["large_string", "string_view", "dictionary"])

@@ -1,22 +1,17 @@
 """Lengths from Arrow's columns, without decoding a row: of `datasets`, pyarrow and Parquet."""
 
+import math
 import sys
 from typing import Any
 
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._samples.arrow import (
-    ArrowRows,
-    has_lengths,
-    holds_numbers,
-    is_integer,
-    list_depth,
-    measure_columns,
-)
+from seqbatch._samples.arrow import ArrowRows, has_lengths, list_depth, measure_columns
 from seqbatch._samples.scan.measure import Measurer
 
 _LOOKED_AT = 64  # rows
+_AT_ONCE = 2**18  # cells, each of which is a slice of its own in a shuffled dataset
 _IN_FLOAT32 = ("numpy", "torch", "tensorflow", "jax")  # the formats of `datasets` that give that
 
 
@@ -42,31 +37,28 @@ def _of_table(rows: ArrowRows, measurer: Measurer) -> Array | None:
     if not _can_measure(schema, names):
         return None
     lengths = rows.measure(list(names))
-    return _after_a_look(
-        lengths, rows.head(_LOOKED_AT, _looked_at(schema, sequences, names)), measurer, names
-    )
+    head = rows.head(_LOOKED_AT, _looked_at(schema, sequences, names))
+    return _after_a_look(lengths, head, measurer, names)
 
 
 def _of_dataset(dataset: Any, measurer: Measurer, given: tuple[str, ...]) -> Array | None:
     form = dataset.format
     if form["type"] == "custom":
         return None  # a transform may change the lengths
-    table = dataset.data.table
-    shown = [field for field in table.schema if field.name in form["columns"]]
+    schema = dataset.data.schema
+    shown = [field for field in schema if field.name in form["columns"]]
     if form["output_all_columns"]:
-        shown += [field for field in table.schema if field.name not in form["columns"]]
+        shown += [field for field in schema if field.name not in form["columns"]]
     sequences = _sequence_columns(shown, is_formatted=form["type"] is not None)
     names = given or sequences[:1]
-    if not _can_measure(table.schema, names):
+    if not _can_measure(schema, names):
         return None
-    chosen = getattr(dataset, "_indices", None)  # set by select, shuffle and filter
-    rows = None if chosen is None else chosen.column(0)
-    lengths = measure_columns([table], table.schema, names, len(dataset), rows)
+    undecoded = dataset.with_format("arrow")  # `dataset.data` is not shuffled or selected
+    tables = undecoded.iter(math.ceil(_AT_ONCE / len(schema)))
+    lengths = measure_columns(tables, schema, names, len(dataset))
     if lengths.dtype.kind == "f" and form["type"] in _IN_FLOAT32:
         lengths = lengths.astype(np.float32)
-    first = range(min(_LOOKED_AT, len(dataset))) if rows is None else rows[:_LOOKED_AT].to_pylist()
-    table = table.select(_looked_at(shown, sequences, names))
-    head = sys.modules["pyarrow"].concat_tables(table.slice(row, 1) for row in first)
+    head = next(undecoded.iter(_LOOKED_AT)).select(_looked_at(shown, sequences, names))
     return _after_a_look(lengths, head, measurer, names)
 
 
@@ -90,22 +82,25 @@ def _sequence_columns(fields: list[Any], is_formatted: bool) -> list[str]:
             break  # a sequence may lie within, or appear on decoding
         if depth > 1 and is_formatted:
             break  # a format makes a ragged row a list of arrays
-        if depth and holds_numbers(inner):
+        is_number = types.is_integer(inner) or types.is_floating(inner) or types.is_boolean(inner)
+        if depth and is_number:
             found.append(field.name)
     return found
 
 
 def _looked_at(fields: Any, sequences: list[str], names: Any) -> list[str]:
+    from pyarrow.types import is_integer
+
     integers = [field.name for field in fields if is_integer(field.type)]
     return list(dict.fromkeys([*sequences, *integers, *names]))
 
 
 def _after_a_look(lengths: Array, head: Any, measurer: Measurer, names: Any) -> Array | None:
     """`head` is a table of the first rows, which the checks of the lengths get to see."""
-    if list_depth(head.schema.field(names[0]).type) > 1 and np.ptp(lengths) == 0:
+    depth = list_depth(head.schema.field(names[0]).type)
+    if depth > 1 and np.ptp(lengths) == 0:
         return None  # perhaps the wrong axis, which reading the rows will say
-    is_sequence = list_depth(head.schema.field(names[0]).type) > 0
-    if is_sequence:
+    if depth:
         for row in range(len(head)):
             measurer.look_at({name: _stand_in(head[name][row]) for name in head.column_names})
     return lengths[:, 0] if len(names) == 1 else lengths

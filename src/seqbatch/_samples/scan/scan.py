@@ -32,7 +32,8 @@ def scan_lengths(
     Args:
         dataset: anything with `__len__` and `__getitem__`. Without `key` and `axis`, its `.lengths`
             is used where it has one, also inside `Subset` and `ConcatDataset`. Also a pyarrow
-            table or column, or a Parquet file or its path.
+            table or column, or a Parquet file or its path. A `datasets.Dataset` is measured far
+            more quickly before it is shuffled, sorted or filtered, or after `flatten_indices()`.
         key: a field's name, position or dotted path; a tuple of them; or a function of the sample.
             A field or result that is a number is itself the length. None: the first sequence.
         axis: the field's length axis.
