@@ -57,6 +57,17 @@ def test_the_types_in_also_are_changed_whole():
     assert map_tensors(batch, type, also=(Padded,)) == [{"x": Padded}, torch.Tensor]
 
 
+def test_tensors_are_found_without_being_asked_anything():
+    class Untouchable(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            pytest.fail(f"{func} was called.")
+
+    tensor = torch.ones(2).as_subclass(Untouchable)
+    assert next(tensors_in({"x": [tensor]})) is tensor
+    assert map_tensors({"x": [tensor]}, id) == {"x": [id(tensor)]}
+
+
 def test_a_samples_lists_are_fields_unless_the_sample_is_a_list_of_arrays():
     sample = [torch.ones(2), {"rows": [torch.ones(2)]}]
     assert [path for path, _, _ in walk(sample)] == [(), (0,), (1,), (1, "rows")]

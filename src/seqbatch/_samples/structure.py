@@ -148,7 +148,7 @@ def kind_in_sample(value: Any, path: FieldPath) -> Kind:
 
 def kind_in_batch(value: Any, path: FieldPath, whole: tuple[type, ...] = ()) -> Kind:
     """Also in a model's result. Every list is entered, and the types in `whole` are not."""
-    if isinstance(value, whole):
+    if is_tensor(value) or isinstance(value, whole):  # even a tensor's rank may cost a dispatch
         return Kind.OBJECT
     return Kind.LIST if isinstance(value, list) else kind_of(value)
 
