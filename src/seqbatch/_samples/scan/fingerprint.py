@@ -7,7 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -103,11 +103,8 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, FunctionType):
-        cells = [
-            cell.cell_contents
-            for cell in value.__closure__ or ()
-            if not repr(cell).endswith("empty>")
-        ]
+        empty = CellType()
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != empty]
         constants = _settings(value.__code__.co_names, value.__globals__)
         return value.__code__, value.__defaults__, value.__kwdefaults__, cells, constants
     package = type(value).__module__.partition(".")[0]
