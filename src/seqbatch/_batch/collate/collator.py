@@ -216,7 +216,7 @@ class PadCollator(Pickled):
         name = label(path)
         is_ours = type(rule).__call__ in _OWN_CALLS
         if not is_ours:
-            if isinstance(rule, Pad) and (self._pad != DEFAULTS or width or self._crop_sizes):
+            if isinstance(rule, Pad) and (self._pad != DEFAULTS or width or rule.keep == "random"):
                 raise TypeError(
                     f"{type(rule).__name__} overrides Pad.__call__, so it cannot get the "
                     f"collator's options, shapes or crops. Give {name} a function that calls a Pad "
