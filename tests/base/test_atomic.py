@@ -58,13 +58,14 @@ def test_a_file_that_is_no_length_cache_is_left_alone(tmp_path, save):
 
 
 @pytest.mark.parametrize("kept", [0, 2, 35, 200, 299, 300, -1])
-def test_a_cache_that_is_cut_off_anywhere_is_rebuilt(tmp_path, kept):
+def test_a_cache_that_is_cut_off_anywhere_is_rebuilt(tmp_path, caplog, kept):
     cache = tmp_path / "lengths"
     scan_lengths(DATA, cache=cache)
     whole = cache.read_bytes()
     cache.write_bytes(whole[:kept])
-    with pytest.warns(UserWarning, match="damaged"):
+    with caplog.at_level("INFO", "seqbatch"):
         scan_lengths(DATA, cache=cache)
+    assert "damaged" in caplog.text
     assert cache.stat().st_size == len(whole)
 
 

@@ -87,7 +87,7 @@ def test_an_error_translates_the_numbers_of_parts_and_leaves_the_users_text_alon
 
 def test_a_ragged_field_that_is_too_large_is_a_memory_error():
     with pytest.raises(MemoryError, match="longest is part 1 of sample 0 of this batch"):
-        PadCollator(axis=(0, 1))([[np.ones(1), np.broadcast_to(1.0, 2**46)]])
+        PadCollator(Pad(axis=(0, 1)))([[np.ones(1), np.broadcast_to(1.0, 2**46)]])
 
 
 def test_a_table_among_ragged_lists_gives_its_rows_and_not_its_column_names():

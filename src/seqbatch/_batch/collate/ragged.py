@@ -40,7 +40,7 @@ def pad_parts(values: Sequence[Any], pad: Callable[[list[Any]], Padded]) -> Padd
     try:
         padded = pad(parts or [[]])
     except SampleError as error:
-        places = [
+        places: list[Sequence[str | int]] = [
             (f"part {part} of ", sample)
             for sample, value in enumerate(values)
             for part in range(len(value))
