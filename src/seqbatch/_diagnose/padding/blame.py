@@ -63,10 +63,8 @@ class Expected:
         noisy = [real_parts(run.get(point), alone, self.row) for run in self.noisy]
         for path, part in real_parts(value, alone, row).items():
             if path in wanted:
-                yield (
-                    part,
-                    *compare(part, wanted[path], [run[path] for run in noisy if path in run]),
-                )
+                moved = [run[path] for run in noisy if path in run]
+                yield part, *compare(part, wanted[path], moved)
 
 
 class Marks(TorchFunctionMode):

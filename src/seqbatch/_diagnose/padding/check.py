@@ -1,6 +1,7 @@
 """`check_padding`."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -8,9 +9,8 @@ from torch import nn
 from seqbatch._base.messages import warn
 from seqbatch._batch.collate.collator import Collate, PadCollator
 from seqbatch._batch.padded.device import to_device
-from seqbatch._diagnose.padding.batches import find_rows, size_of
-from seqbatch._diagnose.padding.comparison import Case, Comparison, Outcome
-from seqbatch._diagnose.padding.real_parts import BatchRow
+from seqbatch._diagnose.padding.comparison import Case, Comparison
+from seqbatch._diagnose.padding.real_parts import BatchRow, find_rows, size_of
 from seqbatch._diagnose.padding.report import PaddingReport, fix_for
 from seqbatch._diagnose.padding.training import check_training
 from seqbatch._nn import modes
@@ -67,38 +67,25 @@ def check_padding(
                 "the longest, or there is no padding to compare. Pass a short and a long one."
             )
         comparison = Comparison(model, forward or model)
-        outcome = _check_evaluation(comparison, collate(samples), alone)
-        in_training = False
-        why_untrained = ""
-        if outcome.module is None:
-            second, why_untrained = check_training(comparison, collate, samples, alone)
-            in_training = second.module is not None
-            if in_training:
-                outcome = second
-    at_fault = None if outcome.module is None else model.get_submodule(outcome.module)
-    report = PaddingReport(
-        outcome.module,
-        outcome.difference,
-        type(at_fault).__name__,
-        "" if at_fault is None else fix_for(at_fault),
-        in_training,
-        why_untrained,
-        outcome.uncompared,
-    )
+        report = _check_evaluation(comparison, collate(samples), alone)
+        if report.ok:
+            second = check_training(comparison, collate, samples, alone)
+            report = replace(report, _why_untrained=second._why_untrained) if second.ok else second
+    if report.module is not None:
+        at_fault = model.get_submodule(report.module)
+        report = replace(report, _kind=type(at_fault).__name__, _fix=fix_for(at_fault))
     if not report.complete:
         warn(f"check_padding is not complete. {' '.join(report._omissions())}")
     return report
 
 
-def _check_evaluation(comparison: Comparison, batch: Any, alone: list[Any]) -> Outcome:
+def _check_evaluation(comparison: Comparison, batch: Any, alone: list[Any]) -> PaddingReport:
     """Each sample alone against its row. If those were sorted, the model may have undone that."""
-    outcomes = []
-    for rows in dict.fromkeys([tuple(find_rows(batch, alone)), tuple(range(len(alone)))]):
-        cases = [
-            Case(one, one, BatchRow(), BatchRow(row, len(alone)))
-            for one, row in zip(alone, rows, strict=True)
-        ]
-        outcomes.append(comparison.run(batch, cases, modes.evaluate))
-        if outcomes[-1].module is None:
-            return outcomes[-1]
-    return min(outcomes, key=lambda outcome: outcome.difference)
+    reports = []
+    as_given = tuple(BatchRow(number, len(alone)) for number in range(len(alone)))
+    for rows in dict.fromkeys([tuple(find_rows(batch, alone)), as_given]):
+        cases = [Case(one, one, BatchRow(), row) for one, row in zip(alone, rows, strict=True)]
+        reports.append(comparison.run(batch, cases, modes.evaluate))
+        if reports[-1].ok:
+            return reports[-1]
+    return min(reports, key=lambda report: report.difference)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from seqbatch._diagnose.padding.blame import OUTPUT, Expected, HookPoint, Marks, watching
 from seqbatch._diagnose.padding.real_parts import BatchRow, Part, all_parts
+from seqbatch._diagnose.padding.report import PaddingReport
 from seqbatch._nn.modes import Mode, evaluate
 from seqbatch._nn.rounding import NOISY_RUNS, is_half_precision, noisy_layers, with_noise
 from seqbatch._samples.structure import FieldPath, field_name, map_tensors
@@ -26,36 +27,30 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    difference: float
-    module: str | None = None  # the one at fault
-    uncompared: tuple[str, ...] = ()  # each output that shows nothing, and why
-
-
 class Comparison:
-    def __init__(self, model: nn.Module, forward: Callable[[Any], Any]) -> None:
-        self.model = model
-        self.forward = forward
+    model: nn.Module
+    forward: Callable[[Any], Any]
 
-    def run(self, batch: Any, cases: list[Case], mode: Mode) -> Outcome:
+    def run(self, batch: Any, cases: list[Case], mode: Mode) -> PaddingReport:
         output = self.record(batch, mode)[OUTPUT]
         found = []
         parts = defaultdict(list)
         for case, expected in zip(cases, self._expected(cases, mode), strict=True):
             for part, gap, is_wrong in expected.gaps(OUTPUT, output, case.row):
                 found.append((is_wrong, gap, is_half_precision(part.source), case))
-            for path, part in all_parts(output, expected.alone[OUTPUT], case.row).items():
+            for path, part in all_parts(output, expected.alone[OUTPUT], case.row):
                 parts[path].append(part)
         is_wrong, gap, is_half, worst = max(
             found, key=lambda one: one[:2], default=(False, 0, False, cases[0])
         )
         if is_wrong:
-            return Outcome(gap, self._blame(batch, worst, mode) or "")
+            return PaddingReport(self._blame(batch, worst, mode) or "", gap)
         uncompared = _uncompared(parts)
+        module = None
         # In half precision, a mean can shrink a real leak to the size of a rounding error.
         if gap and (is_half or any(map(is_half_precision, self.model.parameters()))):
-            return Outcome(gap, self._blame(batch, worst, mode) or None, uncompared)
-        return Outcome(gap, None, uncompared)
+            module = self._blame(batch, worst, mode) or None
+        return PaddingReport(module, gap, _uncompared=uncompared)
 
     def record(
         self, batch: Any, mode: Mode, inside: bool = False, noise: int | None = None

@@ -12,11 +12,11 @@ from seqbatch._base.pickling import Pickled
 class PaddingReport(Pickled):
     module: str | None  # the dotted name of the one at fault; "" is the model itself
     difference: float  # the largest in the model's output
-    _kind: str
-    _fix: str
-    _in_training: bool
-    _why_untrained: str
-    _uncompared: tuple[str, ...] = ()
+    _kind: str = ""
+    _fix: str = ""
+    _in_training: bool = False
+    _why_untrained: str = ""
+    _uncompared: tuple[str, ...] = ()  # each output that shows nothing, and why
 
     @property
     def ok(self) -> bool:

@@ -9,21 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
 
 from seqbatch._base.random_state import random_state
 from seqbatch._batch.collate.collator import Collate
-from seqbatch._diagnose.padding.batches import find_rows, size_of, widened
-from seqbatch._diagnose.padding.comparison import Case, Comparison, Outcome
-from seqbatch._diagnose.padding.real_parts import BatchRow
+from seqbatch._diagnose.padding.comparison import Case, Comparison
+from seqbatch._diagnose.padding.real_parts import find_rows, size_of
+from seqbatch._diagnose.padding.report import PaddingReport
 from seqbatch._nn import modes
+from seqbatch._samples.structure import CONTAINERS, children, kind_of, rebuild
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def check_training(
     comparison: Comparison, collate: Collate, samples: list[Any], alone: list[Any]
-) -> tuple[Outcome, str]:
-    """One batch at two widths. Also why that could not be run, if it could not."""
+) -> PaddingReport:
+    """One batch at two widths. If that cannot be run, the report says why."""
     sizes = [size_of(batch) for batch in alone]
     longest = sizes.index(max(sizes))
     # In the order that was given, which may be the one that the model needs.
@@ -34,25 +36,58 @@ def check_training(
     try:
         narrow = collate([samples[number] for number in short])
         wide = collate([samples[number] for number in everyone])
-        rows = find_rows(narrow, [alone[number] for number in short])
+        cases = _cases(narrow, [alone[number] for number in short])
         wide_rows = find_rows(wide, [alone[number] for number in everyone])
         del wide_rows[everyone.index(longest)]
-        order = [row for _, row in sorted(zip(rows, wide_rows, strict=True))]
-        wide = widened(narrow, wide, alone[longest], order)
-        cases = []
-        for number, row in zip(short, rows, strict=True):
-            place = BatchRow(row, len(short))
-            cases.append(Case(alone[number], narrow, place, place))
+        pairs = sorted(zip(cases, wide_rows, strict=True), key=lambda pair: pair[0].row.number)
+        wide = _widened(narrow, wide, alone[longest], [row.number for _, row in pairs])
         with modes.on_copied_buffers(comparison.model):
             mode = _least_random_mode(comparison, narrow)
-            outcome = comparison.run(wide, cases, mode)
-            if not outcome.module:  # also where the leak could not be followed to its layer
-                outcome = _widen_inside(comparison, collate(samples), alone, mode) or outcome
+            report = comparison.run(wide, cases, mode)
+            if not report.module:  # also where the leak could not be followed to its layer
+                report = _widen_inside(comparison, collate(samples), alone, mode) or report
     except Exception as error:  # the model has run, so this batch or mode is one that it refuses
-        return Outcome(0), f"it cannot widen a batch for this model ({error!r:.200})"
-    if outcome.module is None and size_of(wide) <= size_of(narrow):
-        return outcome, "it cannot widen a batch that is not padded"
-    return outcome, ""
+        why = f"it cannot widen a batch for this model ({error!r:.200})"
+        return PaddingReport(None, 0, _why_untrained=why)
+    if report.ok and size_of(wide) <= size_of(narrow):
+        return replace(report, _why_untrained="it cannot widen a batch that is not padded")
+    return replace(report, _in_training=True)
+
+
+def _cases(batch: Any, alone: list[Any]) -> list[Case]:
+    """Each sample should get what it gets in `batch`, and in the same row."""
+    rows = find_rows(batch, alone)
+    return [Case(one, batch, row, row) for one, row in zip(alone, rows, strict=True)]
+
+
+def _widened(narrow: Any, wide: Any, longest: Any, rows: list[int]) -> Any:
+    """`wide` with only those `rows`, which are the samples of `narrow` in its order.
+
+    `wide` has one sample more, and `longest` is that sample's batch.
+    """
+    count = len(rows)
+    if isinstance(wide, PackedSequence):
+        return narrow
+    if isinstance(wide, Tensor):
+        sizes = list(zip(longest.shape, narrow.shape, wide.shape, strict=False))
+        if (1, count, count + 1) in sizes:
+            axis = sizes.index((1, count, count + 1))
+            return wide.index_select(axis, torch.tensor(rows, device=wide.device))
+        return narrow if wide.ndim else wide  # joined end to end, or one number for the batch
+    if isinstance(wide, list | tuple) and len(wide) != len(narrow):  # an entry for each sample
+        return narrow
+    if isinstance(wide, list):
+        return [_widened(*parts, rows) for parts in zip(narrow, wide, longest, strict=True)]
+    kind = kind_of(wide)
+    if kind not in CONTAINERS:
+        return narrow if hasattr(wide, "__len__") else wide
+    of_narrow = children(narrow, kind)
+    of_longest = children(longest, kind)
+    fields = {
+        name: _widened(of_narrow[name], field, of_longest[name], rows)
+        for name, field in children(wide, kind).items()
+    }
+    return rebuild(wide, kind, fields)
 
 
 def _least_random_mode(comparison: Comparison, batch: Any) -> modes.Mode:
@@ -65,7 +100,7 @@ def _least_random_mode(comparison: Comparison, batch: Any) -> modes.Mode:
 
 def _widen_inside(
     comparison: Comparison, batch: Any, alone: list[Any], mode: modes.Mode
-) -> Outcome | None:
+) -> PaddingReport | None:
     """A leak in a batch norm whose padding the model has made anew, as by `pad_packed_sequence`.
 
     A wider batch does not reach that, so the layer is given more padding of its own.
@@ -82,16 +117,12 @@ def _widen_inside(
         with _hooked(norms if is_wide else [], with_more_padding):
             return comparison.forward(batch)
 
-    reference = (batch, False)
-    cases = []
-    for one, row in zip(alone, find_rows(batch, alone), strict=True):
-        place = BatchRow(row, len(alone))
-        cases.append(Case((one, False), reference, place, place))
-    outcome = Comparison(comparison.model, forward).run((batch, True), cases, mode)
-    if outcome.module is None:
+    cases = _cases((batch, False), [(one, False) for one in alone])
+    report = Comparison(comparison.model, forward).run((batch, True), cases, mode)
+    if report.ok:
         return None
     names = {module: name for name, module in comparison.model.named_modules()}
-    return replace(outcome, module=names[norms[0]])
+    return replace(report, module=names[norms[0]])
 
 
 def _norms_over_padding(
