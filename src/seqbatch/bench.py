@@ -2,9 +2,7 @@
 
 from seqbatch._diagnose.bench.benchmark import benchmark
 from seqbatch._diagnose.bench.result import Result, Row
-from seqbatch._diagnose.budget.find import (
-    Budget as Budget,
-)  # where the pickles of release 0.3.0 look for it
+from seqbatch._diagnose.budget.find import Budget as Budget  # where old pickles look for it
 from seqbatch._diagnose.budget.find import find_budget
 
 __all__ = ["Result", "Row", "benchmark", "find_budget"]

@@ -2,13 +2,16 @@
 
 import gc
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory")
 _FAILED_ALLOCATION = ("alloc_failed", "allocation_failed")  # of cuBLAS and cuDNN
+
+_Found = TypeVar("_Found")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,6 @@ class Accelerators:
         return [read(index)[0] for index in self.indices]
 
     def release_memory(self) -> None:
-        """After a failed step, call it outside `except`, as the exception holds its tensors."""
         gc.collect()
         if self.indices:
             self.api.empty_cache()
@@ -75,3 +77,14 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     text = str(error).lower() if isinstance(error, RuntimeError) else ""
     return any(sign in text for sign in _OUT_OF_MEMORY + _FAILED_ALLOCATION)
+
+
+def unless_out_of_memory(work: Callable[[], _Found]) -> _Found | None:
+    """The result of `work`, or None if it runs out of memory. What it held is then released."""
+    try:
+        return work()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    accelerators_in_use().release_memory()  # outside `except`, as the exception holds the tensors
+    return None

@@ -67,13 +67,6 @@ class Costs:
         """For one length. It pickles by NumPy's names alone."""
         return partial(np.polyval, [self.quadratic, 1.0, self.constant])
 
-    def as_text(self) -> str:
-        terms = [f"{self.constant:g}"] if self.constant else []
-        terms.append("n")
-        if self.quadratic:
-            terms.append(f"{self.quadratic:g} * n**2")
-        return f"lambda n: {' + '.join(terms)}"
-
     def flatter(self) -> "Costs":
         """With the short samples' costs nearer to the longest one's."""
         more = 1.5 * self.constant + 0.02 * self.longest[0]
@@ -104,6 +97,14 @@ def fit_costs(trials: list[Trial], longest: tuple[float, ...], memory: float) ->
         _rounded(constant / linear * longest[0]),
         _rounded(quadratic / linear / longest[0]),
     )
+
+
+def cost_as_text(function: Any) -> str:
+    """The source of what `Costs.function` gave."""
+    quadratic, _, constant = function.args[0]
+    first = f"{constant:g} + " if constant else ""
+    last = f" + {quadratic:g} * n**2" if quadratic else ""
+    return f"lambda n: {first}n{last}"
 
 
 def _rounded(value: float) -> float:

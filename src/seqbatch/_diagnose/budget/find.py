@@ -14,10 +14,9 @@ from seqbatch._base.ranks import Ranks
 from seqbatch._batch.collate.collator import PadCollator
 from seqbatch._diagnose.bench.benchmark import checked_lengths
 from seqbatch._diagnose.bench.table import PAGE_WIDTH
-from seqbatch._diagnose.budget.costs import Costs
-from seqbatch._diagnose.budget.extremes import Samples
+from seqbatch._diagnose.budget.costs import Costs, cost_as_text
 from seqbatch._diagnose.budget.meter import Meter
-from seqbatch._diagnose.budget.search import Search
+from seqbatch._diagnose.budget.search import Samples, Search
 from seqbatch._plan.lengths import public_lengths
 
 _SHARE_OF_FREE = 0.9
@@ -33,10 +32,9 @@ class Budget(Pickled):
     cost: Callable[[Array], Array] | None  # in tokens; None for pairs
     peak_memory: int  # bytes, of the heaviest batch that was run at this budget
     notes: list[str]
-    _cost_as_text: str
 
     def __repr__(self) -> str:
-        cost = "" if self.cost is None else f", cost={self._cost_as_text}"
+        cost = "" if self.cost is None else f", cost={cost_as_text(self.cost)}"
         return "\n".join(
             [
                 *(textwrap.fill(f"Note: {note}", PAGE_WIDTH) for note in self.notes),
@@ -80,16 +78,10 @@ def find_budget(
     memory = None if memory is None else require_positive("memory", memory)
     table = checked_lengths(dataset, step, lengths, workers=0)
     collate = collate_fn or PadCollator()
-
-    def batch_of(indices: Array) -> Any:
-        return collate([dataset[index] for index in indices.tolist()])
-
+    meter = Meter(lambda indices: collate([dataset[index] for index in indices.tolist()]), step)
     ranks = Ranks(None)
-    longest = tuple(
-        np.max(ranks.results_of(partial(table.max, axis=0)), axis=0).astype(float).tolist()
-    )
-    samples = Samples(table, longest)
-    meter = Meter(batch_of, step)
+    longest = np.max(ranks.results_of(partial(table.max, axis=0)), axis=0)
+    samples = Samples(table, tuple(longest.astype(float).tolist()))
     limit = min(ranks.results_of(partial(_start, meter, samples, memory)))
     search = Search(samples, meter.peak, limit)
 
@@ -100,7 +92,7 @@ def find_budget(
                 "step takes no memory that torch can measure. It must run the model on its batch, "
                 "with the backward pass."
             )
-        return search.estimate(longest)
+        return search.estimate()
 
     costs, budget = _agree(ranks, search, ranks.results_of(estimate))
     trials = search.extremes(costs, budget)
@@ -111,7 +103,6 @@ def find_budget(
         cost=None if costs.is_for_pairs else costs.function(),
         peak_memory=int(peak),
         notes=_notes(costs, trials[-1].count == len(table), peak / limit),
-        _cost_as_text=costs.as_text(),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from seqbatch._base.accelerators import Accelerators, accelerators_in_use, is_out_of_memory
+from seqbatch._base.accelerators import Accelerators, accelerators_in_use, unless_out_of_memory
 from seqbatch._base.arguments import Array
 from seqbatch._base.messages import warn
 from seqbatch._frameworks.torch import memory_events
@@ -41,17 +41,14 @@ class Meter:
 
     def peak(self, indices: Array) -> float:
         """In bytes, with the batch itself. It is infinite if the step runs out of memory."""
-        is_on_cpu = not self.accelerators.indices
-        try:
-            return self._measure(self._batch_of(indices), is_on_cpu)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        self.has_seen_memory = True
-        self.accelerators.release_memory()
-        return math.inf
+        peak = unless_out_of_memory(lambda: self._measure(self._batch_of(indices)))
+        if peak is None:
+            self.has_seen_memory = True
+            return math.inf
+        return peak
 
-    def _measure(self, batch: Any, is_on_cpu: bool) -> int:
+    def _measure(self, batch: Any) -> int:
+        is_on_cpu = not self.accelerators.indices
         there = [part for part in tensors_in(batch) if part.is_cpu == is_on_cpu]
         given = sum(part.numel() * part.element_size() for part in there)
         own = self._on_cpu(batch) if is_on_cpu else self._on_accelerators(batch)

@@ -1,20 +1,79 @@
 """Find the largest budget whose extreme batches fit, by running a few of them."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
 from seqbatch._base.arguments import Array
 from seqbatch._diagnose.budget.costs import Costs, Trial, fit_costs
-from seqbatch._diagnose.budget.extremes import Samples
 
 _AIM = 0.965  # of the memory, which leaves room for the batches that are not run
 _GOOD = (0.945, 0.985)  # the share of the memory that the heaviest batch should take
 _LEVEL = 0.8  # the least that the lightest extreme batch should take, over the heaviest
 _FITS = 3
 _AFTER_FAILURE = 0.7  # the factor on the budget after a batch runs out of memory
-_BISECTIONS = 16
+_BANDS = 4  # of counts, between the batch of the longest samples and the most numerous one
+_FULL = 0.98  # of the most that any batch in a band spends
+_SMALL_BATCHES = 4
+
+
+class Samples:
+    """Which batches to run, out of all that a budget allows. Each is an array of indices."""
+
+    def __init__(self, lengths: Array, longest: tuple[float, ...]) -> None:
+        self.lengths = lengths
+        self.longest = longest  # in each column, on any rank
+        self._sizes = (lengths / np.maximum(longest, 1e-300)).sum(axis=1)
+        self.longest_first = np.argsort(-self._sizes, kind="stable")
+
+    def two_short(self) -> Array:
+        """The two shortest samples that are not empty, if there are any."""
+        return self.longest_first[: np.count_nonzero(self._sizes) or None][-2:]
+
+    def longest_in_each_column(self) -> Array:
+        """The longest sample of each column. At least two, as batch norm cannot train on one."""
+        return self._batch_of(self.longest_first, max(self.lengths.shape[1], 2))
+
+    def small_batches(self) -> list[Array]:
+        """Across the lengths, and none larger than the two longest samples."""
+        falling = self._sizes[self.longest_first]
+        shortest = max(falling[-min(len(falling), 4)], falling[0] / 1000)
+        sizes = np.linspace(shortest**0.5, falling[0] ** 0.5, _SMALL_BATCHES, endpoint=False) ** 2
+        batches = []
+        for size in sizes:
+            count = 4 if size < falling[0] / 4 else 2
+            first = min(int((falling > size).sum()), max(len(falling) - count, 0))
+            batches.append(self.longest_first[first : first + count])
+        return batches
+
+    def extremes(self, costs: Costs, budget: float) -> list[Array]:
+        """For counts from the least to the most, the longest samples that a batch may then hold."""
+        own = costs.of(self.lengths[self.longest_first])
+        total = len(own)
+        fitting = budget * (1 + 1e-12) // np.maximum(own, budget / total / 2)  # despite rounding
+        caps = np.clip(fitting, 1, total)
+        # For each sample, the count and total cost of the fullest batch in which it is costliest.
+        order = np.argsort(-own, kind="stable")
+        counts = np.minimum(caps[order], np.arange(total, 0, -1)).astype(np.int64)
+        counts = counts[: counts.argmax() + 1]
+        spent = counts * own[order[: len(counts)]]
+        chosen = {counts[0], counts[-1]}
+        edges = np.searchsorted(counts, np.geomspace(counts[0], counts[-1], _BANDS + 1), "right")
+        for start, end in pairwise(edges):
+            if start < end:
+                is_full = spent[start:end] >= _FULL * spent[start:end].max()
+                chosen.add(counts[start + is_full.argmax()])
+        return [
+            self._batch_of(self.longest_first[caps >= count], count) for count in sorted(chosen)
+        ]
+
+    def _batch_of(self, allowed: Array, count: int) -> Array:
+        """Of pairs, the longest in each column may be different samples."""
+        tops = allowed[self.lengths[allowed].argmax(axis=0)]
+        return np.array(list(dict.fromkeys([*tops, *allowed[:count]]))[:count])
 
 
 class Search:
@@ -39,13 +98,13 @@ class Search:
                     f"{self._what_fits()}"
                 )
 
-    def estimate(self, longest: tuple[float, ...]) -> tuple[Costs, float]:
+    def estimate(self) -> tuple[Costs, float]:
         """Costs that fit the steps near the limit, and the budget that those steps suggest."""
         for batch in self._samples.small_batches():
             self._run(batch)
         latest = list(self._trials.values())
         for _ in range(_FITS):
-            costs = fit_costs(list(self._trials.values()), longest, self._memory)
+            costs = fit_costs(list(self._trials.values()), self._samples.longest, self._memory)
             budget = self._allowed_by(latest, costs)
             latest = self.extremes(costs, budget)
             # The ends are left out, as there may be too few such samples to fill a batch.
@@ -110,21 +169,15 @@ class Search:
         rising = self._samples.longest_first[::-1]
         _, firsts = np.unique(self._samples.lengths[rising], axis=0, return_index=True)
         rising = rising[np.sort(firsts)]
-        advice = "No sample fits. Use a smaller model, or raise memory."
-        for _ in range(_BISECTIONS):
-            if not len(rising):
-                break
-            middle = len(rising) // 2
-            trial = self._run(rising[middle : middle + 1])
-            if trial.peak > self._memory:
-                rising = rising[:middle]
-                continue
-            rising = rising[middle + 1 :]
-            advice = (
-                f"Lengths up to {_shown(trial)} fit: truncate or leave out the longer samples, or "
-                "raise memory."
-            )
-        return advice
+        fitting = bisect_left(
+            rising, True, key=lambda index: self._run(np.array([index])).peak > self._memory
+        )
+        if not fitting:
+            return "No sample fits. Use a smaller model, or raise memory."
+        return (
+            f"Lengths up to {_shown(self._run(rising[[fitting - 1]]))} fit: truncate or leave out "
+            "the longer samples, or raise memory."
+        )
 
 
 def _shown(trial: Trial) -> str:
