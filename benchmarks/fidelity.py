@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from benchmarks import corpora
 from benchmarks.harness import DOCS, publish
 from seqbatch import BucketSampler, PadCollator
-from seqbatch._cli.models import Training
+from seqbatch._cli.stand_in import Training
 from seqbatch.audio import MFCCDataset
 from seqbatch.bench import benchmark
 

@@ -261,8 +261,9 @@ def _reports():
         torch.manual_seed(0)
         samples = [torch.randn(length, 2) for length in (5, 2)]
         gru = nn.GRU(2, 2, bidirectional=True, batch_first=True)
+        name = "fallback" if hasattr(Result, "fallback") else "_fallback"
         found["Result with lengths"] = Result(
-            rows=rows, notes=["A note."], lengths=np.array(LENGTHS), _fallback=4, **sizes
+            rows=rows, notes=["A note."], lengths=np.array(LENGTHS), **{name: 4}, **sizes
         )
         found["report of padding"] = seqbatch.check_padding(
             gru, samples, forward=lambda batch: gru(batch.data)[0]

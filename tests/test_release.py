@@ -9,6 +9,9 @@ import torch
 from support import FROZEN, flat
 
 LATEST = FROZEN / "release-0.3.0"
+# What the changelog breaks.
+REMOVED_PARAMETERS = {"seqbatch.bench.Result": ("_fallback", "_call", "_caption")}
+REMOVED_FLAGS = {"--num-workers"}
 
 
 @pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
@@ -35,6 +38,8 @@ def takes_the_same_calls(old, new):
 
 def test_public_names_take_the_calls_that_they_took():
     old = frozen(LATEST, "signatures")
+    for name, removed in REMOVED_PARAMETERS.items():
+        old[name] = [parameter for parameter in old[name] if parameter[0] not in removed]
     new = release.signatures()
     assert [name for name in old if name not in new] == []
     assert [name for name in old if not takes_the_same_calls(old[name], new[name])] == []
@@ -43,7 +48,7 @@ def test_public_names_take_the_calls_that_they_took():
 def test_the_commands_keep_their_flags():
     new = release.flags()
     for command, flags in frozen(LATEST, "flags").items():
-        assert set(flags) <= set(new[command])
+        assert set(flags) - REMOVED_FLAGS <= set(new[command])
 
 
 def has_vector_sort():

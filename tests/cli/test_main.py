@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import re
 import subprocess
@@ -91,7 +92,7 @@ def test_bench_takes_a_model_a_budget_and_workers(capsys, tmp_path, model):
 
 
 def test_the_demo_shows_the_table_the_plot_and_the_gain(capsys, monkeypatch):
-    monkeypatch.setattr("seqbatch._cli.synthetic.RECORDINGS", 24)
+    monkeypatch.setattr("seqbatch._cli.bench._RECORDINGS", 24)
     shown = run(capsys, "bench", "--seconds", "0.1", "--batch-size", "4", "--output", "a/b.svg")
     assert shown.out.startswith("synthetic speech: 24 samples")
     assert "frames/s" in shown.out
@@ -101,11 +102,12 @@ def test_the_demo_shows_the_table_the_plot_and_the_gain(capsys, monkeypatch):
     usual, ours, times = (float(number.replace(",", "")) for number in numbers.groups())
     assert times == pytest.approx(ours / usual, rel=0.05, abs=0.06)
     assert "Timing" in shown.err
+    assert "seqbatch: note" not in shown.err
 
 
 @pytest.mark.parametrize("do_wait", [False, True])
 def test_the_gain_comes_with_a_warning_if_threads_wait(capsys, monkeypatch, do_wait):
-    monkeypatch.setattr("seqbatch._cli.closing_line.threads_wait", lambda: do_wait)
+    monkeypatch.setattr("seqbatch._cli.stand_in.threads_wait", lambda: do_wait)
     shown = run(capsys, "bench", "seconds.csv", "--seconds", "0.01", "--bucket-sizes", "32")
     assert "x as fast" in shown.out
     assert ("Stop other programs, or lower OMP_NUM_THREADS" in shown.err) == do_wait
@@ -157,8 +159,41 @@ def test_bench_takes_the_native_route_only_if_asked(capsys, monkeypatch, flags):
 
 def test_plan_takes_oversize(capsys):
     shown = run(capsys, "plan", "lengths.npy", "--max-tokens", "5", "--oversize", "alone", "--json")
-    assert shown.err.count("warning") == 1
+    assert shown.err.count("seqbatch: ") == shown.err.count("sample 6 has length 6") == 1
     assert json.loads(shown.out)["oversize"] == "alone"
+
+
+def test_a_skipped_sample_is_named_by_its_place_in_the_source(capsys):
+    np.save("lengths.npy", [1, 9, 2, 3])
+    shown = run(capsys, "plan", "lengths.npy", "--max-tokens", "5", "--oversize", "skip")
+    assert "sample 1 has length 9" in shown.err
+
+
+@pytest.mark.parametrize("command", [["plan", "--json"], ["check", "--json"], ["bench", *QUICK]])
+def test_the_log_and_what_samples_print_go_to_standard_error(capsys, tmp_path, command):
+    (tmp_path / "talking.py").write_text(
+        "import logging\n"
+        "class Data:\n"
+        "    def __len__(self): return 12\n"
+        "    def __getitem__(self, index):\n"
+        "        print('reading')\n"
+        "        logging.getLogger('seqbatch').info('a %s', 'fact\\x1b')\n"
+        "        return [5] * (1 + index)\n"
+    )
+    log = logging.getLogger("seqbatch")
+    before = log.level, list(log.handlers)
+    shown = run(capsys, *command, "talking:Data")
+    assert json.loads(shown.out)["samples"] == 12
+    assert "reading" in shown.err
+    assert shown.err.count(r"seqbatch: note: a fact\x1b") == 1
+    assert (log.level, log.handlers) == before
+
+
+def test_bench_says_without_a_warning_that_it_uses_only_lengths(capsys, tmp_path):
+    (tmp_path / "moved.csv").write_text("path,duration\ngone/a.wav,0.25\ngone/b.wav,0.5\n")
+    shown = run(capsys, "bench", "moved.csv", *QUICK).err
+    assert re.search("seqbatch: note: None of .* Only its lengths are used", shown)
+    assert "warning" not in shown
 
 
 def test_the_source_is_never_the_output(capsys, tmp_path):
@@ -247,6 +282,7 @@ def test_check_exits_1_on_problems(capsys, tmp_path):
         ("bench audio --model transformer --route dense", "--route is for"),
         ("bench audio --output labels.csv/out.csv", "labels.csv/out.csv: Its folder cannot be"),
         ("plan lengths.npy --max-tokens 5", "pass --oversize alone"),
+        ("bench pairs.csv --column a,b --max-tokens 3", "1 has length 4, over --max-tokens 3 (6 "),
         ("plan seconds.csv --max-tokens 0.1 --oversize skip", "none is left"),
         ("plan pairs.csv", "--column"),
         ("plan lengths.npy --max-tokens 5", "sample 6 has length 6"),

@@ -1,104 +1,110 @@
-"""`seqbatch bench`."""
+"""`seqbatch bench`, and the data that it trains on."""
 
-import contextlib
+import logging
 import os
-import sys
 import tempfile
+import textwrap
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+import numpy as np
+import soundfile
 import torch
 
 from seqbatch._audio.dataset import MFCCDataset
 from seqbatch._audio.manifests.paths import ROOT_ADVICE
 from seqbatch._audio.manifests.record import NoPlainAudioError
-from seqbatch._audio.manifests.table.names import unit_word
+from seqbatch._audio.manifests.table.names import unit_of, unit_word
 from seqbatch._audio.manifests.table.table import Column
 from seqbatch._base.arguments import require_positive
-from seqbatch._base.messages import printable, progress, warn
+from seqbatch._base.messages import printable, progress
 from seqbatch._batch.collate.collator import PadCollator
-from seqbatch._cli.closing_line import closing_line
-from seqbatch._cli.models import DESCRIPTIONS, Training
-from seqbatch._cli.output import show, table_options
-from seqbatch._cli.sources import MFCC_FRAMES, Source, open_source
-from seqbatch._cli.step import load_step
-from seqbatch._cli.synthetic import RECORDINGS, RandomFeatures, synthesise_speech
+from seqbatch._cli.plan import check_cap, show, table_options
+from seqbatch._cli.sources import MFCC_FRAMES, Source
+from seqbatch._cli.stand_in import Training, closing_line
+from seqbatch._cli.users_code import load_step
 from seqbatch._diagnose.bench.benchmark import benchmark
+from seqbatch._diagnose.bench.table import PAGE_WIDTH
+from seqbatch._diagnose.bench.timing import Runner
+from seqbatch._plan.lengths import as_lengths
 from seqbatch._samples.scan.measure import Measurer
 from seqbatch._samples.structure import Kind, kind_of
 
+_RECORDINGS = 1000
+_RATE = 8000
+_FEATURES = 13
+_MAX_STEPS = 1_000_000
+_STEPS_PER_UNIT = {"seconds": 100, "milliseconds": 0.1, "samples": 1 / 160}  # 10 ms, at 16 kHz
 
-def run(args: Namespace) -> int:
+
+def run(args: Namespace, out: TextIO) -> int:
     options = table_options(args)
     require_positive("--seconds", args.seconds)
-    model = args.model or "lstm"
-    if args.route and model == "transformer":
-        raise ValueError("--route is for --model lstm and gru. Leave it out for a transformer.")
-    if args.step is None:
-        device = _device(args.device)
-        step: Any = Training(model, device, args.route)
-        trained = f"a stand-in, {DESCRIPTIONS[model]} on {device}"
-        caption = f"This is {trained}. To time your own model, pass --step file.py:name."
-        compares = model != "transformer" and device.type == "cpu" and not (args.json or args.route)
-    else:
-        step = load_step(args)
-        trained = printable(args.step)
-        caption = None
-        compares = False
+    step = _step(args)
+    is_stand_in = isinstance(step, Training)
+    trained = f"a stand-in, {step}" if is_stand_in else printable(args.step)
     with tempfile.TemporaryDirectory() as folder:
-        with contextlib.redirect_stdout(sys.stderr):
-            if args.source is None:
-                print(f"No SOURCE given: using {RECORDINGS:,} synthetic, speech-like recordings.")
-                synthesise_speech(Path(folder))
-            source = open_source(folder if args.source is None else args.source, args)
-            dataset, column = _data(source, args)
-            collator = PadCollator(axis=_axis(source, args))
-            print(f"Timing {trained}, for {args.seconds:g} seconds.")
-            result = benchmark(
-                dataset,
-                step,
-                lengths=column.lengths,
-                batch_size=options.batch_size,
-                max_tokens=args.max_tokens,
-                oversize=args.oversize,
-                bucket_sizes=args.bucket_sizes,
-                collate_fn=collator,
-                num_workers=args.workers,
-                seconds=args.seconds,
-            )
-        shown = replace(
-            result,
-            source=args.source or "synthetic speech",
-            unit=_unit(column) or result.unit,
-            _call=_call(source, column, args),
-            _caption=caption,
+        if args.source is None:
+            print(f"No SOURCE given: using {_RECORDINGS:,} synthetic, speech-like recordings.")
+            _synthesise_speech(Path(folder))
+        source = Source(folder if args.source is None else args.source, args)
+        dataset, column = _data(source, args)
+        check_cap(as_lengths(column.lengths), args)
+        collator = PadCollator(axis=source.axis)
+        print(f"Timing {trained}, for {args.seconds:g} seconds.")
+        result = benchmark(
+            dataset,
+            step,
+            lengths=column.lengths,
+            batch_size=options.batch_size,
+            max_tokens=args.max_tokens,
+            oversize=args.oversize,
+            bucket_sizes=args.bucket_sizes,
+            collate_fn=collator,
+            num_workers=args.workers,
+            seconds=args.seconds,
         )
-        show(shown, args)
-        if compares:
-            loading = {"dataset": dataset, "collate_fn": collator, "workers": args.workers}
-            with contextlib.redirect_stdout(sys.stderr):
-                line = closing_line(result, options, model, args.seconds / 5, **loading)
-            print(f"\n{line}")
+        unit = _unit(column) or result.unit
+        result = replace(result, source=args.source or "synthetic speech", unit=unit)
+        above = result._heading()
+        if is_stand_in:
+            caption = f"This is {trained}. To time your own model, pass --step file.py:name."
+            above += f"\n{textwrap.fill(caption, PAGE_WIDTH)}"
+        footer = result._footer(_call(source, column))
+        show(result, f"{above}\n\n{result._grid()}\n\n{footer}", args, out)
+        if is_stand_in and step.is_recurrent_on_cpu and not (args.json or args.route):
+            runner = partial(Runner, dataset, collate_fn=collator, workers=args.workers)
+            line = closing_line(result, options, step.kind, args.seconds / 5, runner)
+            print(f"\n{line}", file=out)
     return 0
 
 
-def _axis(source: Source, args: Namespace) -> int:
-    """The samples' length axis. `--axis` applies only to a user's own dataset."""
-    return args.axis if source.dataset is not None and args.axis else 0
+def _step(args: Namespace) -> Any:
+    """The user's own, or the stand-in."""
+    if args.step is not None:
+        for flag in ("model", "route", "device"):
+            if getattr(args, flag) is not None:
+                raise ValueError(
+                    f"--{flag} is for the stand-in, which --step replaces. Leave it out."
+                )
+        return load_step(args.step)
+    if args.route and args.model == "transformer":
+        raise ValueError("--route is for --model lstm and gru. Leave it out for a transformer.")
+    return Training(args.model or "lstm", _device(args.device), args.route)
 
 
-def _call(source: Source, column: Column, args: Namespace) -> str:
+def _call(source: Source, column: Column) -> str:
     """How the user's script starts a sampler whose lengths, and so caps, are in our unit."""
     if source.dataset is None and column.name != MFCC_FRAMES:
         return "BucketSampler(lengths"
     call = "BucketSampler.from_dataset(dataset"
-    if source.dataset is not None and args.column:
-        key = tuple(args.column.split(","))
+    if key := source.key:
         call += f", key={key if len(key) > 1 else key[0]!r}"
-    if axis := _axis(source, args):
-        call += f", axis={axis}"
+    if source.axis:
+        call += f", axis={source.axis}"
     return call
 
 
@@ -125,12 +131,11 @@ def _data(source: Source, args: Namespace) -> tuple[Any, Column]:
         audio_list = source.audio()  # first, so that a manifest is parsed once
     except NoPlainAudioError as error:
         obstacle = error
-    column = source.stated_lengths(args)
+    column = source.stated_lengths()
     if source.dataset is not None and column is not None:
         if args.step is not None:
             return source.dataset, column
-        key = args.column and tuple(args.column.split(","))
-        return _Sequences(source.dataset, Measurer(key, 0)), column
+        return _Sequences(source.dataset, Measurer(source.key, 0)), column
     if column is None and obstacle is not None:
         raise obstacle
     if column is not None and (
@@ -138,8 +143,8 @@ def _data(source: Source, args: Namespace) -> tuple[Any, Column]:
     ):
         if audio_list or obstacle:
             cause = obstacle or f"None of this manifest's audio files exists. {ROOT_ADVICE}"
-            warn(f"{cause} Only its lengths are used.")
-        features = RandomFeatures(column)
+            logging.getLogger("seqbatch").info("%s Only its lengths are used.", cause)
+        features = _RandomFeatures(column)
         scale = "" if features.scale == 1 else f", at {features.scale:g} steps for each unit"
         print(f"Using random features of these lengths{scale}.")
         return features, column
@@ -167,3 +172,38 @@ class _Sequences:
                 "For bench, --column must name fields that are arrays or lists of numbers."
             )
         return fields
+
+
+def _synthesise_speech(folder: Path) -> None:
+    """Voiced sounds with a wandering pitch and a rhythm of syllables, 0.3 to 8 seconds long."""
+    rng = np.random.default_rng(0)
+    for number, seconds in enumerate(rng.lognormal(0.3, 0.6, _RECORDINGS).clip(0.3, 8)):
+        time = np.arange(int(seconds * _RATE)) / _RATE
+        pitch = rng.uniform(90, 240) * (1 + 0.1 * np.sin(rng.uniform(2, 8) * time))
+        voice = np.cumsum(pitch / _RATE) % 1 - 0.5
+        syllables = np.sin(np.pi * rng.uniform(3, 5) * time) ** 2
+        signal = 0.6 * syllables * voice + rng.normal(0, 0.01, len(time))
+        soundfile.write(folder / f"{number:04}.wav", signal, _RATE)
+
+
+class _RandomFeatures:
+    """Noise of the given lengths: one array for each sample, or a tuple for pairs."""
+
+    def __init__(self, column: Column) -> None:
+        unit = unit_of(column.name) or ("seconds" if column.lengths.dtype.kind == "f" else "")
+        self.scale = _STEPS_PER_UNIT.get(unit, 1)
+        self._steps = np.ceil(np.round(column.lengths * self.scale, 6)).astype(np.int64)
+        longest = int(self._steps.max())
+        if longest > _MAX_STEPS:
+            raise ValueError(
+                f"The longest sample would have {longest:,} steps, and bench stops at "
+                f"{_MAX_STEPS:,}. Give lengths in frames or tokens, or name the unit in the header."
+            )
+        self._noise = np.random.default_rng(0).standard_normal((longest, _FEATURES), np.float32)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __getitem__(self, index: int) -> Any:
+        steps = self._steps[index]
+        return tuple(self._noise[:count] for count in steps) if steps.ndim else self._noise[:steps]

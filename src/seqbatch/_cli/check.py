@@ -1,22 +1,20 @@
 """`seqbatch check`."""
 
-import contextlib
 import json
-import sys
 from argparse import Namespace
-from typing import Any
+from typing import Any, TextIO
 
 from seqbatch._audio.clips import UnusableAudioError, read_clip, scan_clips
 from seqbatch._audio.dataset import MFCCDataset
 from seqbatch._audio.features import mfcc
 from seqbatch._audio.manifests.record import AudioList
 from seqbatch._base.messages import printable
-from seqbatch._cli.sources import open_source
+from seqbatch._cli.sources import Source
 from seqbatch._diagnose.dataset.check import check_dataset
 
 
-def run(args: Namespace) -> int:
-    source = open_source(args.source, args)
+def run(args: Namespace, out: TextIO) -> int:
+    source = Source(args.source, args)
     dataset = source.dataset
     if dataset is None:
         audio_list = source.audio()
@@ -29,9 +27,8 @@ def run(args: Namespace) -> int:
             dataset = MFCCDataset(audio_list, samplerate=args.samplerate)  # type: ignore[arg-type]
         except UnusableAudioError:
             dataset = _EachFileAlone(audio_list)
-    with contextlib.redirect_stdout(sys.stderr):
-        report = check_dataset(dataset, num_workers=args.workers)
-    print(json.dumps(report._as_json(), indent=2, default=str) if args.json else report)
+    report = check_dataset(dataset, num_workers=args.workers)
+    print(json.dumps(report._as_json(), indent=2, default=str) if args.json else report, file=out)
     return 0 if report.ok else 1
 
 

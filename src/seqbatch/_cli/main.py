@@ -3,11 +3,12 @@
 import argparse
 import importlib
 import io
+import logging
 import os
-import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 from seqbatch import __version__
@@ -29,15 +30,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if getattr(sys, name) is None:  # closed by the shell
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     args = _parser().parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    out = sys.stdout
+    if isinstance(out, io.TextIOWrapper):
+        out.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
-            status: int = importlib.import_module(f"seqbatch._cli.{args.command}").run(args)
-            sys.stdout.flush()
+        with _messages_on_stderr():
+            status: int = importlib.import_module(f"seqbatch._cli.{args.command}").run(args, out)
+        out.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit flushes again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())  # or exit flushes again
         return 141
     except Exception as error:  # Python's own exit status, 1, would mean "problems"
         _tell("error", _explain(error))
@@ -45,6 +46,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+@contextmanager
+def _messages_on_stderr() -> Iterator[None]:
+    """Warnings, our log, and whatever is printed, so that standard output has only the result."""
+    log = logging.getLogger("seqbatch")
+    notes = _Notes()
+    with warnings.catch_warnings(), redirect_stdout(sys.stderr), ExitStack() as undo:
+        warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+        undo.callback(log.setLevel, log.level)
+        undo.callback(log.removeHandler, notes)
+        log.setLevel(logging.INFO)
+        log.addHandler(notes)
+        yield
+
+
+class _Notes(logging.Handler):
+    """Shows each message once, as Python does a warning."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._told: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._told:
+            self._told.add(message)
+            _tell("note", message)
 
 
 def _explain(error: Exception) -> str:
@@ -57,7 +85,6 @@ def _explain(error: Exception) -> str:
     if text.startswith("DataLoader worker"):
         return f"{text.rstrip('.')}. It may have run out of memory. Try --workers 0."
     is_ours = isinstance(error, ValueError | TypeError | OSError | ImportError | MemoryError)
-    text = re.sub(r'oversize="(\w+)"', r"--oversize \1", text)
     return (text or kind) if is_ours else f"{kind}: {text}"
 
 
@@ -77,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.set_defaults(column=None, axis=0)  # `check` has no such options
         add = command.add_argument
         if name == "bench":
             add(
@@ -87,22 +115,7 @@ def _parser() -> argparse.ArgumentParser:
         if name != "check":
             _add_table_options(command)
         if name == "bench":
-            add("--seconds", type=float, default=25, metavar="S", help="in all (default: 25)")
-            add("--step", metavar="FILE.py:NAME", help="your function that trains on one batch")
-            add(
-                "--model",
-                choices=("lstm", "gru", "transformer"),
-                type=str.lower,
-                help="the stand-in that is trained without --step (default: lstm)",
-            )
-            add(
-                "--route",
-                choices=("auto", "native", "dense", "packed"),
-                type=str.lower,
-                help="of the recurrent layer (default: dense or packed, which pay for padding)",
-            )
-            add("--device", help="such as cpu or cuda (default: cuda where there is one)")
-            add("--cache", metavar="FOLDER", help="keep audio features here, filled before timing")
+            _add_bench_options(command)
         add("--format", type=str.lower, metavar="NAME", help=f"a manifest's: {_FORMATS}")
         add("--root", metavar="FOLDER", help="the folder that a manifest's paths start from")
         add(
@@ -114,9 +127,29 @@ def _parser() -> argparse.ArgumentParser:
             "the path may be a template, like 'path=fold{fold}/{name}'",
         )
         add("--samplerate", type=int, metavar="HZ", help="resample audio to this rate")
-        add("--workers", "--num-workers", type=int, default=0, metavar="N", help="loader processes")
+        add("--workers", type=int, default=0, metavar="N", help="loader processes")
         add("--json", action="store_true", help="print one JSON object")
     return parser
+
+
+def _add_bench_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--seconds", type=float, default=25, metavar="S", help="in all (default: 25)")
+    add("--step", metavar="FILE.py:NAME", help="your function that trains on one batch")
+    add(
+        "--model",
+        choices=("lstm", "gru", "transformer"),
+        type=str.lower,
+        help="the stand-in that is trained without --step (default: lstm)",
+    )
+    add(
+        "--route",
+        choices=("auto", "native", "dense", "packed"),
+        type=str.lower,
+        help="of the recurrent layer (default: dense or packed, which pay for padding)",
+    )
+    add("--device", help="such as cpu or cuda (default: cuda where there is one)")
+    add("--cache", metavar="FOLDER", help="keep audio features here, filled before timing")
 
 
 def _add_table_options(command: argparse.ArgumentParser) -> None:

@@ -1,4 +1,6 @@
+import logging
 import sys
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate, count, cycle, pairwise
 from types import SimpleNamespace
@@ -231,7 +233,7 @@ def test_a_cost_shapes_the_batches_and_the_line_to_paste(run):
 )
 def test_threads_that_wait_for_cores_are_noted(run, monkeypatch, waits, is_told):
     monkeypatch.setattr(
-        "seqbatch._diagnose.bench.threads.perf_counter", accumulate(cycle(waits)).__next__
+        "seqbatch._diagnose.bench.advice.perf_counter", accumulate(cycle(waits)).__next__
     )
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert noted(run(padded, seconds=0.5), "lower OMP_NUM_THREADS") == is_told
@@ -250,6 +252,7 @@ def test_a_run_that_cannot_tell_the_rows_apart_gives_the_default(run):
     assert noted(result, "to tell the best rows apart")
     assert noted(result, "noisy: steps of one size varied")
     assert "as the row nearest the default" in str(result)
+    assert replace(result, source="mine").recommended is result.recommended
 
 
 def test_slow_loading_is_named(run):
@@ -298,16 +301,16 @@ def test_the_batches_most_likely_to_run_out_of_memory_are_tried(run, fails):
 
 
 @pytest.mark.parametrize(("oversize", "samples"), [("skip", 1000), ("alone", 1001)])
-def test_the_line_to_paste_works_as_printed(run, oversize, samples):
+def test_the_line_to_paste_works_as_printed(run, recwarn, caplog, oversize, samples):
     options = {"lengths": [*LENGTHS, 9000], "max_tokens": 3000, "bucket_sizes": [64]}
     with pytest.raises(ValueError, match="oversize="):
         run(padded, **options)
-    with pytest.warns(UserWarning, match="sample 1000 has") as warned:
-        result = run(lambda batch: 1e-3 * len(batch), oversize=oversize, **options)
-    assert len(warned) == 1
+    caplog.set_level(logging.INFO, "seqbatch")
+    result = run(lambda batch: 1e-3 * len(batch), oversize=oversize, **options)
+    [told] = [*caplog.messages, *(str(warning.message) for warning in recwarn)]
+    assert "sample 1000 has" in told
     assert result.recommended.samples_per_second == pytest.approx(1000)
-    with pytest.warns(UserWarning, match="sample 1000 has"):
-        sampler = eval(str(result).splitlines()[-1], {**globals(), "result": result})
+    sampler = eval(str(result).splitlines()[-1], {**globals(), "result": result})
     assert sum(map(len, sampler)) == samples
     assert len(sampler) == result.recommended.batches
 

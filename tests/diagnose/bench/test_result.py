@@ -1,12 +1,13 @@
 import csv
+import inspect
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import FROZEN
 
-from seqbatch.bench import Result, Row
+from seqbatch.bench import Budget, Result, Row
 
 RESULT = Result(
     samples=1000,
@@ -60,8 +61,13 @@ def test_notes_are_shown_and_saved_and_lengths_are_not(tmp_path):
     result.save(tmp_path / "result.json")
     saved = json.loads((tmp_path / "result.json").read_text())
     assert saved["notes"] == ["a < b"]
-    assert "lengths" not in {*saved, *asdict(result)}
+    assert "lengths" not in saved
     assert replace(result, source="").lengths is result.lengths
+
+
+@pytest.mark.parametrize("kind", [Result, Row, Budget])
+def test_a_signature_shows_nothing_private(kind):
+    assert [name for name in inspect.signature(kind).parameters if name.startswith("_")] == []
 
 
 def test_names_stay_text(tmp_path):

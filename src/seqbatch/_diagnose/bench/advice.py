@@ -2,15 +2,23 @@
 
 import math
 from itertools import compress
+from time import perf_counter
+
+import numpy as np
+import torch
 
 from seqbatch._base.messages import counted, first_few
 from seqbatch._diagnose.bench.estimate import Estimate
 from seqbatch._diagnose.bench.result import BAND, Row, by_rule, eligible, speed
-from seqbatch._diagnose.bench.threads import threads_wait
+from seqbatch._diagnose.bench.timing import RowTimer
 
 _UNSURE = 0.1  # warn when twice a speed-up's standard error is above this
 _NOISY = 0.2  # the standard deviation of one timing, or the share of the time lost to stalls
 _WAITING = 1 / 3
+_THREADED = 2**17  # floats, enough for torch to share an operation among threads
+_WAIT = 1e-3  # seconds; on free cores, that operation takes a fifth of this at most
+_PROBE_SECONDS = 0.2
+_MOST_PROBES = 20_000
 
 
 def fallback(rows: list[Row], found: Estimate, default: int) -> Row | None:
@@ -28,10 +36,25 @@ def fallback(rows: list[Row], found: Estimate, default: int) -> Row | None:
 
 
 def notes(
-    rows: list[Row], found: Estimate, instead: Row | None, steps: int, seconds: float
+    rows: list[Row], found: Estimate, instead: Row | None, timers: list[RowTimer], seconds: float
 ) -> list[str]:
     """`rows` are those that did not run out of memory, and `instead` is the fallback."""
-    said = _on_noise(found, steps, seconds)
+    runner = timers[0].runner
+    said = []
+    if delay := runner.new_shapes.typical_delay():
+        costs = (f"{delay * (row.shapes or 0):,.1f} s for {row.bucket_size:,}" for row in rows)
+        said.append(
+            f"A shape's first step takes {delay:,.3g} s more than its second, as with a "
+            "recompilation or cuDNN's search. The figures are those of warm steps. By bucket size, "
+            f"the first epoch takes up to this much longer: {', '.join(costs)}. To bound the "
+            "number of shapes, give shapes= to the sampler and the collator."
+        )
+    if not runner.accelerators.indices and threads_wait():
+        said.append(
+            "torch's threads are waiting for cores, so a speed-up may be off by far more than its "
+            "error. Stop other programs, or lower OMP_NUM_THREADS."
+        )
+    said += _on_noise(found, sum(len(timer.timed) for timer in timers), seconds)
     if instead is not None:
         said.append(
             "The run was too short or too noisy to tell the best rows apart, so the one nearest "
@@ -54,31 +77,21 @@ def notes(
     return said
 
 
-def on_new_shapes(rows: list[Row], delay: float | None) -> list[str]:
-    """`delay` is the extra seconds of a shape's first step, or None if negligible."""
-    if delay is None:
-        return []
-    costs = (f"{delay * (row.shapes or 0):,.1f} s for {row.bucket_size:,}" for row in rows)
-    return [
-        f"A shape's first step takes {delay:,.3g} s more than its second, as with a recompilation "
-        "or cuDNN's search. The figures are those of warm steps. By bucket size, the first epoch "
-        f"takes up to this much longer: {', '.join(costs)}. To bound the number of shapes, give "
-        "shapes= to the sampler and the collator."
-    ]
-
-
-def on_threads() -> list[str]:
-    if not threads_wait():
-        return []
-    return [
-        "torch's threads are waiting for cores, so a speed-up may be off by far more than its "
-        "error. Stop other programs, or lower OMP_NUM_THREADS."
-    ]
+def threads_wait() -> bool:
+    """A taken core slows every step alike, so the steps' own timings may not show it."""
+    if torch.get_num_threads() == 1:
+        return False
+    values = torch.zeros(_THREADED, device="cpu")
+    times = [perf_counter()]
+    while times[-1] - times[0] < _PROBE_SECONDS and len(times) < _MOST_PROBES:
+        values.add_(1)
+        times.append(perf_counter())
+    seconds = np.diff(times)
+    return bool(seconds[seconds > _WAIT].sum() > seconds.sum() / 3)
 
 
 def _on_noise(found: Estimate, steps: int, seconds: float) -> list[str]:
-    last = len(found.seconds) - 1
-    error = 2 * max(found.error_between(row, last) for row in range(last + 1))
+    error = 2 * max(found.error_between(row, -1) for row in range(len(found.seconds)))
     outcome = f"A speed-up may be off by {max(error, 0.01):.0%}."
     if found.stalled > _NOISY:
         return [

@@ -1,6 +1,6 @@
 """`benchmark`: time the user's own training step under each bucket size."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +8,16 @@ import numpy as np
 
 from seqbatch._base.arguments import Array, require_int, require_positive
 from seqbatch._batch.collate.collator import PadCollator
-from seqbatch._diagnose.bench.advice import fallback, notes, on_new_shapes, on_threads
-from seqbatch._diagnose.bench.bucket_sizes import BucketSizes, Candidate, check_oversize
+from seqbatch._diagnose.bench.advice import fallback, notes
+from seqbatch._diagnose.bench.bucket_sizes import choose_sizes
 from seqbatch._diagnose.bench.estimate import Estimate, estimate
+from seqbatch._diagnose.bench.noise import Timings
 from seqbatch._diagnose.bench.result import Result, Row
 from seqbatch._diagnose.bench.table import describe
-from seqbatch._diagnose.bench.timing import RowTimer, Runner, measure, timings_of
+from seqbatch._diagnose.bench.timing import RowTimer, Runner, measure
 from seqbatch._plan.lengths import as_lengths, public_lengths
 from seqbatch._plan.options import make_plan_options
+from seqbatch._plan.planner import make_planner
 from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 from seqbatch._samples.reading import count_samples
 from seqbatch._samples.scan.measure import Measurer
@@ -64,25 +66,25 @@ def benchmark(
     seconds = require_positive("seconds", seconds)
     workers = require_int("num_workers", num_workers, least=0)
     lengths = checked_lengths(dataset, step, lengths, workers)
-    check_oversize(lengths, options, cost)
-    bucket_plans = BucketSizes(lengths, options, bucket_sizes, cost)
+    planner = make_planner(lengths, options, cost=cost)
+    sizes, default = choose_sizes(planner, bucket_sizes)
     runner = Runner(dataset, step, collate_fn or PadCollator(), workers)
-    rows, timers = zip(*(_untimed(found, lengths, runner) for found in bucket_plans), strict=True)
-    measure(list(timers), seconds)
-    table, found = _timed(list(rows), list(timers))
-    timed = [row for row in table if not row.out_of_memory]
-    instead = fallback(timed, found, bucket_plans.default)
-    said = on_new_shapes(timed, runner.new_shapes.typical_delay)
-    if not runner.accelerators.indices:
-        said += on_threads()
-    said += notes(timed, found, instead, sum(len(timer.timed) for timer in timers), seconds)
+    timers = [RowTimer(planner, size, runner) for size in sizes]
+    measure(timers, seconds)
+    fitting = [timer for timer in timers if not timer.out_of_memory]
+    if not fitting:
+        raise MemoryError("Every bucket size ran out of memory. Lower batch_size or max_tokens.")
+    found = estimate_of(fitting)
+    timed = list(_timed_rows(fitting, found, has_baseline=not timers[-1].out_of_memory))
+    failed = [replace(timer.row, out_of_memory=True) for timer in timers if timer.out_of_memory]
+    instead = fallback(timed, found, default)
     return Result(
-        rows=table,
-        notes=said,
+        rows=sorted(timed + failed, key=lambda row: row.bucket_size),
+        notes=notes(timed, found, instead, timers, seconds),
         has_cost=cost is not None,
         unit="length" if lengths.dtype.kind == "f" else "tokens",
         lengths=public_lengths(lengths),
-        _fallback=instead.bucket_size if instead else None,
+        fallback=instead.bucket_size if instead else None,
         **describe(lengths, options),
     )
 
@@ -105,21 +107,12 @@ def checked_lengths(dataset: Any, step: Any, lengths: Any, workers: int) -> Arra
     return table
 
 
-def _untimed(candidate: Candidate, lengths: Array, runner: Runner) -> tuple[Row, RowTimer]:
-    timer = RowTimer(candidate.plans, lengths, runner)
-    row = Row(
-        candidate.bucket_size,
-        len(candidate.plans[0]),
-        candidate.padding,
-        candidate.repeat_rate,
-        shapes=timer.shapes_in_epoch,
-    )
-    return row, timer
-
-
 def estimate_of(timers: list[RowTimer]) -> Estimate:
     """With workers, the model covers the step alone, and each row's own waits are added."""
-    found = estimate([timer.terms for timer in timers], timings_of(timers))
+    table = np.array([(row, *entry) for row, timer in enumerate(timers) for entry in timer.timed])
+    row, _, batch, stepped = table[np.argsort(table[:, 1], kind="stable")].T
+    timings = Timings(row.astype(np.int64), batch.astype(np.int64), stepped)
+    found = estimate([timer.terms for timer in timers], timings)
     if not timers[0].runner.lead_in:
         return found
     waits = [np.array(timer.turns)[:, 0] for timer in timers]
@@ -130,27 +123,19 @@ def estimate_of(timers: list[RowTimer]) -> Estimate:
     return replace(found, seconds=seconds, covariance=covariance)
 
 
-def _timed(rows: list[Row], timers: list[RowTimer]) -> tuple[list[Row], Estimate]:
-    """The rows with their measurements, and the estimate for those that did not fail."""
-    fitting = [place for place, timer in enumerate(timers) if not timer.out_of_memory]
-    if not fitting:
-        raise MemoryError("Every bucket size ran out of memory. Lower batch_size or max_tokens.")
-    found = estimate_of([timers[place] for place in fitting])
-    speeds = [timers[place].mean_count / s for place, s in zip(fitting, found.seconds, strict=True)]
-    table = [replace(row, out_of_memory=True) for row in rows]
-    for number, (place, speed) in enumerate(zip(fitting, speeds, strict=True)):
-        timer = timers[place]
+def _timed_rows(timers: list[RowTimer], found: Estimate, has_baseline: bool) -> Iterator[Row]:
+    """With `has_baseline`, the last timer is plain shuffling, and so each row has a speed-up."""
+    speeds = [timer.mean_count for timer in timers] / found.seconds
+    for place, (timer, speed) in enumerate(zip(timers, speeds, strict=True)):
         waiting, in_all = np.sum(timer.turns, axis=0)
-        table[place] = replace(
-            rows[place],
+        speedup = float(speed / speeds[-1])
+        yield replace(
+            timer.row,
             samples_per_second=float(speed),
-            spread=float(speed * (found.covariance[number, number] ** 0.5 + found.common_error)),
+            spread=float(speed * (found.covariance[place, place] ** 0.5 + found.common_error)),
+            speedup=speedup if has_baseline else None,
+            speedup_spread=speedup * found.error_between(place, -1) if has_baseline else None,
             tokens_per_second=float(speed * timer.mean_length),
             data_wait=float(waiting / (in_all or 1)),
             peak_memory=timer.peak_memory,
         )
-        if not timers[-1].out_of_memory:
-            speedup = float(speed / speeds[-1])
-            error = found.error_between(number, len(fitting) - 1)
-            table[place] = replace(table[place], speedup=speedup, speedup_spread=speedup * error)
-    return table, found

@@ -1,21 +1,17 @@
-"""What each bucket size would give, from its plans. No torch."""
+"""Which bucket sizes to compare, and what each would give, from its plans. No torch."""
 
-import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from seqbatch._base.arguments import Array, require_int
+from seqbatch._base.arguments import require_int
+from seqbatch._diagnose.bench.result import Row
 from seqbatch._plan.buckets.batcher import BucketBatcher
-from seqbatch._plan.caps import eligible_samples
-from seqbatch._plan.cost import users_costs
 from seqbatch._plan.drawn import DrawnSchedule
-from seqbatch._plan.options import PlanOptions
-from seqbatch._plan.planner import Planner, make_planner
-from seqbatch._plan.planning import CostFunction
+from seqbatch._plan.planner import Planner
 from seqbatch._plan.result import BatchPlan
 from seqbatch._plan.schedule import plan_of
 
@@ -23,79 +19,45 @@ _AVERAGED_SAMPLES = 500_000  # the figures swing from epoch to epoch, so several
 _MOST_ROWS = 12
 
 
-@dataclass(frozen=True)
-class Candidate:
-    bucket_size: int
-    plans: list[BatchPlan]  # of the first few epochs
-    padding: float
-    repeat_rate: float
-
-
-class BucketSizes:
-    """The candidates by rising bucket size, made one at a time. The last is plain shuffling."""
-
-    def __init__(
-        self,
-        lengths: Array,
-        options: PlanOptions,
-        bucket_sizes: Iterable[Any] | None,
-        cost: CostFunction = None,
-    ) -> None:
-        batcher = _planner(lengths, options, cost).batcher
-        assert isinstance(batcher, BucketBatcher)
-        self._lengths = lengths
-        self._options = options
-        self._cost = cost
-        self.default = int(batcher.bucket_size)
-        total = len(lengths)
-        if bucket_sizes is None:
-            full_sort = (
-                total // batcher.fewest_batches if options.max_tokens else options.batch_size
-            )
-            sizes = _bucket_sizes(min(full_sort or 1, self.default), self.default, total)
-        elif isinstance(bucket_sizes, str) or not isinstance(bucket_sizes, Iterable):
-            raise TypeError(
-                f"bucket_sizes must be a list, like [64, 512], but is {bucket_sizes!r}."
-            )
-        else:
-            sizes = {min(require_int("each of bucket_sizes", size), total) for size in bucket_sizes}
-        self._sizes = sorted(sizes | {total})
-
-    def __len__(self) -> int:
-        return len(self._sizes)
-
-    def __iter__(self) -> Iterator[Candidate]:
-        return map(self._candidate, self._sizes)
-
-    def _candidate(self, size: int) -> Candidate:
-        options = replace(self._options, bucket_size=size)
-        schedule = DrawnSchedule(_planner(self._lengths, options, self._cost), 1)
-        epochs = min(max(_AVERAGED_SAMPLES // len(self._lengths), 2), 12)
-        plans = [plan_of(schedule, epoch, 0) for epoch in range(epochs)]
-        repeat_rate = fmean(plans[0].repeat_rate(other) for other in plans[1:])
-        return Candidate(size, plans, fmean(plan.padding for plan in plans), repeat_rate)
-
-
-def check_oversize(lengths: Array, options: PlanOptions, cost: CostFunction = None) -> None:
-    """Refuse such samples, or warn of them. `BucketSizes` does not warn again for each size."""
-    if cost is None:
-        eligible = eligible_samples(lengths, options)
-    else:
-        eligible = eligible_samples(users_costs(cost, lengths, options), options, noun="cost")
-    if eligible is not None and not eligible.any():
+def choose_sizes(planner: Planner, given: Iterable[Any] | None) -> tuple[list[int], int]:
+    """The bucket sizes in rising order, up to plain shuffling, and the sampler's default."""
+    if not planner.selection.size:
         raise ValueError("Every sample is over max_tokens, so none is left. Raise max_tokens.")
+    options = planner.options
+    batcher = _with_bucket_size(planner, None).batcher  # of a copy, so that its memory is freed
+    assert isinstance(batcher, BucketBatcher)
+    default = int(batcher.bucket_size)
+    total = len(planner.lengths)
+    if given is None:
+        full_sort = total // batcher.fewest_batches if options.max_tokens else options.batch_size
+        sizes = _doubling_sizes(min(full_sort or 1, default), default, total)
+    elif isinstance(given, str) or not isinstance(given, Iterable):
+        raise TypeError(f"bucket_sizes must be a list, like [64, 512], but is {given!r}.")
+    else:
+        sizes = {min(require_int("each of bucket_sizes", size), total) for size in given}
+    return sorted(sizes | {total}), default
 
 
-def _planner(lengths: Array, options: PlanOptions, cost: CostFunction) -> Planner:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        return make_planner(lengths, options, cost=cost)
+def plan_row(planner: Planner, size: int) -> tuple[Row, list[BatchPlan]]:
+    """One bucket size's row, as yet untimed, and the plans of its first few epochs."""
+    schedule = DrawnSchedule(_with_bucket_size(planner, size), 1)
+    epochs = min(max(_AVERAGED_SAMPLES // len(planner.lengths), 2), 12)
+    plans = [plan_of(schedule, epoch, 0) for epoch in range(epochs)]
+    padding = fmean(plan.padding for plan in plans)
+    repeat_rate = fmean(plans[0].repeat_rate(other) for other in plans[1:])
+    return Row(size, len(plans[0]), padding, repeat_rate), plans
 
 
-def _bucket_sizes(full_sort: int, default: int, total: int) -> set[int]:
+def _with_bucket_size(planner: Planner, size: int | None) -> Planner:
+    """A new planner would call the user's `cost`, and report samples over the cap, once more."""
+    options = replace(planner.options, bucket_size=size)
+    return replace(planner, options=options, cost=replace(planner.cost, options=options))
+
+
+def _doubling_sizes(full_sort: int, default: int, total: int) -> set[int]:
     """Sizes about twice as large each, through the default.
 
-    >>> sorted(_bucket_sizes(32, 167, 1000))
+    >>> sorted(_doubling_sizes(32, 167, 1000))
     [32, 73, 167, 303, 551, 1000]
     """
     doublings = np.log2([default / full_sort, total / default])

@@ -1,8 +1,8 @@
 """The table that `benchmark` gives."""
 
+import html
 import textwrap
-from dataclasses import InitVar, dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field
 
 from seqbatch._base.arguments import Array
 from seqbatch._base.pickling import Pickled
@@ -79,24 +79,20 @@ class Result(ResultTable, Pickled):
         oversize: as given to `benchmark`.
         has_cost: whether `benchmark` was given a `cost`.
         source: the command's SOURCE, or "".
+        fallback: the recommended bucket size if the run could not tell the best rows apart.
     """
 
     rows: list[Row]
     notes: list[str] = field(default_factory=list)
     unit: str = "tokens"
     has_cost: bool = False
-    # These are not dataclass fields, so that `dataclasses.asdict` stays small, and fit for JSON.
-    lengths: InitVar[Array | None] = None
-    _fallback: InitVar[int | None] = None  # the bucket size, where the run was too noisy
-    _call: InitVar[str | None] = None  # the start of the line to paste
-    _caption: InitVar[str | None] = None  # to show above the table
-    _MARK: ClassVar[str] = "recommended"
-    _why = "the row nearest the default"  # what the fallback is
-
-    def __post_init__(
-        self, lengths: Array | None, fallback: int | None, call: str | None, caption: str | None
-    ) -> None:
-        vars(self).update(lengths=lengths, _fallback=fallback, _call=call, _caption=caption)
+    lengths: Array | None = field(default=None, compare=False)
+    fallback: int | None = None
+    _MARK = "recommended"
+    _UNSAVED = ("lengths", "fallback")
+    # An earlier release's pickle has its fallback here, and may have another reason for it.
+    _fallback = None
+    _why = "the row nearest the default"
 
     @property
     def recommended(self) -> Row:
@@ -104,11 +100,21 @@ class Result(ResultTable, Pickled):
 
         Where the run cannot tell them apart, the one nearest the sampler's default.
         """
-        fallback = (row for row in self.rows if row.bucket_size == vars(self)["_fallback"])
-        return next(fallback, None) or by_rule(self.rows)
+        fallback = self.fallback or self._fallback
+        return next((row for row in self.rows if row.bucket_size == fallback), by_rule(self.rows))
 
-    def _marked(self) -> Row:
-        return self.recommended
+    def __repr__(self) -> str:
+        return f"{self._heading()}\n\n{self._grid()}\n\n{self._footer()}"
+
+    def _repr_html_(self) -> str:
+        header, *body = self._cells()
+        rows = [("th", header), *(("td", row) for row in body)]
+        table = "".join(
+            "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
+            for tag, row in rows
+        )
+        footer = html.escape(self._footer())
+        return f"<p>{html.escape(self._heading())}</p><table>{table}</table><pre>{footer}</pre>"
 
     def _columns(self) -> Columns:
         columns: Columns = {
@@ -126,27 +132,18 @@ class Result(ResultTable, Pickled):
     def _caps(self) -> str:
         return f"{super()._caps()}, cost=cost" if self.has_cost else super()._caps()
 
-    def _above(self) -> list[str]:
-        caption = vars(self).get("_caption")
-        return (
-            [self._heading(), textwrap.fill(caption, PAGE_WIDTH)] if caption else super()._above()
-        )
-
-    def _footer(self) -> list[str]:
-        given = vars(self)
+    def _footer(self, call: str | None = None) -> str:
+        """The notes, and the line to paste. `call` is that line's start, up to the caps."""
         row = self.recommended
-        lengths = "lengths" if given["lengths"] is None else "result.lengths"
-        call = given["_call"] or f"BucketSampler({lengths}"
+        call = call or f"BucketSampler({'lengths' if self.lengths is None else 'result.lengths'}"
         why = "the most random row within 3% of the fastest that repeats at most 25%"
-        if given["_fallback"]:
+        if self.fallback or self._fallback:
             why = self._why
         elif row.repeat_rate > MOST_REPEATS:
             why = "the row that repeats least"
-        return [
-            *("\n" + textwrap.fill(f"Note: {note}", PAGE_WIDTH) for note in self.notes),
-            f"\nRecommended, as {why}:",
-            f"    {call}, {self._caps()}, bucket_size={row.bucket_size})",
-        ]
+        notes = [textwrap.fill(f"Note: {note}", PAGE_WIDTH) for note in self.notes]
+        line = f"{call}, {self._caps()}, bucket_size={row.bucket_size})"
+        return "\n\n".join([*notes, f"Recommended, as {why}:\n    {line}"])
 
 
 def _amount(value: float | None) -> str:

@@ -1,21 +1,23 @@
-"""How the tables of `benchmark` and `seqbatch plan` are shown and saved."""
+"""How the tables of `benchmark` and `seqbatch plan` are shown, saved and plotted."""
 
 import csv
-import html
+import importlib.util
 import io
 import json
 import os
+import textwrap
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 from seqbatch._base.atomic import atomic_write, user_path
 from seqbatch._base.messages import printable
-from seqbatch._diagnose.bench.plot import IMAGE_SUFFIXES, draw, require_matplotlib
 
 FORMAT_VERSION = 1
 PAGE_WIDTH = 100
+_IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
 Columns = dict[str, Callable[[Any], str]]
 PLAN_COLUMNS: Columns = {
@@ -28,6 +30,8 @@ PLAN_COLUMNS: Columns = {
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ResultTable:
+    """What both kinds of table share."""
+
     samples: int
     total_length: float
     batch_size: int | None
@@ -36,23 +40,18 @@ class ResultTable:
     source: str = ""
 
     rows: Sequence[Any]
-    _MARK: ClassVar[str]
-
-    def _marked(self) -> Any:
-        raise NotImplementedError
+    _MARK: ClassVar[str]  # names the property that gives the row to point out, or None
+    _UNSAVED: ClassVar[tuple[str, ...]] = ()  # the fields that are left out of JSON
 
     def _columns(self) -> Columns:
         raise NotImplementedError
 
-    def _footer(self) -> list[str]:
-        return []
+    def _marked(self) -> Any:
+        return getattr(self, self._MARK)
 
     def _heading(self) -> str:
         source = f"{printable(self.source)}: " if self.source else ""
         return f"{source}{self.samples:,} samples, {self._caps()}"
-
-    def _above(self) -> list[str]:
-        return [self._heading()]
 
     def _caps(self) -> str:
         caps = {"batch_size": self.batch_size, "max_tokens": self.max_tokens}
@@ -71,7 +70,8 @@ class ResultTable:
             return "out of memory"
         return "plain shuffling" if row.bucket_size == self.samples else ""
 
-    def __repr__(self) -> str:
+    def _grid(self) -> str:
+        """The cells as text, in the roomiest layout that fits the page."""
         header, *rows = self._cells()
         parts = [label.rpartition(" ") for label in header]
         in_two_lines = [[first for first, _, _ in parts], [last for _, _, last in parts]]
@@ -79,22 +79,13 @@ class ResultTable:
             lines = _aligned([*headers, *rows], gap)
             if max(map(len, lines)) <= PAGE_WIDTH:
                 break
-        return "\n".join([*self._above(), "", *lines, *self._footer()])
+        return "\n".join(lines)
 
-    def _repr_html_(self) -> str:
-        header, *body = self._cells()
-        rows = [("th", header), *(("td", row) for row in body)]
-        table = "".join(
-            "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
-            for tag, row in rows
-        )
-        footer = html.escape("\n".join(self._footer()).strip())
-        return f"<p>{html.escape(self._heading())}</p><table>{table}</table><pre>{footer}</pre>"
-
-    def _as_json(self) -> dict[str, Any]:
+    def _as_json(self) -> str:
+        saved = {name: value for name, value in asdict(self).items() if name not in self._UNSAVED}
         marked = self._marked()
-        mark = {self._MARK: marked and marked.bucket_size}
-        return {"format_version": FORMAT_VERSION, **asdict(self), **mark}
+        saved[self._MARK] = marked and marked.bucket_size
+        return json.dumps({"format_version": FORMAT_VERSION, **saved}, indent=2)
 
     def _as_csv(self) -> str:
         # A spreadsheet would run a name that starts like a formula.
@@ -122,9 +113,9 @@ class ResultTable:
             if suffix == ".csv":
                 file.write(self._as_csv().encode())
             elif suffix == ".json":
-                file.write(json.dumps(self._as_json(), indent=2).encode() + b"\n")
+                file.write(f"{self._as_json()}\n".encode())
             else:
-                draw(self.rows, self._marked(), self._MARK, self._heading(), file, suffix)
+                draw(self, file, suffix)
 
 
 def _aligned(table: list[list[str]], gap: str) -> list[str]:
@@ -136,13 +127,15 @@ def _aligned(table: list[list[str]], gap: str) -> list[str]:
 def check_output(path: Path) -> str:
     """The suffix, if `save` can write such a file."""
     suffix = path.suffix.lower()
-    if suffix not in (".csv", ".json", *IMAGE_SUFFIXES) or os.path.isdir(path):
+    if suffix not in (".csv", ".json", *_IMAGE_SUFFIXES) or os.path.isdir(path):
         raise ValueError(
             f"Cannot save to {printable(path)}. Name a file that ends in .csv, .json, .png, .svg "
             "or .pdf."
         )
-    if suffix in IMAGE_SUFFIXES:
-        require_matplotlib()
+    if suffix in _IMAGE_SUFFIXES and importlib.util.find_spec("matplotlib") is None:
+        raise ImportError(
+            "A plot needs matplotlib, seqbatch's `plot` extra. Run: pip install matplotlib"
+        )
     return suffix
 
 
@@ -171,11 +164,66 @@ class PlanRow:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PlanTable(ResultTable):
-    rows: list[PlanRow]
-    _MARK: ClassVar[str] = "default"
+    """The table of `seqbatch plan`."""
 
-    def _marked(self) -> PlanRow | None:
+    rows: list[PlanRow]
+    _MARK = "default"
+
+    @property
+    def default(self) -> PlanRow | None:
         return next((row for row in self.rows if row.default), None)
 
     def _columns(self) -> Columns:
         return {**PLAN_COLUMNS, "speed-up at most": lambda row: f"{row.speedup_bound:.2f}x"}
+
+
+def draw(table: ResultTable, file: BinaryIO, suffix: str) -> None:
+    """Speed, padding and repeat rate against bucket size."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    rows = table.rows
+    figure = Figure(figsize=(7.5, 5.5), layout="constrained")
+    above, below = figure.subplots(2, 1, sharex=True)
+    figure.suptitle(textwrap.fill(table._heading(), 80), parse_math=False, usetex=False)
+    sizes = [row.bucket_size for row in rows]
+    _draw_speed(above, rows)
+    below.plot(sizes, [row.padding for row in rows], "s-", color="C1", label="padding")
+    below.plot(sizes, [row.repeat_rate for row in rows], "^-", color="C2", label="repeat rate")
+    below.yaxis.set_major_formatter(PercentFormatter(1))
+    below.set(xscale="log", xlabel="bucket size (the largest is plain shuffling)")
+    rotation = 30 if len(sizes) > 6 else 0
+    below.set_xticks(sizes, [f"{size:,}" for size in sizes], rotation=rotation)
+    below.minorticks_off()
+    for axes in (above, below):
+        if (marked := table._marked()) is not None:
+            label = f"{table._MARK}: {marked.bucket_size:,}" if axes is above else None
+            axes.axvline(marked.bucket_size, color="0.35", linestyle="--", label=label)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        axes.grid(alpha=0.25)
+        axes.legend()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
+        figure.savefig(file, format=suffix[1:], dpi=120)
+
+
+def _draw_speed(axes: Any, rows: Sequence[Any]) -> None:
+    if isinstance(rows[0], PlanRow):
+        points = zip(*((row.bucket_size, row.speedup_bound) for row in rows), strict=True)
+        axes.plot(*points, "o-", label="bound on the speed-up")
+        axes.set_ylabel("times plain shuffling")
+        return
+    timed = [row for row in rows if not row.out_of_memory]
+    speeds = [row.samples_per_second for row in timed]
+    errors = None
+    label = "throughput"
+    if timed[0].speedup_spread is not None:
+        errors = [row.speedup_spread * speeds[-1] for row in timed]
+        label += " ± the speed-up's standard error"
+    axes.errorbar(
+        [row.bucket_size for row in timed], speeds, errors, fmt="o-", capsize=3, label=label
+    )
+    failed = [row.bucket_size for row in rows if row.out_of_memory]
+    if failed:
+        axes.plot(failed, [0] * len(failed), "rx", clip_on=False, label="out of memory")
+    axes.set_ylabel("samples per second")

@@ -2,19 +2,20 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader
 
-from seqbatch._base.accelerators import Accelerators, accelerators_in_use, is_out_of_memory
+from seqbatch._base.accelerators import Accelerators, accelerators_in_use, unless_out_of_memory
 from seqbatch._base.arguments import Array
 from seqbatch._base.messages import progress
+from seqbatch._diagnose.bench.bucket_sizes import plan_row
 from seqbatch._diagnose.bench.model import cost_terms, guess_coefficients, shapes, widths
-from seqbatch._diagnose.bench.new_shapes import NewShapes
-from seqbatch._diagnose.bench.noise import Timings
 from seqbatch._plan.batches import Batches
-from seqbatch._plan.result import BatchPlan
+from seqbatch._plan.planner import Planner
 from seqbatch._samples.reading import start_loader
 
 _GOLDEN = 0.6180339887  # its multiples, modulo 1, are a low-discrepancy sequence
@@ -22,6 +23,55 @@ _ROUNDS = 200  # aimed for; a slow step gets fewer
 _ROUNDS_WITH_WORKERS = 10  # each turn must first fill their queue
 _ENOUGH_TIMINGS = range(12, 50_000)
 _POOLED_SAMPLES = 500_000  # a row's batches come from as many epochs as hold this many
+# Ratios of a shape's first step to its second.
+_SLOWER = 1.03  # oneDNN's set-up for a shape costs an LSTM about 1.1
+_MUCH_SLOWER = 2.0  # from here on, the result has a note
+_LEAST_DELAY = 1e-3  # seconds
+_LEAST_TRIED = 3
+_DECIDING = 8  # only the first shapes count, as torch.compile stops recompiling after eight
+
+
+class NewShapes:
+    """Finds out whether a shape's first step is slow, as under `torch.compile` or cuDNN's search.
+
+    A batch of a new shape is run twice, for as long as most such first steps are slower.
+    """
+
+    def __init__(self) -> None:
+        self.seen: set[bytes] = set()
+        self.were_slower: list[bool] = []
+        self._delays: list[float] = []  # of each first step, or 0 where it was not much slower
+        self._batches = 0
+
+    def to_repeat(self, shapes: Array) -> Array:
+        """Of the batches that are about to run, a mask of those to run twice."""
+        is_new = np.zeros(len(shapes), bool)
+        if len(self._delays) < _LEAST_TRIED or _mostly(self.were_slower):
+            for place, shape in enumerate(shapes):
+                is_new[place] = shape.tobytes() not in self.seen
+                self.seen.add(shape.tobytes())
+        self._batches += len(shapes)
+        return is_new
+
+    def record(self, first: Array, second: Array) -> None:
+        """The seconds of each repeated batch's two steps."""
+        is_slow = first > np.maximum(_MUCH_SLOWER * second, second + _LEAST_DELAY)
+        self.were_slower += (first > _SLOWER * second).tolist()
+        self._delays += np.where(is_slow, first - second, 0).tolist()
+
+    def delay_per_batch(self) -> float:
+        """The seconds lost so far, spread over all batches."""
+        return sum(self._delays) / max(self._batches, 1)
+
+    def typical_delay(self) -> float | None:
+        """In seconds, if first steps are much slower."""
+        if len(self._delays) < _LEAST_TRIED or not _mostly(self._delays[:_DECIDING]):
+            return None
+        return median(delay for delay in self._delays if delay)
+
+
+def _mostly(values: Sequence[float]) -> bool:
+    return bool(2 * np.count_nonzero(values) > len(values))
 
 
 class Runner:
@@ -66,7 +116,9 @@ class Runner:
 class RowTimer:
     """One row's batches, in order of width, and what running some of them has shown."""
 
-    def __init__(self, plans: Sequence[BatchPlan], lengths: Array, runner: Runner) -> None:
+    def __init__(self, planner: Planner, bucket_size: int, runner: Runner) -> None:
+        lengths = planner.lengths
+        row, plans = plan_row(planner, bucket_size)
         pooled = [plan._batches for plan in plans[: max(_POOLED_SAMPLES // len(lengths), 1)]]
         sizes = np.concatenate([[0], *(batches.sizes for batches in pooled)])
         self._batches = Batches(np.concatenate([b.indices for b in pooled]), np.cumsum(sizes))
@@ -75,7 +127,7 @@ class RowTimer:
         self.terms = terms[self._order]
         self.runner = runner
         self._shapes = shapes(self.terms)
-        self.shapes_in_epoch = len(np.unique(shapes(terms[: len(plans[0])]), axis=0))
+        self.row = replace(row, shapes=len(np.unique(shapes(terms[: row.batches]), axis=0)))
         self.mean_count = float(self._batches.sizes.mean())
         self.mean_length = float(lengths[pooled[0].indices].sum(axis=1, dtype=float).mean())
         # Importance sampling: batches are chosen by their likely cost, to cover a heavy tail.
@@ -96,7 +148,7 @@ class RowTimer:
     def start(self) -> None:
         """An untimed step, for whatever happens only once."""
         middle = len(self.terms) // 2
-        self.runner.new_shapes.see(self._shapes[middle])
+        self.runner.new_shapes.seen.add(self._shapes[middle].tobytes())
         self.run(np.array([middle]))
         self.timed.clear()
 
@@ -109,9 +161,8 @@ class RowTimer:
         if times is not None:
             weights = self._likely.mean() / self._likely[chosen]
             self.turns.append(weights @ times[lead_in:] / count)
-            self._step_seconds = max(
-                self.turns[-1][1] + self.runner.new_shapes.delay_per_batch, 1e-9
-            )
+            delay = self.runner.new_shapes.delay_per_batch()
+            self._step_seconds = max(self.turns[-1][1] + delay, 1e-9)
 
     def run(self, places: Array) -> Array | None:
         """Seconds spent (waiting, in all) on each of those batches, or None without memory."""
@@ -119,14 +170,9 @@ class RowTimer:
             return None
         accelerators = self.runner.accelerators  # any that this run finds have not been reset
         accelerators.reset_peaks()
-        try:
-            times = self._run_warm(places)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
+        times = unless_out_of_memory(lambda: self._run_warm(places))
+        if times is None:
             self.out_of_memory = True
-        if self.out_of_memory:
-            accelerators_in_use().release_memory()
             return None
         if accelerators.indices:
             self.peak_memory = max(self.peak_memory or 0, *accelerators.peaks())
@@ -143,7 +189,7 @@ class RowTimer:
         first = last - is_repeated
         stepping = times[:, 1] - times[:, 0]
         new_shapes.record(stepping[first[is_repeated]], stepping[last[is_repeated]])
-        if not new_shapes.any_was_slower:
+        if not any(new_shapes.were_slower):
             self._record(places[is_repeated], times[first[is_repeated]])
         waiting = times[first, 0]
         return np.column_stack([waiting, waiting + stepping[last]])
@@ -202,9 +248,3 @@ def _try_extremes(timers: list[RowTimer]) -> None:
         )
         if needed and timer.run(np.array([place])) is not None:
             passed.append(terms)
-
-
-def timings_of(timers: list[RowTimer]) -> Timings:
-    table = np.array([(row, *entry) for row, timer in enumerate(timers) for entry in timer.timed])
-    row, _, batch, seconds = table[np.argsort(table[:, 1], kind="stable")].T
-    return Timings(row.astype(np.int64), batch.astype(np.int64), seconds)
