@@ -1,7 +1,6 @@
 import copy
 import operator
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -105,13 +104,16 @@ def test_to_takes_a_device_and_a_dtype_as_a_tensors_does(batch, arguments, optio
     assert all(part.is_meta for part in moved)
 
 
-@pytest.mark.parametrize("non_blocking", [True, False, None, 1])
-def test_to_still_takes_non_blocking_second(batch, non_blocking, monkeypatch):
+@pytest.mark.parametrize("non_blocking", [True, False, 1])
+def test_to_takes_non_blocking_second_only_where_torch_does(batch, non_blocking, monkeypatch):
+    for value in (batch.data, batch):
+        with pytest.raises(TypeError, match="non_blocking"):
+            value.to("meta", non_blocking)
     seen = []
     monkeypatch.setattr(
         "seqbatch._batch.padded.padded.move", lambda t, _, flag: seen.append(flag) or t
     )
-    assert batch.to("meta", non_blocking).data.dtype == torch.float32
+    assert batch.to(torch.empty(1, device="meta"), non_blocking).data.dtype == torch.float32
     assert batch.to(torch.half, non_blocking).data.dtype == torch.half
     assert seen == [non_blocking]
 
@@ -130,6 +132,8 @@ def test_with_data_says_what_to_do_when_time_has_moved():
         *(lambda x: x - x, lambda x: x / 2, lambda x: -x, lambda x: 1 + x, lambda x: x + 1),
         *(lambda x: x * 0.5, lambda x: x + x.data, lambda x: x.data - x, lambda x: x.data * x),
         *(nn.LSTM(2, 2), nn.Linear(2, 2), torch.relu, lambda x: nn.MSELoss()(x.data, x)),
+        *(lambda x: x * 2, lambda x: 2 * x, lambda x: x + x),
+        *(lambda x: operator.add(x, (1,)), lambda x: operator.add((1,), x)),
         lambda x: torch.cat([x, x]),
     ],
 )
@@ -142,15 +146,9 @@ def test_it_has_no_attribute_that_frameworks_probe_for(batch):
     assert not any(hasattr(batch, name) for name in ("shape", "pin_memory", "keys", "__array__"))
 
 
-def test_tuple_arithmetic_warns_and_stays_what_it_was(batch):
-    for repeat in (lambda x: x * 2, lambda x: 2 * x, lambda x: x + x):
-        with pytest.warns(UserWarning, match=r"\.data"):
-            assert len(repeat(batch)) == 6
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert len(operator.add(batch, (1,))) == len(operator.add((1,), batch)) == 4
-        assert batch[0] is batch.data
-        assert len(batch[:2]) == 2
+def test_it_is_indexed_as_a_tuple(batch):
+    assert batch[0] is batch.data
+    assert len(batch[:2]) == 2
 
 
 SIDES = st.sampled_from(["left", "right"])

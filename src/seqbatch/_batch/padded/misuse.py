@@ -4,8 +4,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor
 
-from seqbatch._base.messages import warn
-
 _ADVICE = (
     "A Padded is a tuple of .data, .lengths and .mask, not a tensor. Use its .data, and "
     "padded.with_data(result) to keep the lengths; or get plain tensors from "
@@ -26,7 +24,7 @@ def _operator(symbol: str) -> Any:
 
 
 class NotATensor:
-    """Whatever works on a tuple still does."""
+    """It unpacks and indexes as a tuple does, but has none of a tuple's arithmetic."""
 
     __slots__ = ()
 
@@ -45,25 +43,8 @@ class NotATensor:
                 _refuse("Indexing by axes")
             return super().__getitem__(index)
 
-        def __add__(self, other: Any) -> Any:
-            if not isinstance(other, tuple):
-                _refuse("The operator +")
-            if isinstance(other, NotATensor):
-                warn(f"+ joins two Padded as tuples, and adds no values. {_ADVICE}")
-            return tuple(self) + tuple(other)
-
-        def __radd__(self, other: Any) -> Any:
-            return NotImplemented if isinstance(other, tuple) else _refuse("The operator +")
-
-        def __mul__(self, other: Any) -> Any:
-            try:
-                repeated = tuple.__mul__(self, other)
-            except TypeError:
-                _refuse("The operator *")
-            warn(f"* repeats a Padded as a tuple, and multiplies no values. {_ADVICE}")
-            return repeated
-
-        __rmul__ = __mul__
+        __add__ = __radd__ = _operator("+")
+        __mul__ = __rmul__ = _operator("*")
         __sub__ = __rsub__ = __neg__ = _operator("-")
         __truediv__ = __rtruediv__ = _operator("/")
         __matmul__ = __rmatmul__ = _operator("@")

@@ -231,15 +231,12 @@ class Padded(NotATensor, _Fields):
             non_blocking: as torch's. By default, only a copy from the host does not block: the
                 others would hand back values that have not arrived.
         """
-        if isinstance(dtype, int):  # to(device, non_blocking)
-            non_blocking = bool(dtype)
-            dtype = None
         if isinstance(device, torch.dtype):
-            dtype = device
-            device = None
-        elif isinstance(device, Tensor):
-            dtype = device.dtype
-            device = device.device
+            return self.to(dtype=device)
+        if isinstance(device, Tensor):  # here alone, torch takes non_blocking second
+            return self.to(device.device, device.dtype, non_blocking if dtype is None else dtype)
+        if isinstance(dtype, int):
+            raise TypeError(f"dtype is {dtype}. Pass non_blocking={bool(dtype)} by keyword.")
         data, lengths, mask = self if device is None else self._moved(device, non_blocking)
         return Padded(data if dtype is None else data.to(dtype=dtype), lengths, mask)
 
