@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from seqbatch._batch.padded.capture import is_in_graph, is_tracing
+from seqbatch._batch.padded.layout import length_axes
 from seqbatch._batch.padded.padded import Padded, time_first
 from seqbatch._batch.padded.right_padded import zero_padding
 from seqbatch._frameworks.torch import has_memory, why_operators_are_needed
@@ -112,7 +113,8 @@ def masked_softmax(scores: Padded) -> Padded:
     """
     data, mask = time_first(scores, "masked_softmax")
     weights = zero_padding(_below_all(data, mask).softmax(dim=1), mask)
-    return scores.with_data(weights.movedim(1, scores.mask.ndim - 1))
+    [time] = length_axes(*scores)
+    return scores.with_data(weights.movedim(1, time))
 
 
 def _below_all(data: Tensor, mask: Tensor) -> Tensor:

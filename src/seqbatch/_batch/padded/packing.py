@@ -56,8 +56,8 @@ def pack_rows(data: Tensor, lengths: Tensor) -> PackedSequence:
     return PackedSequence(
         gather_steps(data, order),
         torch.from_numpy(order.batch_sizes),
-        send(torch.from_numpy(rows), data.device),
-        send(torch.from_numpy(rows.argsort()), data.device),
+        _beside(data, rows),
+        _beside(data, rows.argsort()),
     )
 
 

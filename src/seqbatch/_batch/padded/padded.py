@@ -12,15 +12,12 @@ from seqbatch._batch.padded.axes import (
     Side,
     as_axes,
     check_lengths,
-    length_axes,
     mask_of_lengths,
-    masked_axes,
     resolve_axes,
 )
 from seqbatch._batch.padded.capture import is_in_graph, is_tracing, never_compiled
-from seqbatch._batch.padded.layout import layout_of
+from seqbatch._batch.padded.layout import Layout, layout_of, length_axes, masked_axes
 from seqbatch._batch.padded.misuse import NotATensor
-from seqbatch._batch.padded.parts import inner_rows, outer_mask, slice_rows, take
 from seqbatch._batch.padded.transfer import derive, move, on_host, send, to_host
 from seqbatch._frameworks.torch import assert_in_graph
 
@@ -84,8 +81,8 @@ class Padded(NotATensor, _Fields):
         axes = resolve_axes(as_axes(axis), tuple(data.shape[1:]))
         if not isinstance(lengths, Tensor):
             lengths = torch.as_tensor(lengths, device="cpu")
-        known = _checked_lengths(data, lengths, axes)
         widths = [data.shape[at + 1] for at in axes]
+        known = _checked_lengths(data, lengths, widths)
         mask = mask_of_lengths(known[:, None] if len(axes) == 1 else known, widths, side)
         shape = [data.shape[at + 1] if at in axes else 1 for at in range(axes[-1] + 1)]
         if (lengths.device, lengths.dtype) != (data.device, torch.int64):
@@ -119,12 +116,10 @@ class Padded(NotATensor, _Fields):
         if not len(self.data):
             return []
         layout = layout_of(*self)
-        sizes = layout.lengths.reshape(len(self.data), -1)
-        for at, column in zip(layout.axes, sizes.T, strict=True):
-            check_lengths(column, self.data.shape[at])
+        check_lengths(layout.lengths, [self.data.shape[at] for at in layout.axes])
         is_left = layout.side == "left"
         rows = []
-        for row, lengths in zip(self.data, sizes.tolist(), strict=True):
+        for row, lengths in zip(self.data, layout.sizes.tolist(), strict=True):
             for at, length in zip(layout.axes, lengths, strict=True):
                 row = row.narrow(at - 1, row.shape[at - 1] - length if is_left else 0, length)
             rows.append(row)
@@ -173,10 +168,8 @@ class Padded(NotATensor, _Fields):
         data, _ = time_first(self, "slice")
         start = optional_int("start", start, least=None)
         stop = optional_int("stop", stop, least=None)
-        layout = layout_of(*self)
-        lengths, mask, places = slice_rows(layout, start, stop)
-        mask = mask.view(*self.mask.shape[:-1], mask.shape[1])
-        return self._with_parts(take(data, places).movedim(1, layout.axes[0]), lengths, mask)
+        layout, places = layout_of(*self).sliced(start, stop)
+        return self._with_layout(_take(data, places).movedim(1, layout.axes[0]), layout)
 
     @never_compiled
     def inner(self) -> "Padded":
@@ -188,8 +181,8 @@ class Padded(NotATensor, _Fields):
             >>> words.inner().data.tolist(), words.regroup(words.inner().lengths).data.tolist()
             ([[1, 0], [2, 3], [4, 0]], [[1, 2], [1, 0]])
         """
-        lengths, mask, places = inner_rows(layout_of(*self))
-        return self._with_parts(take(self.data, places), lengths, mask)
+        layout, places = layout_of(*self).inner()
+        return self._with_layout(_take(self.data, places), layout)
 
     @never_compiled
     def regroup(self, values: Tensor) -> "Padded":
@@ -198,25 +191,25 @@ class Padded(NotATensor, _Fields):
         Args:
             values: a tensor with one row for each of those.
         """
-        layout = layout_of(*self)
-        real = outer_mask(layout, "regroup")
+        layout = layout_of(*self).outer("regroup")
         if not isinstance(values, Tensor):
             raise TypeError(
                 f"regroup takes a tensor, but got a {type(values).__name__}. Pool each word first, "
                 "as with last_step or masked_mean."
             )
-        if values.shape[:1] != (count := int(real.sum()),):
+        places = send(layout.places, values.device)
+        if values.shape[:1] != places.shape:
             raise ValueError(
-                f"regroup takes one value for each of the {count:,} rows of inner(), but got shape "
-                f"{tuple(values.shape)}."
+                f"regroup takes one value for each of the {len(places):,} rows of inner(), but got "
+                f"shape {tuple(values.shape)}."
             )
-        places = send(real.flatten().nonzero()[:, 0], values.device)
-        data = values.new_zeros(real.numel(), *values.shape[1:]).index_put((places,), values)
-        return self._with_parts(data.unflatten(0, real.shape), layout.lengths[:, 0], real)
+        data = values.new_zeros(layout.mask.numel(), *values.shape[1:]).index_put((places,), values)
+        return self._with_layout(data.unflatten(0, layout.mask.shape), layout)
 
-    def _with_parts(self, data: Tensor, lengths: Tensor, mask: Tensor) -> "Padded":
-        """`lengths` and `mask` go from the host to where this batch has its own."""
-        return Padded(data, send(lengths, self.lengths.device), send(mask, self.mask.device))
+    def _with_layout(self, data: Tensor, layout: Layout) -> "Padded":
+        """The layout's lengths and mask go from the host to where this batch has its own."""
+        lengths = send(layout.lengths, self.lengths.device)
+        return Padded(data, lengths, send(layout.mask, self.mask.device))
 
     def to(
         self, device: Any = None, dtype: Any = None, non_blocking: bool | None = None
@@ -278,7 +271,7 @@ class Padded(NotATensor, _Fields):
         layout = layout_of(*self)
         offsets = torch.nn.functional.pad(layout.lengths.cumsum(0), (1, 0))
         nested: Tensor = torch.nested.nested_tensor_from_jagged(
-            take(rows, layout.places),
+            _take(rows, layout.places),
             send(offsets, rows.device),
             min_seqlen=int(layout.lengths.min()),
             max_seqlen=int(layout.lengths.max()),
@@ -294,9 +287,14 @@ torch.serialization.add_safe_globals(
 )
 
 
-def _checked_lengths(data: Tensor, lengths: Tensor, axes: tuple[int, ...]) -> Tensor:
+def _take(data: Tensor, places: Tensor) -> Tensor:
+    """From the first two axes of `data`, flattened. `places` are on the host."""
+    return data.flatten(0, 1)[send(places, data.device)]
+
+
+def _checked_lengths(data: Tensor, lengths: Tensor, widths: list[int]) -> Tensor:
     """As int64: on the host, or in a graph beside the data."""
-    expected = (data.shape[0],) if len(axes) == 1 else (data.shape[0], len(axes))
+    expected = (data.shape[0],) if len(widths) == 1 else (data.shape[0], len(widths))
     if not is_tracing() and lengths.shape != expected:
         raise ValueError(
             f"lengths must have shape {expected} for data of shape {tuple(data.shape)}, which "
@@ -309,8 +307,7 @@ def _checked_lengths(data: Tensor, lengths: Tensor, axes: tuple[int, ...]) -> Te
     [lengths] = on_host(lengths)
     if lengths.is_floating_point() and bool((lengths != lengths.floor()).any()):
         raise ValueError(f"lengths must be whole numbers, but is {lengths}. Round them first.")
-    for column, at in zip(lengths.reshape(len(data), len(axes)).T, axes, strict=True):
-        check_lengths(column, data.shape[at + 1])
+    check_lengths(lengths, widths)
     return lengths.long()
 
 
@@ -319,13 +316,17 @@ def broadcast_mask(padded: Padded) -> Tensor:
     return padded.mask[(..., *[None] * (padded.data.ndim - padded.mask.ndim))]
 
 
-def time_first(padded: Any, caller: str) -> tuple[Tensor, Tensor]:
-    """The data as (B, T, ...) and the mask as (B, T) on its device, wherever time was."""
+def require_padded(padded: Any, caller: str) -> None:
     if not isinstance(padded, Padded):
         raise TypeError(
             f"{caller} takes a Padded, but got a {type(padded).__name__}. Use the batch from "
             "PadCollator, padded.with_data(tensor) or Padded.from_lengths(tensor, lengths)."
         )
+
+
+def time_first(padded: Any, caller: str) -> tuple[Tensor, Tensor]:
+    """The data as (B, T, ...) and the mask as (B, T) on its device, wherever time was."""
+    require_padded(padded, caller)
     if padded.lengths.ndim != 1:
         raise ValueError(
             f"{caller} needs one length axis, but lengths has shape {tuple(padded.lengths.shape)}."

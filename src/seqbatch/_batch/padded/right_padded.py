@@ -31,29 +31,14 @@ def right_padded(padded: Padded, caller: str) -> RightPadded:
         origin = _real_steps_first(mask)
         wanted = length_mask(move(lengths, data.device), data.shape[1])
         return RightPadded(reorder(data, origin), lengths, wanted, origin)
-    if mask.shape != data.shape[:2] or len(padded.lengths) != len(data):
-        raise ValueError(
-            f"{caller} got data of shape {tuple(padded.data.shape)} with a mask of shape "
-            f"{tuple(padded.mask.shape)} and {len(padded.lengths)} lengths. Use "
-            "Padded.from_lengths."
-        )
     layout = layout_of(*padded)
+    found = layout.checked_mask(padded.data, caller)
     lengths = layout.lengths.long()
-    check_lengths(lengths, data.shape[1])
-    found = layout.mask.flatten(1)
+    check_lengths(lengths, [data.shape[1]])
     wanted = length_mask(lengths, data.shape[1])
     if torch.equal(found, wanted):
         return RightPadded(data, lengths, mask.bool(), None)
-    _check_counts(lengths, found.sum(dim=1))
-    origin = send(_real_steps_first(found), data.device)
-    return RightPadded(reorder(data, origin), lengths, send(wanted, data.device), origin)
-
-
-def _real_steps_first(mask: Tensor) -> Tensor:
-    return mask.logical_not().to(torch.uint8).argsort(dim=1, stable=True)
-
-
-def _check_counts(lengths: Tensor, counts: Tensor) -> None:
+    counts = found.sum(dim=1)
     wrong = (counts != lengths).nonzero()
     if len(wrong):
         row = int(wrong[0])
@@ -61,6 +46,12 @@ def _check_counts(lengths: Tensor, counts: Tensor) -> None:
             f"row {row} has length {int(lengths[row])}, but its mask has {int(counts[row])} "
             "real steps. Build the batch with Padded.from_lengths."
         )
+    origin = send(_real_steps_first(found), data.device)
+    return RightPadded(reorder(data, origin), lengths, send(wanted, data.device), origin)
+
+
+def _real_steps_first(mask: Tensor) -> Tensor:
+    return mask.logical_not().to(torch.uint8).argsort(dim=1, stable=True)
 
 
 def reorder(data: Tensor, places: Tensor) -> Tensor:

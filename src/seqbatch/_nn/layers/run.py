@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from seqbatch._base.arguments import require_bool
 from seqbatch._batch.padded.capture import never_compiled
-from seqbatch._batch.padded.padded import Padded
+from seqbatch._batch.padded.padded import Padded, require_padded
 from seqbatch._frameworks.torch import is_compiled_module, may_have_hooks
 from seqbatch._nn.layers.edges import Edges
 from seqbatch._nn.layers.rules.encoder import ENCODERS
@@ -52,11 +52,7 @@ def run_layers(module: nn.Module, padded: Padded, *, causal: bool = False) -> Pa
 
 
 def _check_arguments(module: Any, padded: Any, causal: Any) -> None:
-    if not isinstance(padded, Padded):
-        raise TypeError(
-            f"run_layers takes a Padded, but got a {type(padded).__name__}. Use the batch from "
-            "PadCollator, or Padded.from_lengths(tensor, lengths)."
-        )
+    require_padded(padded, "run_layers")
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, but is a {type(module).__name__}.")
     if any(map(is_compiled_module, module.modules())):

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from seqbatch._batch.padded.axes import spread
 from seqbatch._batch.padded.transfer import move
-from seqbatch._nn.layers.timeline import RefusalError, Timeline, spread
+from seqbatch._nn.layers.timeline import RefusalError, Timeline
 
 
 class Axes(NamedTuple):

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from seqbatch._batch.padded.axes import Side, check_lengths, is_left_padded, mask_of_lengths
+from seqbatch._batch.padded.axes import Side, check_lengths, mask_of_lengths, spread
 from seqbatch._batch.padded.capture import is_in_graph
+from seqbatch._batch.padded.layout import Layout
 from seqbatch._batch.padded.transfer import send
 from seqbatch._frameworks.torch import assert_in_graph
 
@@ -55,10 +56,8 @@ class Timeline:
         if is_in_graph():
             assert_in_graph((mask_of_lengths(self.lengths, widths) == self.mask).all(), _GAPS)
             return "right"
-        for column, width in zip(self.lengths.T, widths, strict=True):
-            check_lengths(column, width)
-        axes = tuple(range(1, self.mask.ndim))
-        side: Side = "left" if is_left_padded(self.mask, self.lengths, axes) else "right"
+        check_lengths(self.lengths, widths)
+        side = Layout(self.lengths, self.mask, tuple(range(1, self.mask.ndim))).side
         if not torch.equal(mask_of_lengths(self.lengths, widths, side), self.mask):
             raise ValueError(_GAPS)
         return side
@@ -120,9 +119,3 @@ def roll(data: Tensor, shifts: Tensor, batch: int, times: tuple[int, ...]) -> Te
         places = (torch.arange(width, device=data.device) - shifts[:, number, None]) % width
         data = data.gather(at, spread(places, (batch, at), data.ndim).expand(data.shape))
     return data
-
-
-def spread(values: Tensor, axes: tuple[int, ...], rank: int) -> Tensor:
-    """A view with `rank` axes, where those of `values` are `axes`, and the others have size 1."""
-    widened = values[(..., *[None] * (rank - values.ndim))]
-    return widened.movedim(tuple(range(len(axes))), axes)

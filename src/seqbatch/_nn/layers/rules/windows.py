@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from seqbatch._batch.padded.axes import spread
 from seqbatch._nn.layers.operation import Operation
 from seqbatch._nn.layers.steps import Steps
-from seqbatch._nn.layers.timeline import UNCHANGED, RefusalError, Scale, refuse_rows, roll, spread
+from seqbatch._nn.layers.timeline import UNCHANGED, RefusalError, Scale, refuse_rows, roll
 
 
 class Window(NamedTuple):
