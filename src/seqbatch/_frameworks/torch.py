@@ -1,13 +1,19 @@
 """What torch has no public way to tell."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn import functional
 
 from seqbatch._base.messages import warn_once
+
+EXTRA_STATE = "_extra_state"  # a `state_dict`'s key for the result of `get_extra_state`
+# The class of an attention layer's `out_proj`. Without it, an encoder runs by its own code.
+OUTPUT_PROJECTION = getattr(nn.modules.linear, "NonDynamicallyQuantizableLinear", nn.Linear)
 
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
@@ -17,6 +23,12 @@ def _warn_of(missing: AttributeError) -> None:
         "torch's private names",
         f"seqbatch does not know torch {torch.__version__} ({missing}), so it takes slower code "
         "that gives the same results. Upgrade seqbatch.",
+    )
+
+
+def _refusal(task: str, missing: AttributeError) -> RuntimeError:
+    return RuntimeError(
+        f"seqbatch cannot {task} on torch {torch.__version__} ({missing}). Upgrade seqbatch."
     )
 
 
@@ -54,8 +66,12 @@ def version_of(tensor: Tensor) -> int | None:
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that it is a view of."""
-    return getattr(tensor, "_base", None)
+    """The tensor that it is a view of, if that is known."""
+    try:
+        return tensor._base
+    except AttributeError as missing:
+        _warn_of(missing)
+        return None
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
@@ -63,7 +79,7 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     try:
         torch._assert_async(condition, message)
     except AttributeError as missing:
-        _warn_of(missing)
+        raise _refusal("check a batch inside a graph", missing) from None
 
 
 def may_have_hooks(module: nn.Module) -> bool:
@@ -78,9 +94,41 @@ def may_have_hooks(module: nn.Module) -> bool:
         return True
 
 
+def runs_only(module: nn.Module, forwards: Collection[Callable[..., Any]]) -> bool:
+    """Whether calling the module does nothing but one of those `forward` functions."""
+    return getattr(module.forward, "__func__", None) in forwards and not may_have_hooks(module)
+
+
 def is_compiled_module(module: nn.Module) -> bool:
     """Scripted, or wrapped by `torch.compile`. Their own classes would take seconds to import."""
     return type(module).__module__.startswith(("torch.jit.", "torch._dynamo."))
+
+
+def is_quantized_rnn(module: object) -> bool:
+    """Whether it is a dynamically quantized LSTM or GRU. Their cells have no `mode`."""
+    is_quantized = type(module).__module__ == "torch.ao.nn.quantized.dynamic.modules.rnn"
+    return is_quantized and hasattr(module, "mode")
+
+
+def is_torchs_loss(function: object) -> bool:
+    """Whether it is one of torch's own loss modules, and no subclass, or one of its functions."""
+    if isinstance(function, nn.Module):
+        return type(function).__module__ == nn.MSELoss.__module__
+    return getattr(function, "__module__", None) == functional.__name__
+
+
+class AdaptsStateDict(nn.Module):
+    """A module that may edit a `state_dict` before it is loaded.
+
+    torch's public hook would be stored in each pickle of the module, and be missing from old ones.
+    """
+
+    def _adapt_state_dict(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Edit it in place. This module's keys begin with `prefix`."""
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        self._adapt_state_dict(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -88,10 +136,7 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     try:
         return module._buffers
     except AttributeError as missing:
-        raise RuntimeError(
-            f"seqbatch cannot protect a model's buffers on torch {torch.__version__} ({missing}). "
-            "Upgrade seqbatch."
-        ) from None
+        raise _refusal("protect a model's buffers", missing) from None
 
 
 def shared_storage(size: int) -> torch.UntypedStorage | None:
@@ -110,10 +155,7 @@ def memory_events(profile: Any) -> list[int]:
         on_cpu = [event for event in events if event.device_type().name == "CPU"]
         return [event.nbytes() for event in sorted(on_cpu, key=lambda event: event.start_ns())]
     except AttributeError as missing:
-        raise RuntimeError(
-            f"seqbatch cannot measure the CPU's memory on torch {torch.__version__} ({missing}). "
-            "Upgrade seqbatch."
-        ) from None
+        raise _refusal("measure the CPU's memory", missing) from None
 
 
 def disable_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -122,6 +164,11 @@ def disable_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
         function
     )
     return disabled
+
+
+def is_compiler_loaded() -> bool:
+    """Until it is, no caller can be compiled."""
+    return "torch._dynamo" in sys.modules
 
 
 def extension_path() -> str:

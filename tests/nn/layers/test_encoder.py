@@ -88,6 +88,12 @@ def test_on_a_cpu_the_layers_get_the_real_steps_alone(monkeypatch):
     assert {math.prod(shape[:-1]) for shape in shapes} == {12}
 
 
+def test_a_method_that_was_replaced_on_a_layer_is_called():
+    layer = blocks.encoder().layers[0].double()
+    layer._ff_block = torch.tanh
+    assert_equals_each_alone(layer, rows_of([5, 2], 0), 0)
+
+
 def test_tokens_go_through_a_time_first_encoder_in_a_sequential():
     model = nn.Sequential(nn.Embedding(9, 4), blocks.encoder(batch_first=False), nn.Linear(4, 2))
     rows = [torch.tensor([1, 2, 3]), torch.tensor([4])]

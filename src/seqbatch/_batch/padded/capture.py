@@ -1,13 +1,12 @@
 """Whether torch is recording this code as a graph, and how to keep a function out of one."""
 
-import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
 
-from seqbatch._frameworks.torch import disable_compiler
+from seqbatch._frameworks.torch import disable_compiler, is_compiler_loaded
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -42,7 +41,7 @@ def never_compiled(function: Callable[Arguments, Returned]) -> Callable[Argument
 
     @wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:
-        may_be_compiling = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        may_be_compiling = torch.compiler.is_compiling() or is_compiler_loaded()
         chosen = disabled if may_be_compiling and not is_exporting() else function
         return chosen(*arguments, **options)
 

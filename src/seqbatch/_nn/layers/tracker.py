@@ -15,12 +15,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from seqbatch._base.messages import printable
 from seqbatch._frameworks.torch import has_memory
-from seqbatch._nn.layers import callers
+from seqbatch._frameworks.torch_stack import current_module, is_in_hook, own_backward
 from seqbatch._nn.layers.operation import Operation, map_values
 from seqbatch._nn.layers.rules import READ_PADDING, RULES, tables
 from seqbatch._nn.layers.steps import Inexact, Steps
 from seqbatch._nn.layers.timeline import RefusalError
 from seqbatch._nn.layers.width import Width
+
+_TOP = "_run_tracked"  # the function that calls the model, whose own callers do not concern us
 
 
 class Tracker(TorchFunctionMode):
@@ -49,7 +51,7 @@ class Tracker(TorchFunctionMode):
         self._writes += 1
 
     def is_in_hook(self) -> bool:
-        return self._has_hooks and callers.is_in_hook()
+        return self._has_hooks and is_in_hook(_TOP)
 
     def resumed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self:
@@ -89,7 +91,7 @@ class Tracker(TorchFunctionMode):
         return self._refuse(operation, error, at_once=has_steps)
 
     def _check_backward(self, rule: Any) -> None:
-        if rule in READ_PADDING and self._needs_gradients and (caller := callers.own_backward()):
+        if rule in READ_PADDING and self._needs_gradients and (caller := own_backward(_TOP)):
             raise RefusalError(
                 f"runs inside {caller}, whose backward pass would read the padding. Put that "
                 "around the call of run_layers."
@@ -111,7 +113,7 @@ class Tracker(TorchFunctionMode):
         return result
 
     def _unknown(self, operation: Operation) -> TypeError:
-        kind = type(callers.current_module() or self._model).__name__
+        kind = type(current_module(_TOP) or self._model).__name__
         return TypeError(
             f"run_layers does not know what a {printable(kind)} does with time: {self._place()} "
             f"calls {operation.name}. Call that between two runs: masked_mean or masked_max to "
@@ -119,7 +121,7 @@ class Tracker(TorchFunctionMode):
         )
 
     def _place(self) -> str:
-        module = callers.current_module() or self._model
+        module = current_module(_TOP) or self._model
         names = [name for name, known in self._model.named_modules() if known is module]
         place = printable(type(module).__name__)
         if names and names[0]:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from seqbatch._base.weighting import Number
+from seqbatch._frameworks.torch import is_torchs_loss
 from seqbatch._nn.losses.masked import (
     function_of,
     ignore_index,
@@ -32,11 +32,8 @@ def is_known_mean(loss_fn: object) -> bool:
     reduction = option_of(loss_fn, "reduction")
     if reduction in ("sum", "none"):
         raise not_a_mean(f"has reduction={reduction!r}")
-    function = function_of(loss_fn)
-    if isinstance(function, nn.Module):
-        return type(function).__module__ == nn.MSELoss.__module__
     has_old_options = getattr(loss_fn, "keywords", {}).keys() & {"size_average", "reduce"}
-    return getattr(function, "__module__", None) == functional.__name__ and not has_old_options
+    return is_torchs_loss(function_of(loss_fn)) and not has_old_options
 
 
 def require_one_number(loss: Any) -> None:

@@ -11,16 +11,16 @@ from seqbatch._base.pickling import Pickled, Values
 from seqbatch._base.weighting import Number, RunningMean, weighers
 from seqbatch._batch.padded.capture import never_compiled
 from seqbatch._batch.padded.padded import Padded
+from seqbatch._frameworks.torch import EXTRA_STATE, AdaptsStateDict
 from seqbatch._nn import modes
 from seqbatch._nn.losses import terms
 from seqbatch._nn.losses.ctc.loss import ctc_loss, is_ctc
 from seqbatch._nn.losses.masked import ignore_index, loss_of_rows, paired_rows
 
-_EXTRA_STATE = "_extra_state"  # torch's key for the result of `get_extra_state`
 _is_inside_another = ContextVar("is_inside_another", default=False)
 
 
-class UnbiasedLoss(Pickled, nn.Module):
+class UnbiasedLoss(Pickled, AdaptsStateDict):
     """A mean loss in which each term counts the same, whichever batch it falls into.
 
     Bucketed batches differ in their number of loss terms, so a plain mean gives the terms of a
@@ -142,13 +142,12 @@ class UnbiasedLoss(Pickled, nn.Module):
         """
         self._mean.load(state.tolist())
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+    def _adapt_state_dict(self, state_dict: dict[str, Any], prefix: str) -> None:
         """A checkpoint from before the loss was wrapped loads too, with its class weights."""
-        state_dict.setdefault(prefix + _EXTRA_STATE, self.get_extra_state())
+        state_dict.setdefault(prefix + EXTRA_STATE, self.get_extra_state())
         for name in self.loss_fn.state_dict() if isinstance(self.loss_fn, nn.Module) else ():
-            if name != _EXTRA_STATE and prefix + name in state_dict:
+            if name != EXTRA_STATE and prefix + name in state_dict:
                 state_dict[f"{prefix}loss_fn.{name}"] = state_dict.pop(prefix + name)
-        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _encode(self) -> Values:
         return {

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from seqbatch._batch.padded.capture import is_tracing
+from seqbatch._frameworks.torch import is_quantized_rnn
 from seqbatch._nn.rnn.route import GATES, Call, State
 
 
 def check_module(rnn: Any) -> None:
-    quantized = type(rnn).__module__ == "torch.ao.nn.quantized.dynamic.modules.rnn"
-    if not (isinstance(rnn, nn.RNNBase) or (quantized and hasattr(rnn, "mode"))):
+    if not (isinstance(rnn, nn.RNNBase) or is_quantized_rnn(rnn)):
         raise TypeError(
             "rnn must be a torch.nn.LSTM, GRU or RNN, or a dynamically quantized one, but is a "
             f"{type(rnn).__module__}.{type(rnn).__qualname__}. Call run_rnn inside your model's "

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
 
 from seqbatch._batch.padded.axes import length_list
 from seqbatch._batch.padded.capture import is_capturing
-from seqbatch._frameworks.torch import may_have_hooks
 from seqbatch._nn.rnn import dense, packed
 from seqbatch._nn.rnn.native import route as native
 from seqbatch._nn.rnn.route import FORWARDS, GATES, Call, Route
@@ -27,11 +25,6 @@ PLAIN_FORWARDS = set(FORWARDS.values())
 def stands_in_for_torch(forward: Forward) -> Forward:
     PLAIN_FORWARDS.add(forward)
     return forward
-
-
-def is_plain(rnn: nn.RNNBase) -> bool:
-    """Whether calling the module does nothing but what torch's own `forward` does."""
-    return getattr(rnn.forward, "__func__", None) in PLAIN_FORWARDS and not may_have_hooks(rnn)
 
 
 def choose(call: Call, route: str) -> str:

@@ -11,8 +11,9 @@ from seqbatch._base.arguments import require_choice
 from seqbatch._batch.padded.capture import is_capturing, never_compiled
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._batch.padded.right_padded import right_padded, zero_padding
+from seqbatch._frameworks.torch import runs_only
 from seqbatch._nn.rnn.checks import as_state, check_call, check_module
-from seqbatch._nn.rnn.choose import ROUTES, choose, is_plain
+from seqbatch._nn.rnn.choose import PLAIN_FORWARDS, ROUTES, choose
 from seqbatch._nn.rnn.route import Call, State, as_torch_state
 
 
@@ -44,7 +45,7 @@ def run_rnn(
     """
     require_choice("route", route, ("auto", *ROUTES))
     check_module(rnn)
-    return run_padded(rnn, padded, state, route, is_plain(rnn))
+    return run_padded(rnn, padded, state, route, runs_only(rnn, PLAIN_FORWARDS))
 
 
 @never_compiled

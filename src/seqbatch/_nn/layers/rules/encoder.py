@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqbatch._frameworks.torch import may_have_hooks
+from seqbatch._frameworks.torch import OUTPUT_PROJECTION, may_have_hooks
 from seqbatch._nn.attention import Groups, attend_by_groups
 
 ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
@@ -13,16 +13,18 @@ ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 # These very classes: a subclass may do anything.
 _PARTS = {
     *(*ENCODERS, nn.ModuleList, nn.MultiheadAttention, nn.Dropout, nn.Identity),
-    *(nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear, nn.LayerNorm, nn.RMSNorm),
+    *(nn.Linear, OUTPUT_PROJECTION, nn.LayerNorm, nn.RMSNorm),
     *(nn.ReLU, nn.GELU, nn.SiLU, nn.LeakyReLU, nn.ELU, nn.Mish, nn.Tanh),
 }
 _ACTIVATIONS = (functional.relu, functional.gelu, functional.silu)
+# `encode` would bypass one that has been replaced on a layer.
+_HELPER_METHODS = vars(nn.TransformerEncoderLayer).keys() - {"forward"}
 
 
 def is_torchs_own(part: Any) -> bool:
     """Whether `encode` would do all that this part of an encoder does."""
     own = vars(part)
-    if type(part) not in _PARTS or may_have_hooks(part) or own.keys() & {"_sa_block", "_ff_block"}:
+    if type(part) not in _PARTS or may_have_hooks(part) or own.keys() & _HELPER_METHODS:
         return False
     if isinstance(part, nn.MultiheadAttention):
         return part.in_proj_weight is not None and part.bias_k is None and not part.add_zero_attn

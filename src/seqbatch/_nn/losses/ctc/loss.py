@@ -12,7 +12,7 @@ from seqbatch._base.arguments import require_choice, require_int
 from seqbatch._batch.padded.capture import is_capturing
 from seqbatch._batch.padded.right_padded import RightPadded, right_padded, zero_padding
 from seqbatch._batch.padded.transfer import move, to_host
-from seqbatch._frameworks.torch import may_have_hooks
+from seqbatch._frameworks.torch import runs_only
 from seqbatch._nn.losses.ctc.native import losses_by_kernel, suits_the_kernel
 from seqbatch._nn.losses.ctc.rows import Rows
 from seqbatch._nn.losses.ctc.twin import losses_by_torch
@@ -38,7 +38,7 @@ def ctc_loss(loss_fn: Callable[..., Tensor], prediction: Any, target: Any) -> Te
         return _call(loss_fn, steps, labels)
     rows = _checked_rows(steps, labels, options.blank)
     has_path = _has_path(rows, options.zero_infinity)
-    if _has_own_code(loss_fn):
+    if isinstance(loss_fn, nn.CTCLoss) and not runs_only(loss_fn, [nn.CTCLoss.forward]):
         return _call(loss_fn, steps, labels)
     losses = _losses(rows, has_path & (rows.step_counts > 0), options.zero_infinity)
     if options.reduction == "mean":
@@ -63,13 +63,6 @@ def _read_options(loss_fn: Any) -> _Options:
     options = _Options(**given)
     require_choice("reduction", options.reduction, ("mean", "sum", "none"))
     return options
-
-
-def _has_own_code(loss_fn: object) -> bool:
-    if not isinstance(loss_fn, nn.CTCLoss):
-        return False
-    is_torchs = getattr(loss_fn.forward, "__func__", None) is nn.CTCLoss.forward
-    return not is_torchs or may_have_hooks(loss_fn)
 
 
 def _call(loss_fn: Callable[..., Tensor], steps: RightPadded, labels: RightPadded) -> Tensor:

@@ -1,4 +1,7 @@
-"""What the Python stack says of an operation: its module, and whether a hook made it."""
+"""What torch's stack frames say of an operation: its module, and whether a hook made it.
+
+Each function looks at its callers up to the one named `top`, which is a function of ours.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -15,16 +18,16 @@ _OWN_BACKWARD = {
 }
 
 
-def _frames() -> Iterator[FrameType]:
-    """From here up to `run_layers`. There are none while torch.compile traces."""
+def _frames(top: str) -> Iterator[FrameType]:
+    """There are none while torch.compile traces."""
     frame = None if torch.compiler.is_dynamo_compiling() else inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_run_tracked":
+    while frame is not None and frame.f_code.co_name != top:
         yield frame
         frame = frame.f_back
 
 
-def current_module() -> nn.Module | None:
-    for frame in _frames():
+def current_module(top: str) -> nn.Module | None:
+    for frame in _frames(top):
         if frame.f_code.co_filename == _MODULE_FILE:
             module = frame.f_locals.get("self")
             if isinstance(module, nn.Module):
@@ -32,11 +35,11 @@ def current_module() -> nn.Module | None:
     return None
 
 
-def is_in_hook() -> bool:
+def is_in_hook(top: str) -> bool:
     """Whether some module's `__call__` has come here by another way than its `forward`."""
     has_forward = False
     was_in_call = False
-    for frame in _frames():
+    for frame in _frames(top):
         is_in_call = frame.f_code.co_filename == _MODULE_FILE
         if is_in_call and not was_in_call:
             if not has_forward:
@@ -48,9 +51,9 @@ def is_in_hook() -> bool:
     return False
 
 
-def own_backward() -> str | None:
+def own_backward(top: str) -> str | None:
     """The name of a caller whose backward pass runs untracked code, such as `checkpoint`."""
-    for frame in _frames():
+    for frame in _frames(top):
         if frame.f_code.co_filename in _OWN_BACKWARD:
             return _OWN_BACKWARD[frame.f_code.co_filename]
     return None
