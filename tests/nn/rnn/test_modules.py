@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from seqbatch import Padded, run_rnn, speed_up_rnns
-from seqbatch._nn.rnn.choose import ROUTES
+from seqbatch._nn.rnn import dense
+from seqbatch._nn.rnn.native import route as native
 
 
 class Model(nn.Module):
@@ -27,11 +28,9 @@ class Model(nn.Module):
 @pytest.fixture
 def routes_taken(monkeypatch):
     taken = []
-    for name, function in [("native", "run_in_order"), ("dense", "run")]:
-        run = getattr(ROUTES[name], function)
-        monkeypatch.setattr(
-            ROUTES[name], function, lambda *a, n=name, r=run: taken.append(n) or r(*a)
-        )
+    for name, module, function in [("native", native, "run_in_order"), ("dense", dense, "run")]:
+        run = getattr(module, function)
+        monkeypatch.setattr(module, function, lambda *a, n=name, r=run: taken.append(n) or r(*a))
     return taken
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from seqbatch._batch.padded.capture import is_tracing
 from seqbatch._frameworks.torch import is_quantized_rnn
@@ -17,20 +16,6 @@ def check_module(rnn: Any) -> None:
             "rnn must be a torch.nn.LSTM, GRU or RNN, or a dynamically quantized one, but is a "
             f"{type(rnn).__module__}.{type(rnn).__qualname__}. Call run_rnn inside your model's "
             "forward, on the recurrent layer itself."
-        )
-
-
-def as_state(state: Any) -> State | None:
-    if state is None:
-        return None
-    return tuple(state) if isinstance(state, tuple | list) else (state,)
-
-
-def check_packed(packed: PackedSequence) -> None:
-    if packed.data.ndim != 2:
-        raise ValueError(
-            "A recurrent module needs a PackedSequence with data of shape (steps, features), but "
-            f"got {tuple(packed.data.shape)}. Embed tokens before you pack them."
         )
 
 

@@ -1,30 +1,18 @@
 """Choose a route, from sizes alone. benchmarks/routes.py checks these rules, and fits the last."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import torch
 
 from seqbatch._batch.padded.axes import length_list
-from seqbatch._batch.padded.capture import is_capturing
-from seqbatch._nn.rnn import dense, packed
+from seqbatch._batch.padded.capture import is_capturing, is_exporting
 from seqbatch._nn.rnn.native import route as native
-from seqbatch._nn.rnn.route import FORWARDS, GATES, Call, Route
+from seqbatch._nn.rnn.route import GATES, Call
 
-ROUTES: dict[str, Route] = {"native": native, "dense": dense, "packed": packed}
+ROUTES = ("native", "dense", "packed")
 NOT_NATIVE = "dense or packed"  # as "auto" would choose without Numba
 
 # What packing adds to each time step, in multiply-adds: where it misses oneDNN's fused LSTM; in a
 # backward pass; and there for each real step and hidden unit, whose gradient it copies each time.
 PACKING_COSTS = (1e6, 5e5, 20.0)
-
-Forward = TypeVar("Forward", bound=Callable[..., Any])
-PLAIN_FORWARDS = set(FORWARDS.values())
-
-
-def stands_in_for_torch(forward: Forward) -> Forward:
-    PLAIN_FORWARDS.add(forward)
-    return forward
 
 
 def choose(call: Call, route: str) -> str:
@@ -39,9 +27,18 @@ def choose(call: Call, route: str) -> str:
             return "native"
         else:
             route = "dense" if padding_is_cheaper(call, PACKING_COSTS) else "packed"
-    if reason := ROUTES[route].why_not(call):
+    if reason := _why_not(call, route):
         raise ValueError(f'route="{route}" {reason}. {fix}')
     return route
+
+
+def _why_not(call: Call, route: str) -> str | None:
+    """The end of a sentence that says why that route cannot take the call, if it cannot."""
+    if route == "packed" and is_exporting():
+        return "cannot be exported, as the shape of a PackedSequence depends on its lengths"
+    if route != "packed" and not call.plain:
+        return "would bypass this module's own forward or its hooks"
+    return native.why_not(call) if route == "native" else None
 
 
 def _suits_native(call: Call) -> bool:

@@ -16,18 +16,13 @@ from seqbatch._batch.padded.axes import length_mask
 from seqbatch._batch.padded.capture import is_capturing
 from seqbatch._batch.padded.right_padded import reorder
 from seqbatch._batch.padded.transfer import move
-from seqbatch._nn.rnn.route import BYPASSES, OPERATORS, Call, State, as_torch_state, through_layers
-
-COMPUTES_PADDING = True
+from seqbatch._nn.rnn.route import OPERATORS, Call, State, as_torch_state, through_layers
 
 _CLOSING_SIGNS = {"LSTM": (-1, 1, 0, -1), "RNN_RELU": (-1,)}  # the sign that shuts each gate
 
 
-def why_not(call: Call) -> str | None:
-    return None if call.plain else BYPASSES
-
-
 def run(call: Call) -> tuple[Tensor, State]:
+    """The caller zeroes the padding of the input, and of the output."""
     data = call.data
     width = call.data.shape[1]
     capturing = is_capturing()

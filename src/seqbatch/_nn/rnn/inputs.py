@@ -13,14 +13,12 @@ from seqbatch._batch.padded.order import StepOrder, order_of_packed
 from seqbatch._batch.padded.packing import gather_steps, read_order, scatter_steps
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._nn.rnn import dense
-from seqbatch._nn.rnn.checks import as_state, check_call, check_packed
-from seqbatch._nn.rnn.choose import choose, native_beats_torch, stands_in_for_torch
+from seqbatch._nn.rnn.choose import choose, native_beats_torch
 from seqbatch._nn.rnn.native import route as native
-from seqbatch._nn.rnn.route import FORWARDS, Call, State, as_torch_state
-from seqbatch._nn.rnn.run import run_padded, without_cpu_autocast
+from seqbatch._nn.rnn.route import FORWARDS, PLAIN_FORWARDS, Call, State, as_state, as_torch_state
+from seqbatch._nn.rnn.run import run_checked, run_padded
 
 
-@stands_in_for_torch
 @never_compiled
 def forward(self: nn.RNNBase, input: Any, hx: Any = None) -> Any:
     """The arguments and results of torch's own, and a `Padded` for a `Padded`."""
@@ -31,26 +29,26 @@ def forward(self: nn.RNNBase, input: Any, hx: Any = None) -> Any:
         if isinstance(input, PackedSequence):
             return _forward_packed(self, input, as_state(hx))
         if data.ndim in (2, 3) and data.numel() and data.shape[-1] == self.input_size:
-            return _forward_tensor(self, data, as_state(hx))
+            output, final = _forward_tensor(self, data, as_state(hx))
+            return output, as_torch_state(final)
     return FORWARDS[self.mode](self, input, hx)
 
 
-def _forward_tensor(rnn: nn.RNNBase, data: Tensor, state: State | None) -> tuple[Tensor, Any]:
+PLAIN_FORWARDS.add(forward)
+
+
+def _forward_tensor(rnn: nn.RNNBase, data: Tensor, state: State | None) -> tuple[Tensor, State]:
     if data.ndim == 2:  # one sequence, without a batch axis
         axis = 0 if rnn.batch_first else 1
-        state = state and tuple(s.unsqueeze(1) for s in state)
+        state = state and tuple(part.unsqueeze(1) for part in state)
         output, final = _forward_tensor(rnn, data.unsqueeze(axis), state)
-        return output.squeeze(axis), as_torch_state(
-            tuple(s.squeeze(1) for s in as_state(final) or ())
-        )
+        return output.squeeze(axis), tuple(part.squeeze(1) for part in final)
     steps, rows = data.shape[1::-1] if rnn.batch_first else data.shape[:2]
     call = Call(rnn, data, torch.full((rows,), steps, device="cpu"), state, True)
-    output, final = without_cpu_autocast(partial(_run_tensor, steps, rows), call)
-    return output, as_torch_state(final)
+    return run_checked(partial(_run_tensor, steps, rows), call)
 
 
 def _run_tensor(steps: int, rows: int, call: Call) -> tuple[Tensor, State]:
-    check_call(call)
     if not native_beats_torch(call, steps, rows):
         return call.run_module(call.data)
     # Time first in memory, as torch's result is, so that the same views of it work.
@@ -63,17 +61,20 @@ def _run_tensor(steps: int, rows: int, call: Call) -> tuple[Tensor, State]:
 def _forward_packed(
     rnn: nn.RNNBase, packed: PackedSequence, state: State | None
 ) -> tuple[PackedSequence, Any]:
-    check_packed(packed)
+    if packed.data.ndim != 2:
+        raise ValueError(
+            "A recurrent module needs a PackedSequence with data of shape (steps, features), but "
+            f"got {tuple(packed.data.shape)}. Embed tokens before you pack them."
+        )
     order, _ = read_order(packed)
     lengths = torch.from_numpy(order.lengths)
 
     def run(call: Call) -> tuple[Tensor, State]:
-        check_call(call)
         longest_first = _permuted(call.state or (), packed.sorted_indices) or None
         output, final = _run_sorted(replace(call, state=longest_first), order)
         return output, _permuted(final, packed.unsorted_indices)
 
-    output, final = without_cpu_autocast(run, Call(rnn, packed.data[None], lengths, state, True))
+    output, final = run_checked(run, Call(rnn, packed.data[None], lengths, state, True))
     return PackedSequence(output, *packed[1:]), as_torch_state(final)
 
 

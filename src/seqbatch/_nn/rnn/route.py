@@ -1,9 +1,9 @@
-"""The contract between `run_rnn` and its routes, which are the modules beside this one."""
+"""What the routes share. Each takes a `Call`, and gives the output and the final state."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,8 @@ GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 OPERATORS: dict[str, Any] = {mode: getattr(torch, mode.lower()) for mode in GATES}
 FORWARDS: dict[str, Any] = {mode: getattr(nn, mode.partition("_")[0]).forward for mode in GATES}
 
-BYPASSES = "would bypass this module's own forward or its hooks"
+# Those, and the `forward` of a sped-up module, which gives the same results.
+PLAIN_FORWARDS = set(FORWARDS.values())
 
 
 @dataclass(frozen=True)
@@ -103,18 +104,12 @@ def through_layers(
     return data, tuple(torch.cat(parts) for parts in zip(*finals, strict=True))
 
 
+def as_state(state: Any) -> State | None:
+    if state is None:
+        return None
+    return tuple(state) if isinstance(state, tuple | list) else (state,)
+
+
 def as_torch_state(state: State) -> Any:
     """(h, c) for an LSTM, and otherwise the bare h."""
     return state if len(state) == 2 else state[0]
-
-
-class Route(Protocol):
-    # If so, the caller zeroes the padding of the input and of the output. Any other route never
-    # reads the padding, and leaves zeros there.
-    COMPUTES_PADDING: bool
-
-    def why_not(self, call: Call) -> str | None:
-        """The end of a sentence that says why this route cannot take the call, if it cannot."""
-
-    def run(self, call: Call) -> tuple[Tensor, State]:
-        """The output, (B, T, directions × size), and the final state."""

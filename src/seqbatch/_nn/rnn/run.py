@@ -8,13 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from seqbatch._base.arguments import require_choice
-from seqbatch._batch.padded.capture import is_capturing, never_compiled
+from seqbatch._batch.padded.capture import is_capturing, is_tracing, never_compiled
+from seqbatch._batch.padded.packing import pack_rows, pad_rows
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._batch.padded.right_padded import right_padded, zero_padding
+from seqbatch._batch.padded.transfer import move
 from seqbatch._frameworks.torch import runs_only
-from seqbatch._nn.rnn.checks import as_state, check_call, check_module
-from seqbatch._nn.rnn.choose import PLAIN_FORWARDS, ROUTES, choose
-from seqbatch._nn.rnn.route import Call, State, as_torch_state
+from seqbatch._nn.rnn import dense
+from seqbatch._nn.rnn.checks import check_call, check_module
+from seqbatch._nn.rnn.choose import ROUTES, choose
+from seqbatch._nn.rnn.native import route as native
+from seqbatch._nn.rnn.route import PLAIN_FORWARDS, Call, State, as_state, as_torch_state
 
 
 def run_rnn(
@@ -55,38 +59,58 @@ def run_padded(
     steps = right_padded(padded, "run_rnn")
 
     def run(call: Call) -> tuple[Tensor, State]:
-        check_call(call)
-        chosen = ROUTES[choose(call, route)]
+        chosen = choose(call, route)
         if not (is_capturing() or call.real_steps):
             return _without_steps(call)
-        if not chosen.COMPUTES_PADDING:
-            return chosen.run(call)
-        output, final = chosen.run(replace(call, data=zero_padding(call.data, steps.mask)))
+        if chosen == "native":
+            return native.run(call)
+        if chosen == "packed":
+            return _run_packed(call)
+        output, final = dense.run(replace(call, data=zero_padding(call.data, steps.mask)))
         return zero_padding(output, steps.mask), final
 
     call = Call(rnn, steps.data, steps.lengths, as_state(state), plain)
-    output, final = without_cpu_autocast(run, call)
+    output, final = run_checked(run, call)
     result = Padded(steps.put_back(output).contiguous(), padded.lengths, padded.mask.flatten(1))
     return result, as_torch_state(final)
 
 
-def without_cpu_autocast(
-    run: Callable[[Call], tuple[Tensor, State]], call: Call
-) -> tuple[Tensor, State]:
-    """Compute in the weights' dtype, and give the results in the data's.
+def run_checked(run: Callable[[Call], tuple[Tensor, State]], call: Call) -> tuple[Tensor, State]:
+    """Check the call, and run it in the weights' dtype. The results have the data's.
 
     Under autocast, torch hands a batch of equal lengths to oneDNN, which fails on a CPU without
     half precision. Bucketing makes such batches common, so training would stop at a random step.
     """
     if not (call.data.is_cpu and torch.is_autocast_enabled("cpu")):
+        check_call(call)
         return run(call)
     dtype = getattr(getattr(call.rnn, "weight_ih_l0", None), "dtype", torch.float32)
     given = call.data.dtype if call.data.is_floating_point() else dtype
     data = call.data.to(dtype) if call.data.is_floating_point() else call.data
     state = call.state and tuple(part.to(dtype) for part in call.state)
     with torch.autocast("cpu", enabled=False):
-        output, final = run(replace(call, data=data, state=state))
+        output, final = run_checked(run, replace(call, data=data, state=state))
     return output.to(given), tuple(part.to(given) for part in final)
+
+
+def _run_packed(call: Call) -> tuple[Tensor, State]:
+    """The packed route: the module's own code, on a `PackedSequence`."""
+    if not is_tracing() and call.lengths.all():
+        return _run_filled(call)
+    # A PackedSequence cannot hold an empty row.
+    rows = call.lengths.nonzero()[:, 0]
+    lengths = call.lengths[rows]
+    rows = move(rows, call.data.device)
+    state = call.state and tuple(part[:, rows] for part in call.state)
+    output, final = _run_filled(replace(call, data=call.data[rows], lengths=lengths, state=state))
+    whole = output.new_zeros(call.data.shape[0], *output.shape[1:]).index_copy(0, rows, output)
+    pairs = zip(call.initial_state(), final, strict=True)
+    return whole, tuple(old.to(new.dtype).index_copy(1, rows, new) for old, new in pairs)
+
+
+def _run_filled(call: Call) -> tuple[Tensor, State]:
+    packed, final = call.run_module(pack_rows(call.data, call.lengths))
+    return pad_rows(packed, call.data.shape[1])[0], final
 
 
 def _without_steps(call: Call) -> tuple[Tensor, State]:

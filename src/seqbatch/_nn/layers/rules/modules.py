@@ -22,7 +22,7 @@ from seqbatch._nn.layers.rules.encoder import ENCODERS, encode, is_torchs_own, l
 from seqbatch._nn.layers.rules.norms import on_joined_steps
 from seqbatch._nn.layers.steps import Axes, Steps
 from seqbatch._nn.layers.timeline import RefusalError
-from seqbatch._nn.rnn.choose import PLAIN_FORWARDS
+from seqbatch._nn.rnn.route import PLAIN_FORWARDS
 from seqbatch._nn.rnn.run import run_padded
 
 _lock = threading.Lock()

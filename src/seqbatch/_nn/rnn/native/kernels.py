@@ -1,6 +1,7 @@
-"""The kernel for each cell and pass, and the tiny case on which a new one is tried."""
+"""The kernel for each cell and pass, its twin, and the tiny case on which a new one is tried."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +12,30 @@ from seqbatch._kernels.threads import Worker
 from seqbatch._nn.rnn.native import launch
 from seqbatch._nn.rnn.native.job import Job
 from seqbatch._nn.rnn.native.sizes import Sizes
-from seqbatch._nn.rnn.native.twin import layer_by_torch
-from seqbatch._nn.rnn.route import GATES
+from seqbatch._nn.rnn.route import GATES, OPERATORS, as_torch_state
 
 _TOLERANCE = 1e-3
+
+
+def layer_by_torch(sizes: Sizes, data: Tensor, state: list[Any], weights: list[Tensor]) -> Any:
+    """What the kernel computes, by torch's operators: the output, then the final state's parts."""
+    order = sizes.order
+    directions = sizes.directions
+    places = torch.from_numpy(order.places)
+    batch_sizes = torch.from_numpy(order.batch_sizes)
+    rows = torch.from_numpy(order.rows[: order.batch_sizes[0]])  # those that are not empty
+    zeros = data.new_zeros(directions, len(order.rows), weights[1].shape[1])
+    state = [zeros if part is None else part for part in state]
+    start = as_torch_state(tuple(part[:, rows] for part in state))
+    steps = data.flatten(0, -2)
+    bias = len(weights) == 4 * directions
+    output, *final = OPERATORS[sizes.mode](
+        *(steps[places], batch_sizes, start, weights),
+        *(bias, 1, 0.0, True, directions == 2),
+    )
+    whole = output.new_zeros(len(steps), output.shape[1]).index_copy(0, places, output)
+    final = [old.index_copy(1, rows, new) for old, new in zip(state, final, strict=True)]
+    return whole.unflatten(0, order.shape), *final
 
 
 def _tiny_case(mode: str) -> tuple[Sizes, Tensor, list[Tensor], list[Tensor]]:
