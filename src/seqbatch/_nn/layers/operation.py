@@ -1,34 +1,17 @@
 """One call of a torch function on the batch, as a rule sees it."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from seqbatch._nn.layers.steps import Inexact, Steps
 from seqbatch._nn.layers.timeline import RefusalError
 from seqbatch._nn.layers.width import Width
+from seqbatch._samples.structure import tensors_in
 
-
-class Run(Protocol):
-    """What a rule may ask of the call of `run_layers` that it is part of."""
-
-    causal: bool
-    follows_time: bool  # whether a time-first layer may be given a batch-first tensor
-
-    def track(self, value: Steps | Inexact) -> Tensor:
-        """Note what is known of a result, and give its tensor."""
-
-    def find(self, value: Any) -> Any:
-        """What is known of a tensor."""
-
-    def forget_zeros(self) -> None:
-        """After a write in place, which may have reached the padding of any view."""
-
-    def is_in_hook(self) -> bool: ...
-
-    def resumed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call it with its operations tracked, which those of a rule are not."""
+if TYPE_CHECKING:
+    from seqbatch._nn.layers.tracker import Tracker
 
 
 def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -52,7 +35,7 @@ class Operation:
     """Each tracked tensor in `args` and `kwargs` has been replaced by its `Steps`."""
 
     def __init__(
-        self, run: Run, function: Any, name: str, args: Any, kwargs: dict[str, Any]
+        self, run: "Tracker", function: Any, name: str, args: Any, kwargs: dict[str, Any]
     ) -> None:
         self.run = run
         self.function = function
@@ -84,7 +67,6 @@ class Operation:
 
     def track_all(self, result: Any, like: Steps) -> Any:
         """Each tensor of `result` has the axes and the padding of `like`."""
-        for part in result if isinstance(result, (tuple, list)) else [result]:
-            if isinstance(part, Tensor):
-                self.run.track(like.with_data(part, like.is_zero))
+        for part in tensors_in(result):
+            self.run.track(like.with_data(part, like.is_zero))
         return result

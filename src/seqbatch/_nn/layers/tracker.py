@@ -26,12 +26,14 @@ _TOP = "_run_tracked"  # the function that calls the model, whose own callers do
 
 
 class Tracker(TorchFunctionMode):
+    """One call of `run_layers`. A rule reaches it as `operation.run`."""
+
     def __init__(
         self, model: nn.Module, *, causal: bool, follows_time: bool, has_hooks: bool
     ) -> None:
         super().__init__()
         self.causal = causal
-        self.follows_time = follows_time
+        self.follows_time = follows_time  # a time-first layer may be given a batch-first tensor
         self._model = model
         self._has_hooks = has_hooks
         self._needs_gradients = torch.is_grad_enabled()
@@ -40,6 +42,7 @@ class Tracker(TorchFunctionMode):
         self._known: Any = {} if torch.compiler.is_compiling() else WeakIdKeyDictionary()
 
     def track(self, value: Steps | Inexact) -> Tensor:
+        """Note what is known of a result, and give its tensor."""
         if isinstance(value, Inexact):
             self._known[value.data] = value.error
         else:
@@ -48,12 +51,14 @@ class Tracker(TorchFunctionMode):
         return value.data
 
     def forget_zeros(self) -> None:
+        """After a write in place, which may have reached the padding of any view."""
         self._writes += 1
 
     def is_in_hook(self) -> bool:
         return self._has_hooks and is_in_hook(_TOP)
 
     def resumed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call it with its operations tracked, which those of a rule are not."""
         with self:
             return function(*args, **kwargs)
 

@@ -13,6 +13,7 @@ from seqbatch._nn.layers.rules.elementwise import aligned, common_steps, on_each
 from seqbatch._nn.layers.steps import Steps
 from seqbatch._nn.layers.timeline import RefusalError
 from seqbatch._nn.layers.width import Width
+from seqbatch._samples.structure import tensors_in
 
 QUERIES = (
     *("dim", "ndim", "ndimension", "dtype", "device", "layout", "get_device", "element_size"),
@@ -60,8 +61,8 @@ def rearrange(operation: Operation) -> Any:
     probe = torch.empty(shape, dtype=steps.data.dtype, device="meta")
     marks = {at: (probe.shape[at], probe.stride(at)) for at in steps.axes.all}
     result = operation.call()
-    parts = _as_list(result)
-    tried = _as_list(_call_on_probe(operation, steps, probe))
+    parts = list(tensors_in(result))
+    tried = list(tensors_in(_call_on_probe(operation, steps, probe)))
     if [part.ndim for part in parts] != [part.ndim for part in tried]:
         raise RefusalError(_CUTS_TIME)
     for part, trial in zip(parts, tried, strict=True):
@@ -74,10 +75,6 @@ def rearrange(operation: Operation) -> Any:
 def _has_list(index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     return any(isinstance(part, (list, tuple, range, np.ndarray)) for part in parts)
-
-
-def _as_list(result: Any) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else list(result)
 
 
 def _call_on_probe(operation: Operation, steps: Steps, probe: Tensor) -> Any:

@@ -53,15 +53,8 @@ def convolve(operation: Operation) -> Tensor:
 
 def max_pool(operation: Operation) -> Tensor:
     steps = _checked_input(operation)
-    size = operation.argument(1, "kernel_size")
-    windows = _windows(
-        steps,
-        size=size,
-        stride=operation.argument(2, "stride") or size,
-        padding=operation.argument(3, "padding", 0),
-        dilation=operation.argument(4, "dilation", 1),
-        rounds_up=operation.argument(5, "ceil_mode", False),
-    )
+    dilation = operation.argument(4, "dilation", 1)
+    windows = _pool_windows(operation, steps, dilation, operation.argument(5, "ceil_mode", False))
     if not _read_padding(windows):
         return operation.run.track(_slide(steps, steps.data, windows, operation.call_on))
     lowest = -math.inf if steps.data.is_floating_point() else torch.iinfo(steps.data.dtype).min
@@ -71,14 +64,7 @@ def max_pool(operation: Operation) -> Tensor:
 
 def average_pool(operation: Operation) -> Tensor:
     steps = _checked_input(operation)
-    size = operation.argument(1, "kernel_size")
-    windows = _windows(
-        steps,
-        size=size,
-        stride=operation.argument(2, "stride") or size,
-        padding=operation.argument(3, "padding", 0),
-        rounds_up=operation.argument(4, "ceil_mode", False),
-    )
+    windows = _pool_windows(operation, steps, 1, operation.argument(4, "ceil_mode", False))
     counts_padding = operation.argument(5, "count_include_pad", True)
 
     def pool(data: Tensor) -> Tensor:
@@ -136,6 +122,14 @@ def _checked_input(operation: Operation) -> Steps:
         )
     steps.require_batch_then_channels()
     return steps
+
+
+def _pool_windows(
+    operation: Operation, steps: Steps, dilation: Any, rounds_up: bool
+) -> list[Window]:
+    size = operation.argument(1, "kernel_size")
+    stride = operation.argument(2, "stride") or size
+    return _windows(steps, size, stride, operation.argument(3, "padding", 0), dilation, rounds_up)
 
 
 def _windows(
