@@ -1,1 +1,1 @@
-"""The CTC loss, as `masked_loss` gives it. A call goes loss.py → native.py or twin.py."""
+"""The CTC loss, as `masked_loss` gives it. A call goes loss.py → native.py or rows.py."""

@@ -14,8 +14,7 @@ from seqbatch._batch.padded.right_padded import RightPadded, right_padded, zero_
 from seqbatch._batch.padded.transfer import move, to_host
 from seqbatch._frameworks.torch import runs_only
 from seqbatch._nn.losses.ctc.native import losses_by_kernel, suits_the_kernel
-from seqbatch._nn.losses.ctc.rows import Rows
-from seqbatch._nn.losses.ctc.twin import losses_by_torch
+from seqbatch._nn.losses.ctc.rows import Rows, losses_by_torch
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from seqbatch._kernels.arrays import WIDEST, address_of, whole_vectors
 from seqbatch._kernels.kernel import Kernel, require_close
 from seqbatch._kernels.threads import Worker
 from seqbatch._nn.losses.ctc.job import LOG_LIMIT, Job
-from seqbatch._nn.losses.ctc.rows import Rows
-from seqbatch._nn.losses.ctc.twin import losses_by_torch
+from seqbatch._nn.losses.ctc.rows import Rows, losses_by_torch
 
 _LEAST_CELLS = 20_000  # of steps × labels. Fewer take less time than waking a thread.
 
