@@ -60,7 +60,7 @@ def test_the_class_of_an_output_projection():
 
 def test_the_module_of_the_compiler():
     assert internals.is_compiled_module(torch.compile(nn.ReLU(), backend="eager"))
-    assert internals.is_compiler_loaded()
+    assert "torch._dynamo" in sys.modules
     assert not internals.is_compiled_module(nn.ReLU())
 
 

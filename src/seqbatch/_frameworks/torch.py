@@ -1,6 +1,5 @@
 """What torch has no public way to tell."""
 
-import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -156,19 +155,6 @@ def memory_events(profile: Any) -> list[int]:
         return [event.nbytes() for event in sorted(on_cpu, key=lambda event: event.start_ns())]
     except AttributeError as missing:
         raise _refusal("measure the CPU's memory", missing) from None
-
-
-def disable_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `torch.compiler.disable`, without the second that importing the compiler takes."""
-    disabled: Callable[..., Any] = getattr(torch, "_disable_dynamo", torch.compiler.disable)(
-        function
-    )
-    return disabled
-
-
-def is_compiler_loaded() -> bool:
-    """Until it is, no caller can be compiled."""
-    return "torch._dynamo" in sys.modules
 
 
 def extension_path() -> str:

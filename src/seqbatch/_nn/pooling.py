@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from seqbatch._batch.padded.capture import is_in_graph, is_tracing
 from seqbatch._batch.padded.layout import length_axes
 from seqbatch._batch.padded.padded import Padded, time_first
 from seqbatch._batch.padded.right_padded import zero_padding
 from seqbatch._frameworks.torch import has_memory, why_operators_are_needed
+from seqbatch._frameworks.torch_graphs import is_in_graph, is_tracing
 
 _LONGEST_PRODUCT = 2048  # steps. A product adds them one by one, so its error grows with them.
 

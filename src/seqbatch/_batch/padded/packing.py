@@ -10,11 +10,11 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from seqbatch._base.arguments import Array, optional_int
 from seqbatch._batch.padded.axes import length_list, length_mask
-from seqbatch._batch.padded.capture import is_capturing, never_compiled
 from seqbatch._batch.padded.order import StepOrder, order_of_packed, order_of_padded
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._batch.padded.right_padded import right_padded
 from seqbatch._batch.padded.transfer import on_host, send
+from seqbatch._frameworks.torch_graphs import is_capturing, never_compiled
 
 # torch's index operators lack the others, such as uint16.
 _INDEXABLE = {

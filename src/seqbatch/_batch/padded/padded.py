@@ -15,11 +15,11 @@ from seqbatch._batch.padded.axes import (
     mask_of_lengths,
     resolve_axes,
 )
-from seqbatch._batch.padded.capture import is_in_graph, is_tracing, never_compiled
 from seqbatch._batch.padded.layout import Layout, layout_of, length_axes, masked_axes
 from seqbatch._batch.padded.misuse import NotATensor
 from seqbatch._batch.padded.transfer import derive, move, on_host, send, to_host
 from seqbatch._frameworks.torch import assert_in_graph
+from seqbatch._frameworks.torch_graphs import is_in_graph, is_tracing, never_compiled
 
 
 class _Fields(NamedTuple):

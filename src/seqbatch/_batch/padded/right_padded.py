@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from seqbatch._batch.padded.axes import check_lengths, length_mask
-from seqbatch._batch.padded.capture import is_capturing, is_in_graph
 from seqbatch._batch.padded.layout import layout_of
 from seqbatch._batch.padded.padded import Padded, time_first
 from seqbatch._batch.padded.transfer import move, send
+from seqbatch._frameworks.torch_graphs import is_capturing, is_in_graph
 
 
 @dataclass(frozen=True)

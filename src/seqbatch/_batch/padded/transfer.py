@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from seqbatch._batch.padded.capture import is_in_cuda_graph, is_in_graph
 from seqbatch._frameworks.torch import base_of, has_memory, version_of
+from seqbatch._frameworks.torch_graphs import is_in_cuda_graph, is_in_graph
 
 
 class _Copy(NamedTuple):

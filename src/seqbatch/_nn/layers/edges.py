@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from seqbatch._batch.padded.axes import spread
-from seqbatch._batch.padded.capture import is_in_graph
 from seqbatch._batch.padded.layout import compact, is_left_padded, layout_of, length_axes, reached
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._batch.padded.transfer import send
+from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._nn.layers.steps import Axes, Steps
 from seqbatch._nn.layers.timeline import UNCHANGED, Timeline, roll
 

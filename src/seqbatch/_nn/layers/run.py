@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from seqbatch._base.arguments import require_bool
-from seqbatch._batch.padded.capture import never_compiled
 from seqbatch._batch.padded.padded import Padded, require_padded
 from seqbatch._frameworks.torch import is_compiled_module, may_have_hooks
+from seqbatch._frameworks.torch_graphs import never_compiled
 from seqbatch._nn.layers.edges import Edges
 from seqbatch._nn.layers.rules.encoder import ENCODERS
 from seqbatch._nn.layers.rules.modules import made_visible

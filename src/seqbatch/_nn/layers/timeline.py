@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from seqbatch._batch.padded.axes import Side, check_lengths, mask_of_lengths, spread
-from seqbatch._batch.padded.capture import is_in_graph
 from seqbatch._batch.padded.layout import Layout
 from seqbatch._batch.padded.transfer import send
 from seqbatch._frameworks.torch import assert_in_graph
+from seqbatch._frameworks.torch_graphs import is_in_graph
 
 # (offset, stride): a length n has become (n + offset) // stride. Windows and pads all do that.
 Scale = tuple[int, int]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqbatch._batch.padded.capture import never_compiled
 from seqbatch._batch.padded.layout import Layout, layout_of, masked_axes
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._batch.padded.transfer import move, send
+from seqbatch._frameworks.torch_graphs import never_compiled
 from seqbatch._nn.losses.ctc.loss import ctc_loss, is_ctc
 
 # These broadcast, and never take class indices.

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from seqbatch._base.pickling import Pickled, Values
 from seqbatch._base.weighting import Number, RunningMean, weighers
-from seqbatch._batch.padded.capture import never_compiled
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._frameworks.torch import EXTRA_STATE, AdaptsStateDict
+from seqbatch._frameworks.torch_graphs import never_compiled
 from seqbatch._nn import modes
 from seqbatch._nn.losses import terms
 from seqbatch._nn.losses.ctc.loss import ctc_loss, is_ctc

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqbatch._batch.padded.capture import is_tracing
 from seqbatch._frameworks.torch import is_quantized_rnn
+from seqbatch._frameworks.torch_graphs import is_tracing
 from seqbatch._nn.rnn.route import GATES, Call, State
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from seqbatch._batch.padded.axes import length_list
-from seqbatch._batch.padded.capture import is_capturing, is_exporting
+from seqbatch._frameworks.torch_graphs import is_capturing, is_exporting
 from seqbatch._nn.rnn.native import route as native
 from seqbatch._nn.rnn.route import GATES, Call
 

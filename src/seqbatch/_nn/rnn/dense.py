@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqbatch._batch.padded.axes import length_mask
-from seqbatch._batch.padded.capture import is_capturing
 from seqbatch._batch.padded.right_padded import reorder
 from seqbatch._batch.padded.transfer import move
+from seqbatch._frameworks.torch_graphs import is_capturing
 from seqbatch._nn.rnn.route import OPERATORS, Call, State, as_torch_state, through_layers
 
 _CLOSING_SIGNS = {"LSTM": (-1, 1, 0, -1), "RNN_RELU": (-1,)}  # the sign that shuts each gate

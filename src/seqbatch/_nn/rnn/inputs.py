@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from seqbatch._batch.padded.capture import is_capturing, never_compiled
 from seqbatch._batch.padded.order import StepOrder, order_of_packed
 from seqbatch._batch.padded.packing import gather_steps, read_order, scatter_steps
 from seqbatch._batch.padded.padded import Padded
+from seqbatch._frameworks.torch_graphs import is_capturing, never_compiled
 from seqbatch._nn.rnn import dense
 from seqbatch._nn.rnn.choose import choose, native_beats_torch
 from seqbatch._nn.rnn.native import route as native

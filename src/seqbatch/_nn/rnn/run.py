@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from seqbatch._base.arguments import require_choice
-from seqbatch._batch.padded.capture import is_capturing, is_tracing, never_compiled
 from seqbatch._batch.padded.packing import pack_rows, pad_rows
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._batch.padded.right_padded import right_padded, zero_padding
 from seqbatch._batch.padded.transfer import move
 from seqbatch._frameworks.torch import runs_only
+from seqbatch._frameworks.torch_graphs import is_capturing, is_tracing, never_compiled
 from seqbatch._nn.rnn import dense
 from seqbatch._nn.rnn.checks import check_call, check_module
 from seqbatch._nn.rnn.choose import ROUTES, choose

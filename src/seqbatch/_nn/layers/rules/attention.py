@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqbatch._batch.padded.axes import length_list
-from seqbatch._batch.padded.capture import is_in_graph
+from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._nn.attention import Groups, attend_by_groups, group_by_length
 from seqbatch._nn.layers.operation import Operation
 from seqbatch._nn.layers.steps import Axes, Inexact, Steps

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from seqbatch._batch.padded.capture import is_in_graph
+from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._nn.layers.operation import Operation, plain
 from seqbatch._nn.layers.steps import Steps
 from seqbatch._nn.layers.timeline import RefusalError, roll

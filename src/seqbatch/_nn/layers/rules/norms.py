@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqbatch._batch.padded.axes import spread
-from seqbatch._batch.padded.capture import is_in_graph
 from seqbatch._batch.padded.transfer import send
+from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._nn.layers.operation import Operation
 from seqbatch._nn.layers.steps import Steps
 from seqbatch._nn.layers.timeline import RefusalError

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._batch.padded.capture import is_in_graph
+from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._nn.layers.operation import Operation, map_values, plain
 from seqbatch._nn.layers.rules.elementwise import aligned, common_steps, on_each_value
 from seqbatch._nn.layers.steps import Steps

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from seqbatch._base.arguments import require_choice, require_int
-from seqbatch._batch.padded.capture import is_capturing
 from seqbatch._batch.padded.right_padded import RightPadded, right_padded, zero_padding
 from seqbatch._batch.padded.transfer import move, to_host
 from seqbatch._frameworks.torch import runs_only
+from seqbatch._frameworks.torch_graphs import is_capturing
 from seqbatch._nn.losses.ctc.native import losses_by_kernel, suits_the_kernel
 from seqbatch._nn.losses.ctc.rows import Rows, losses_by_torch
 

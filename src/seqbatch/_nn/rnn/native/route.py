@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqbatch._batch.padded.capture import is_capturing, never_compiled
 from seqbatch._batch.padded.order import StepOrder, order_of_padded
 from seqbatch._frameworks.torch import has_memory, why_operators_are_needed
+from seqbatch._frameworks.torch_graphs import is_capturing, never_compiled
 from seqbatch._nn.rnn.native import launch
 from seqbatch._nn.rnn.native.kernels import BACKWARD, FORWARD, layer_by_torch
 from seqbatch._nn.rnn.native.sizes import Sizes

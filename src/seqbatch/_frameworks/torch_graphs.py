@@ -1,17 +1,18 @@
 """Whether torch is recording this code as a graph, and how to keep a function out of one."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
 
-from seqbatch._frameworks.torch import disable_compiler, is_compiler_loaded
-
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 _is_exporting = getattr(torch.compiler, "is_exporting", bool)  # new in torch 2.7
+# As `torch.compiler.disable`, without the second that importing the compiler takes.
+_disable = getattr(torch, "_disable_dynamo", torch.compiler.disable)
 
 
 def is_exporting() -> bool:
@@ -37,11 +38,11 @@ def is_in_graph() -> bool:
 
 
 def never_compiled(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    disabled: Callable[Arguments, Returned] = disable_compiler(function)
+    disabled: Callable[Arguments, Returned] = _disable(function)
 
     @wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:
-        may_be_compiling = torch.compiler.is_compiling() or is_compiler_loaded()
+        may_be_compiling = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
         chosen = disabled if may_be_compiling and not is_exporting() else function
         return chosen(*arguments, **options)
 
