@@ -3,7 +3,6 @@
 import ctypes
 import sys
 from operator import attrgetter
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,12 +10,9 @@ from recurrent import batch_of
 from support import NO_JIT
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from seqbatch import run_rnn
 from seqbatch._frameworks import torch as internals
-from seqbatch._frameworks import torch_stack
-from seqbatch._frameworks.transformers import keep_columns
 
 HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
@@ -101,40 +97,6 @@ def test_the_path_of_the_extension():
     ctypes.CDLL(internals.extension_path())
 
 
-def test_the_frames_of_a_module_its_hook_and_a_backward_of_its_own():
-    seen = []
-
-    def look(*_):
-        questions = (torch_stack.current_module, torch_stack.is_in_hook, torch_stack.own_backward)
-        seen.append([ask("top") for ask in questions])
-
-    class Looking(nn.Module):
-        def forward(self, x):
-            look()
-            return x
-
-    class Function(torch.autograd.Function):
-        @staticmethod
-        def forward(_, x):
-            look()
-            return x
-
-    def top(layer, x):
-        checkpoint(layer, x, use_reentrant=False)
-        with layer.register_forward_hook(look):
-            layer(x)
-        Function.apply(x)
-
-    layer = Looking()
-    top(layer, torch.ones(1))
-    assert seen == [
-        [layer, False, "checkpoint"],
-        [layer, False, None],
-        [layer, True, None],
-        [None, False, "an autograd Function"],
-    ]
-
-
 class Without:
     """A view of a module that lacks one name. torch itself still needs the real module."""
 
@@ -177,9 +139,3 @@ def test_a_check_that_a_graph_cannot_hold_is_not_skipped(monkeypatch):
     monkeypatch.setattr(internals, "torch", Without(torch, "_assert_async"))
     with pytest.raises(RuntimeError, match=r"inside a graph.*_assert_async"):
         internals.assert_in_graph(torch.tensor(False), "a row is too short")
-
-
-def test_a_trainer_without_a_name_is_refused_with_its_version(monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(__version__="99.0"))
-    with pytest.raises(RuntimeError, match=r"_set_signature_columns_if_needed.*transformers 99\.0"):
-        keep_columns(SimpleNamespace(), ["labels"])

@@ -99,8 +99,11 @@ def runs_only(module: nn.Module, forwards: Collection[Callable[..., Any]]) -> bo
 
 
 def is_compiled_module(module: nn.Module) -> bool:
-    """Scripted, or wrapped by `torch.compile`. Their own classes would take seconds to import."""
-    return type(module).__module__.startswith(("torch.jit.", "torch._dynamo."))
+    """Scripted, or wrapped by `torch.compile`. Their own classes would take seconds to import.
+
+    A class from any private package of torch's counts, so the compiler may change its name.
+    """
+    return type(module).__module__.startswith(("torch.jit.", "torch._"))
 
 
 def is_quantized_rnn(module: object) -> bool:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
+from importlib.util import find_spec
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -13,6 +14,8 @@ Returned = TypeVar("Returned")
 _is_exporting = getattr(torch.compiler, "is_exporting", bool)  # new in torch 2.7
 # As `torch.compiler.disable`, without the second that importing the compiler takes.
 _disable = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+# No caller is compiled until this module is loaded. If torch has no such module, any may be.
+_COMPILER = "torch._dynamo" if find_spec("torch._dynamo") else "torch"
 
 
 def is_exporting() -> bool:
@@ -42,7 +45,7 @@ def never_compiled(function: Callable[Arguments, Returned]) -> Callable[Argument
 
     @wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:
-        may_be_compiling = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        may_be_compiling = torch.compiler.is_compiling() or _COMPILER in sys.modules
         chosen = disabled if may_be_compiling and not is_exporting() else function
         return chosen(*arguments, **options)
 
