@@ -8,7 +8,6 @@ from torch import Tensor
 from seqbatch._nn.layers.steps import Inexact, Steps
 from seqbatch._nn.layers.timeline import RefusalError
 from seqbatch._nn.layers.width import Width
-from seqbatch._samples.structure import tensors_in
 
 if TYPE_CHECKING:
     from seqbatch._nn.layers.tracker import Tracker
@@ -23,6 +22,12 @@ def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
     if type(value) is slice:
         return slice(change(value.start), change(value.stop), change(value.step))
     return change(value)
+
+
+def parts_of(result: Any) -> list[Tensor]:
+    """The tensors that a torch function has returned. torch.compile can trace this."""
+    parts = result if isinstance(result, (tuple, list)) else [result]
+    return [part for part in parts if isinstance(part, Tensor)]
 
 
 def plain(value: Any) -> Any:
@@ -67,6 +72,6 @@ class Operation:
 
     def track_all(self, result: Any, like: Steps) -> Any:
         """Each tensor of `result` has the axes and the padding of `like`."""
-        for part in tensors_in(result):
+        for part in parts_of(result):
             self.run.track(like.with_data(part, like.is_zero))
         return result

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from seqbatch._base.messages import printable
 from seqbatch._frameworks.torch import has_memory
 from seqbatch._frameworks.torch_stack import current_module, is_in_hook, own_backward
-from seqbatch._nn.layers.operation import Operation, map_values
+from seqbatch._nn.layers.operation import Operation, map_values, parts_of
 from seqbatch._nn.layers.rules import READ_PADDING, RULES, tables
 from seqbatch._nn.layers.steps import Inexact, Steps
 from seqbatch._nn.layers.timeline import RefusalError
@@ -112,8 +112,8 @@ class Tracker(TorchFunctionMode):
                 if _shares_memory(tensor, target.data):
                     self.track(Inexact(tensor, error))
         inputs = [value.data for value in operation.all_of(Steps)]
-        for part in result if isinstance(result, (tuple, list)) else [result]:
-            if isinstance(part, Tensor) and not any(part is given for given in inputs):
+        for part in parts_of(result):
+            if not any(part is given for given in inputs):
                 self.track(Inexact(part, error))
         return result
 

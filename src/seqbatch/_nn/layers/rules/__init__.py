@@ -26,7 +26,7 @@ _NAMES: dict[Rule, tuple[str, ...]] = {
     features.along_axes: tuple(features.AXIS_ARGUMENTS),
     features.embed: ("embedding",),
     features.multiply_by_matrix: ("matmul",),
-    shapes.describe: shapes.QUERIES,
+    Operation.call: shapes.QUERIES,
     shapes.measure: ("shape", "size", "len"),
     shapes.rearrange: shapes.VIEWS,
     shapes.view_as_itself: ("view_as",),

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from seqbatch._frameworks.torch_graphs import is_in_graph
-from seqbatch._nn.layers.operation import Operation, map_values, plain
+from seqbatch._nn.layers.operation import Operation, map_values, parts_of, plain
 from seqbatch._nn.layers.rules.elementwise import aligned, common_steps, on_each_value
 from seqbatch._nn.layers.steps import Steps
 from seqbatch._nn.layers.timeline import RefusalError
 from seqbatch._nn.layers.width import Width
-from seqbatch._samples.structure import tensors_in
 
 QUERIES = (
     *("dim", "ndim", "ndimension", "dtype", "device", "layout", "get_device", "element_size"),
@@ -28,10 +27,6 @@ VIEWS = (
     *("unbind", "narrow", "select", "getitem", *_TAKE_SIZES),
 )
 _CUTS_TIME = "cuts, merges or reorders the steps or the samples of this batch."
-
-
-def describe(operation: Operation) -> Any:
-    return operation.call()
 
 
 def measure(operation: Operation) -> Any:
@@ -61,8 +56,8 @@ def rearrange(operation: Operation) -> Any:
     probe = torch.empty(shape, dtype=steps.data.dtype, device="meta")
     marks = {at: (probe.shape[at], probe.stride(at)) for at in steps.axes.all}
     result = operation.call()
-    parts = list(tensors_in(result))
-    tried = list(tensors_in(_call_on_probe(operation, steps, probe)))
+    parts = parts_of(result)
+    tried = parts_of(_call_on_probe(operation, steps, probe))
     if [part.ndim for part in parts] != [part.ndim for part in tried]:
         raise RefusalError(_CUTS_TIME)
     for part, trial in zip(parts, tried, strict=True):
