@@ -113,7 +113,7 @@ def test_to_takes_non_blocking_second_only_where_torch_does(batch, non_blocking,
     monkeypatch.setattr(
         "seqbatch._batch.padded.padded.move", lambda t, _, flag: seen.append(flag) or t
     )
-    assert batch.to(torch.empty(1, device="meta"), non_blocking).data.dtype == torch.float32
+    assert batch.to(torch.empty(1, device="meta"), bool(non_blocking)).data.dtype == torch.float32
     assert batch.to(torch.half, non_blocking).data.dtype == torch.half
     assert seen == [non_blocking]
 

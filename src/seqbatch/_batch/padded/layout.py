@@ -17,7 +17,7 @@ from seqbatch._batch.padded.transfer import on_host
 
 @dataclass(frozen=True)
 class Layout:
-    """On the host."""
+    """The host's copy of a batch's lengths and mask, with what follows from them."""
 
     lengths: Tensor  # (B,), or (B, k) for k length axes
     mask: Tensor  # of the shape that the batch's has
@@ -131,10 +131,9 @@ def length_axes(data: Tensor, lengths: Tensor, mask: Tensor) -> tuple[int, ...]:
     return found[-1]
 
 
-def masked_axes(data: Tensor, lengths: Tensor, mask: Tensor) -> list[int]:
+def masked_axes(mask: Tensor, axes: tuple[int, ...]) -> list[int]:
     """The axes on which the data must have the mask's size: all but those that the mask skips."""
-    axes = (0, *length_axes(data, lengths, mask))
-    return [at for at in range(mask.ndim) if at in axes or mask.shape[at] != 1]
+    return [at for at in range(mask.ndim) if at == 0 or at in axes or mask.shape[at] != 1]
 
 
 def compact(mask: Tensor, axes: tuple[int, ...]) -> Tensor:

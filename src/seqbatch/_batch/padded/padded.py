@@ -100,7 +100,7 @@ class Padded(NotATensor, _Fields):
         Args:
             data: a tensor with the same rows and steps, on the same axes.
         """
-        kept = masked_axes(*self)
+        kept = masked_axes(self.mask, length_axes(*self))
         if data.ndim < self.mask.ndim or any(data.shape[at] != self.mask.shape[at] for at in kept):
             raise ValueError(
                 f"data of shape {tuple(data.shape)} does not fit a mask of shape "

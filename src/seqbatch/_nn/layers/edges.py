@@ -19,6 +19,7 @@ class Edges:
         self._padded = padded
         data = padded.data
         times = length_axes(*padded)
+        self._times = times
         self._axes = Axes(-data.ndim, tuple(at - data.ndim for at in times))
         self._is_left: Tensor | None = None
         device_mask = compact(send(padded.mask, data.device), times).bool()
@@ -51,7 +52,7 @@ class Edges:
             data = roll(data, shifts, 0, times)
             mask = roll(mask, shifts, 0, tuple(range(1, mask.ndim)))
         places = tuple(at + data.ndim for at in times)
-        if timeline is self._timeline and places == length_axes(*self._padded):
+        if timeline is self._timeline and places == self._times:
             return Padded(data, self._padded.lengths, self._padded.mask)
         order = sorted(range(len(times)), key=lambda column: times[column])
         lengths = torch.stack([timeline.lengths[:, column] for column in order], dim=1).squeeze(1)

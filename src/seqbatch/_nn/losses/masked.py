@@ -71,11 +71,13 @@ def paired_rows(
     leader = prediction if isinstance(prediction, Padded) else target
     if isinstance(leader, Padded):
         layout = layout_of(*leader)
+        target_layout = layout
         if isinstance(target, Padded) and target.mask is not leader.mask:
-            _check_same_mask(layout, layout_of(*target))
+            target_layout = layout_of(*target)
+            _check_same_mask(layout, target_layout)
         places = send(layout.places, leader.data.device)
-        prediction = _real(prediction, leader, places, "prediction")
-        target = _real(target, leader, places, "target")
+        prediction = _real(prediction, layout, places, "prediction")
+        target = _real(target, target_layout, places, "target")
     return _matched(cast(Tensor, prediction), cast(Tensor, target), loss_fn)
 
 
@@ -138,12 +140,11 @@ def _check_same_mask(prediction: Layout, target: Layout) -> None:
     )
 
 
-def _real(value: Padded | Tensor, leader: Padded, places: Tensor, name: str) -> Tensor:
+def _real(value: Padded | Tensor, layout: Layout, places: Tensor, name: str) -> Tensor:
     """The real steps as (n, ...). Axes that the mask skips, such as channels, follow n."""
-    batch = value if isinstance(value, Padded) else leader
     data = value.data if isinstance(value, Padded) else value
-    mask = batch.mask
-    kept = masked_axes(*batch)
+    mask = layout.mask
+    kept = masked_axes(mask, layout.axes)
     shape = tuple(mask.shape[at] for at in kept)
     moved = data.movedim(kept, list(range(len(kept)))) if data.ndim >= mask.ndim else data
     if moved.shape[: len(shape)] != shape:
