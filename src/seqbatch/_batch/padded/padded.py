@@ -225,7 +225,7 @@ class Padded(NotATensor, _Fields):
                 others would hand back values that have not arrived.
         """
         if isinstance(device, torch.dtype):
-            return self.to(dtype=device)
+            return Padded(self.data.to(dtype=device), self.lengths, self.mask)
         if isinstance(device, Tensor):  # here alone, torch takes non_blocking second
             return self.to(device.device, device.dtype, non_blocking if dtype is None else dtype)
         if isinstance(dtype, int):
