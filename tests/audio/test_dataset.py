@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import FROZEN, write_noise
 from torch.utils.data import DataLoader
 
-from seqbatch._audio import cache, clips, scan
+from seqbatch._audio import cache, clips, decode
 from seqbatch._audio.decode import read_header, read_samples
 from seqbatch.audio import MFCCDataset, mfcc
 
@@ -108,8 +108,8 @@ def test_mixed_rates_need_a_samplerate(tmp_path):
 
 
 def test_all_unreadable_files_are_reported_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "_CHUNK", 2)
-    monkeypatch.setattr(scan, "_SLOW_HEADER", 0)  # so that threads take over
+    monkeypatch.setattr(decode, "_CHUNK", 2)
+    monkeypatch.setattr(decode, "_SLOW_HEADER", 0)  # so that threads take over
     write_noise(tmp_path / "good.wav", 900)
     bad = [
         write_noise(tmp_path / f"cut.{kind}", 90_000)
@@ -266,18 +266,29 @@ def test_the_cache_is_shared_by_workers_and_follows_file_and_options(tmp_path, m
     path, folder = write_noise(tmp_path / "a.wav", 2000), tmp_path / "cache"
     dataset = MFCCDataset([path] * 16, cache=folder)
     assert len(list(DataLoader(dataset, num_workers=2))) == 16
-    [entry] = folder.glob("*/*")
+    assert len([*folder.glob("*/*")]) == 1
     with monkeypatch.context() as patch:
         patch.setattr("seqbatch._audio.dataset.read_clip", None)
-        assert_features_of(dataset[0], path)
-    entry.write_bytes(entry.read_bytes()[:-1] + b"\x01")
-    with pytest.warns(UserWarning, match="damaged"):
         assert_features_of(dataset[0], path)
     for options in ({"winfunc": np.hamming}, {"winfunc": np.hanning}, {"preemph": 0}):
         expected = MFCCDataset([path], **options)[0]
         np.testing.assert_array_equal(MFCCDataset([path], cache=folder, **options)[0], expected)
     write_noise(path, 2001)
     assert_features_of(MFCCDataset([path], cache=folder)[0], path)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_damaged_cache_entry_is_rebuilt_and_logged(tmp_path, caplog):
+    path = write_noise(tmp_path / "a.wav", 2000)
+    dataset = MFCCDataset([path], cache=tmp_path / "cache")
+    dataset[0]
+    [entry] = tmp_path.glob("cache/*/*")
+    intact = entry.read_bytes()
+    entry.write_bytes(intact[:-1] + b"\x01")
+    with caplog.at_level("INFO", "seqbatch"):
+        assert_features_of(dataset[0], path)
+    assert "a.wav are damaged" in caplog.text
+    assert entry.read_bytes() == intact
 
 
 def test_a_format_1_cache_entry_is_still_found_and_read(tmp_path):

@@ -1,6 +1,7 @@
 """A folder of computed features, keyed on the file and the options. See docs/formats.md."""
 
 import hashlib
+import logging
 import os
 import struct
 import zlib
@@ -42,7 +43,8 @@ class FeatureCache:
             features = decode(path.read_bytes())
             if features is not None:
                 return features
-            warn(f"The cached features of {printable(clip.path)} are damaged. Rebuilding them.")
+            message = f"The cached features of {printable(clip.path)} are damaged. Rebuilding them."
+            logging.getLogger("seqbatch").info(message)
         except OSError:
             pass  # not cached yet
         features = compute(clip)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqbatch._audio.decode import MAX_SECONDS, AudioFault, read_samples
+from seqbatch._audio.decode import MAX_SECONDS, AudioFault, read_samples, scan_headers
 from seqbatch._audio.headers import Header
+from seqbatch._audio.manifests.paths import ROOT_ADVICE
 from seqbatch._audio.manifests.record import SLACK, AudioList
-from seqbatch._audio.scan import scan_headers
 from seqbatch._base.arguments import Array
 from seqbatch._base.messages import counted, printable, warn
 
@@ -90,8 +90,8 @@ def scan_clips(audio_list: AudioList, channel: int | None = None) -> ClipScan:
         _warn_of_unread_channels(by_path)
     advice = ""
     failed = [path for path, header in by_path.items() if isinstance(header, AudioFault)]
-    if audio_list.advice and not all(map(os.path.exists, failed)):
-        advice = f" {audio_list.advice}"
+    if audio_list.table and not all(map(os.path.exists, failed)):
+        advice = f" {audio_list.advice or ROOT_ADVICE}"
     return ClipScan(found, contradicted, advice)
 
 

@@ -1,9 +1,11 @@
-"""A file's true length, and its samples. Faults are `AudioFault`s, for the caller to name."""
+"""Files' true lengths, and their samples. Faults are `AudioFault`s, for the caller to name."""
 
 import io
 import os
 import re
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -20,9 +22,13 @@ from seqbatch._audio.headers import (
     plain_wav_header,
 )
 from seqbatch._base.arguments import Array
+from seqbatch._base.messages import progress
 
 MAX_SECONDS = 6 * 3600  # of one clip; a segment of a longer file is fine
 _BLOCK = 2**16
+_CHUNK = 64  # headers that a thread reads at a time
+_THREADS = 16
+_SLOW_HEADER = 2e-4  # seconds: under this, threads cost more than the waiting that they hide
 # libsndfile seeks exactly in these encodings, but for the last block of a PAF or SDS file.
 _SEEKABLE = re.compile(r"PCM_\w+|FLOAT|DOUBLE|[UA]LAW|(IMA|MS)_ADPCM|VORBIS|OPUS")
 _LONGEST_OGG_PAGE = 255 * 4096  # samples; libsndfile's seek is late in a Vorbis file's last page
@@ -89,15 +95,43 @@ def _faults() -> Iterator[None]:
 
 def _open(path: str) -> tuple[Any, bool]:
     """The file, and whether its length is known."""
-    file = _NoSeekFile(path if path.isascii() else _native(path))
+    # A name need not be valid UTF-8.
+    file = _NoSeekFile(path if os.name == "nt" else os.fsencode(path))
     if file.format == "MP3" and not mp3_has_length_tag(path):
         file.close()
         return _NoSeekFile(_LongerFile(path)), False
     return file, file.frames < _UNKNOWN
 
 
-def _native(path: str) -> str | bytes:
-    return path if os.name == "nt" else os.fsencode(path)  # a name need not be valid UTF-8
+def scan_headers(paths: list[str]) -> dict[str, Header | AudioFault]:
+    """One at a time while that is quick, and in threads once the disk or a decoder is slow."""
+    chunks = iter([paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK)])
+    found: list[Header | AudioFault] = []
+    with progress("Reading headers", len(paths), unit=" files") as bar:
+        began = time.perf_counter()
+        for chunk in chunks:
+            found += _headers(chunk)
+            bar.update(len(chunk))
+            if time.perf_counter() - began > _SLOW_HEADER * len(found):
+                break
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            for some in pool.map(_headers, chunks):
+                found += some
+                bar.update(len(some))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return dict(zip(paths, found, strict=True))
+
+
+def _headers(paths: list[str]) -> list[Header | AudioFault]:
+    found: list[Header | AudioFault] = []
+    for path in paths:
+        try:
+            found.append(read_header(path))
+        except AudioFault as fault:
+            found.append(fault.with_traceback(None))
+    return found
 
 
 def read_header(path: str) -> Header:

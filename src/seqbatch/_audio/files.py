@@ -90,7 +90,7 @@ def list_manifest(manifest: Manifest) -> AudioList:
     if (found := manifest.audio_list()) is None:
         table = manifest.table
         raise table.file_error(
-            f"no column names audio files among {table.listed(range(len(table.names)))}. Add a "
+            f"no column names audio files among {table.listed()}. Add a "
             "column 'path' with each file's name and suffix, or pass format= or columns=."
         )
     return found

@@ -8,6 +8,7 @@ from typing import Any
 
 from seqbatch._audio.clips import Clip, scan_clips
 from seqbatch._audio.files import find_audio
+from seqbatch._audio.manifests.paths import target_paths
 from seqbatch._audio.manifests.record import AudioList, Manifest
 from seqbatch._base.atomic import Location, user_path
 from seqbatch._base.messages import counted, first_few, printable, warn
@@ -38,7 +39,7 @@ def target_clips(
             )
         paths = _twins(source, user_path(target))
     elif manifest is not None and name is not None:
-        paths = manifest.paths_in(name)
+        paths = target_paths(manifest.file, manifest.table, name)
     else:
         raise FileNotFoundError(
             f"targets must be a folder or a manifest's column, but {printable(target):.200} is "

@@ -1,3 +1,4 @@
+import csv
 import gzip
 
 import numpy as np
@@ -8,7 +9,6 @@ from hypothesis import strategies as st
 from seqbatch._audio.manifests.npy import read_npy
 from seqbatch._audio.manifests.open import open_manifest
 from seqbatch._audio.manifests.table import numbers
-from seqbatch._audio.manifests.table.delimited import Delimited
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_a_table_reads_the_same_however_it_was_saved(
     blank = 2 * delimiter if filler and delimiter else ""
     heading = [(f'"{line}"' if "," in line else line) + blank for line in title]
     whole = newline.join(heading + [part for line in lines for part in [line] + [blank] * gaps])
-    content = whole.encode(encoding)
+    content = ("\ufeff" * (encoding == "utf-16-be") + whole).encode(encoding)
     assert read(gzip.compress(content) if zipped else content) == expected
     if delimiter:
         assert open_manifest(tmp_path / "lengths.csv").table.labels("text") == [text] * len(values)
@@ -90,10 +90,26 @@ def test_transcripts_are_read_as_written(tmp_path, content, expected):
     assert open_manifest(tmp_path / "m.txt").table.labels("3") == expected
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("rows", [1, 3, 60])
+@pytest.mark.parametrize("text", ["¿qué?", "5 €", "°C µs ½", "ÉCOLE À ÇA", "coding: cp1252 é"])
+def test_a_table_that_looks_unlike_prose_keeps_its_encoding(tmp_path, text, rows, encoding):
+    (tmp_path / "m.txt").write_text(f"{text}\t5\n" * rows, encoding=encoding)
+    assert open_manifest(tmp_path / "m.txt").table.labels("1") == [text] * rows
+
+
+@pytest.mark.parametrize("rows_before", [3, 300])
+def test_a_cell_in_quotes_may_hold_a_long_text(read, rows_before):
+    limit = csv.field_size_limit()
+    content = "text,length\n" + "a,5\n" * rows_before + f'"{"a, " * limit}",7\n'
+    assert read(content) == [5] * rows_before + [7]
+    assert csv.field_size_limit() == limit
+
+
 def test_a_table_over_the_limit_is_refused_before_it_is_read(tmp_path, monkeypatch):
     with (tmp_path / "big.csv").open("wb") as file:
         file.truncate(5 * 2**30)
-    monkeypatch.setattr("seqbatch._audio.manifests.text._blocks", None)
+    monkeypatch.setattr("seqbatch._audio.manifests.file._blocks", None)
     with pytest.raises(ValueError, match="limit of 4 GiB"):
         open_manifest(tmp_path / "big.csv")
 
@@ -109,7 +125,7 @@ CELLS = st.sampled_from(
     st.sampled_from(",;\t| "),
     st.sampled_from(["frames", "id,frames", "length,x"]),
 )
-def test_the_quick_parsers_agree_with_the_plain_ones(read, tmp_path, rows, delimiter, header):
+def test_plain_numbers_are_read_as_any_others_are(read, tmp_path, rows, delimiter, header):
     def outcome():
         try:
             lengths = read("\n".join(map(delimiter.join, [header.split(","), *rows])))
@@ -120,9 +136,7 @@ def test_the_quick_parsers_agree_with_the_plain_ones(read, tmp_path, rows, delim
 
     quick = outcome()
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("quick_numbers", "quick_columns"):
-            patch.setattr(Delimited, name, lambda *_: None)
-        patch.setattr(numbers, "quick_parse", lambda *_: None)
+        patch.setattr(numbers, "_quick_parse", lambda *_: None)
         assert quick == outcome()
 
 
@@ -264,6 +278,9 @@ def test_columns_are_chosen_by_name_or_number(read):
         pytest.param(gzip.compress(b"1" * 2**25), "limit of 16 MiB", id="long line"),
         pytest.param(gzip.compress(b"5\n" * 99)[:-9], "gzip data is damaged", id="cut gzip"),
         (b"PK\x03\x04\0\0", "zip archive"),
+        ("id,frames\na\0,5\n", "a NUL byte"),
+        ("frames\n5\n".encode("utf-16-le"), "UTF-16 with a BOM"),
+        ('{"duration": [1], "size": 3}\n{"duration": 2, "size": 4}\n', r"line 1.*holds \[1\]"),
     ],
 )
 def test_bad_tables_are_refused_with_their_line(read, content, message):

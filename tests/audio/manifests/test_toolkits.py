@@ -1,6 +1,7 @@
 """Where a toolkit has a rule of its own, a manifest is read by that rule."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -34,6 +35,11 @@ def test_switchboard_names_each_side_of_a_call(call):
     assert len(dataset[2]) == 8000
 
 
+def test_speechbrains_durations_are_checked_in_any_letter_case(call):
+    with pytest.warns(UserWarning, match=r"said to last 0\.500 s"):
+        AudioDataset(written("train.csv", "ID,DURATION,WAV", "u,0.5,mono.wav"))
+
+
 def test_kaldi_reads_the_first_channel_and_espnet_all(call):
     written("wav.scp", "a call.wav")
     with pytest.warns(UserWarning, match=r"Only channel 0 is read, as in Kaldi.*call\.wav"):
@@ -57,7 +63,7 @@ def test_kaldi_refuses_a_far_overrun_and_an_id_with_two_files(call):
         AudioDataset("segments")
 
 
-def test_nemo_skips_marked_rows(call, capsys):
+def test_nemo_skips_marked_rows_and_logs_them(call, caplog):
     marks = ["Wrong language", False, 1, "", 0]
     rows = [
         {
@@ -68,8 +74,9 @@ def test_nemo_skips_marked_rows(call, capsys):
         }
         for n, mark in enumerate(marks)
     ]
-    with pytest.warns(UserWarning, match=r"Leaving out 2 rows of m\.json for _skipme.*line 1"):
+    with caplog.at_level("INFO", "seqbatch"):
         assert AudioDataset(written("m.json", *rows), labels="text").labels == ["1", "3", "4"]
+    assert re.search(r"Leaving out 2 rows of m\.json for _skipme.*line 1", caplog.text)
     with pytest.raises(ValueError, match="every row is marked"):
         AudioDataset(written("m.json", rows[0]))
 

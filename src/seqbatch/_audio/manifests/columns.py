@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._audio.manifests.record import Times
+from seqbatch._audio.manifests.record import Channels, Times
 from seqbatch._audio.manifests.table import names
 from seqbatch._audio.manifests.table.table import Table
 
@@ -69,7 +69,7 @@ def without(found: Times | None, value: Any) -> Times | None:
     return found and Times(np.where(found.values == value, np.nan, found.values), found.unit)
 
 
-def selected_channels(table: Table) -> list[tuple[int, ...] | None] | None:
+def selected_channels(table: Table) -> Channels | None:
     if "channel_selector" not in table.names:
         return None
     [cells] = table.cells(table.find("channel_selector"))
@@ -83,7 +83,7 @@ def selected_channels(table: Table) -> list[tuple[int, ...] | None] | None:
     return [chosen[text] for text in texts]
 
 
-def channel_column(table: Table, column: int) -> list[tuple[int, ...] | None]:
+def channel_column(table: Table, column: int) -> Channels:
     """Numbers from 0, or a telephone call's sides A and B."""
     texts = [*map(str, table.cells(column)[0])]
     chosen: dict[str, tuple[int, ...] | None] = {}

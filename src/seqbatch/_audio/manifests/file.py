@@ -1,22 +1,29 @@
 """A manifest's text and the user's arguments, as each reader gets them. Nothing is parsed twice."""
 
+import gzip
 import os
-from collections.abc import Mapping, Sequence
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from seqbatch._audio.manifests.table.delimited import Delimited
-from seqbatch._audio.manifests.table.json_rows import JsonText, as_cells
+from seqbatch._audio.manifests.table.delimited import DelimitedTable
+from seqbatch._audio.manifests.table.json_rows import JsonText, as_table, is_json
 from seqbatch._audio.manifests.table.layout import TableLayout, find_layout
-from seqbatch._audio.manifests.table.parquet import Parquet
-from seqbatch._audio.manifests.table.table import Table
-from seqbatch._audio.manifests.text import lines_of, read_utf8
+from seqbatch._audio.manifests.table.parquet import ParquetTable
+from seqbatch._audio.manifests.table.table import HEAD, Table
+from seqbatch._audio.manifests.text import as_utf8, file_error, lines_of
 from seqbatch._samples.arrow import is_parquet
 
-_HEAD = 200
+MAX_LINE = 16 * 2**20
+MAX_FILE = 4 * 2**30  # after decompression
+_BLOCK = 2**20
+_MOST_GZIP_GAIN = 1032
+_TOO_LARGE = "it is over the limit of 4 GiB. Save its lengths as .npy."
 
 
 @dataclass
@@ -28,6 +35,11 @@ class ManifestFile:
     is_declared: bool = False  # the user named its format
     targets: Sequence[str] = ()  # names of columns whose files are not the input
 
+    @property
+    def top(self) -> Path:
+        """The folder that a table's paths start from."""
+        return self.root or self.path.parent
+
     @cached_property
     def name(self) -> str:
         return self.path.name.lower().removesuffix(".gz")
@@ -35,24 +47,24 @@ class ManifestFile:
     @cached_property
     def data(self) -> bytes:
         """Empty for Parquet, which is no text."""
-        return b"" if is_parquet(self.path) else read_utf8(self.path)
+        return b"" if is_parquet(self.path) else as_utf8(_read_bytes(self.path), self.path)
 
     @cached_property
     def head(self) -> list[str]:
         """The first lines that are not empty."""
-        return list(islice(filter(None, map(str.strip, lines_of(self.data))), _HEAD))
+        return list(islice(filter(None, map(str.strip, lines_of(self.data))), HEAD))
 
     @cached_property
     def json(self) -> JsonText | None:
-        return JsonText.of(self.data, self.path)
+        return JsonText(self.data, self.path) if is_json(self.data) else None
 
     @cached_property
     def table(self) -> Table:
         """As any table is read."""
         if is_parquet(self.path):
-            return Table(Parquet(self.path), self.wanted)
+            return ParquetTable(self.path)
         if self.json is not None:
-            return Table(as_cells(self.json.chunks(), self.path, self.wanted), self.wanted)
+            return as_table(self.json.rows(), self.path, self.wanted)
         return self.laid_out(self.layout)
 
     @cached_property
@@ -66,8 +78,38 @@ class ManifestFile:
         return self.laid_out(replace(self.layout, quoting=quoting))
 
     def laid_out(self, layout: TableLayout) -> Table:
-        return Table(Delimited(self.data, self.path, layout), self.wanted)
+        return DelimitedTable(self.data, self.path, layout, self.wanted)
 
     def beside(self, name: str) -> "ManifestFile | None":
         path = self.path.parent / name
         return ManifestFile(path) if os.path.isfile(path) else None
+
+
+def _read_bytes(path: Path) -> bytes:
+    """Decompressed. A file over the limit is refused before any of it is held in memory."""
+    size = path.stat().st_size
+    if size > MAX_FILE:
+        raise file_error(path, _TOO_LARGE)
+    if size * _MOST_GZIP_GAIN > MAX_FILE and path.suffix.lower() == ".gz":
+        deque(_blocks(path), maxlen=0)
+    return b"".join(_blocks(path))
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    total = 0
+    line = 0  # the bytes since the last line ending
+    with path.open("rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        try:
+            while block := file.read(_BLOCK):
+                end = max(block.rfind(b"\n"), block.rfind(b"\r"))
+                total += len(block)
+                line = line + len(block) if end < 0 else len(block) - end - 1
+                if line > MAX_LINE:
+                    reason = "a line is over the limit of 16 MiB. Write a row on each."
+                    raise file_error(path, reason)
+                if total > MAX_FILE:
+                    raise file_error(path, _TOO_LARGE)
+                yield block
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise file_error(path, f"its gzip data is damaged ({error}). Copy it again.") from None

@@ -1,43 +1,38 @@
 """Choose a manifest's reader: the one named, the one whose marks it has, or that of any table."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from seqbatch._audio.manifests.file import ManifestFile
-from seqbatch._audio.manifests.formats import (
-    any_table,
-    commonvoice,
-    espnet,
-    fairseq,
-    kaldi,
-    lhotse,
-    ljspeech,
-    nemo,
-    speechbrain,
-)
-from seqbatch._audio.manifests.paths import WORKING_FOLDER, audio_cells, resolve
+from seqbatch._audio.manifests.formats.any_table import check_roles, read_any_table
+from seqbatch._audio.manifests.formats.corpora import read_common_voice, read_lj_speech
+from seqbatch._audio.manifests.formats.fairseq import read_fairseq
+from seqbatch._audio.manifests.formats.kaldi import read_espnet, read_kaldi
+from seqbatch._audio.manifests.formats.lhotse import read_lhotse
+from seqbatch._audio.manifests.formats.nemo import read_nemo
+from seqbatch._audio.manifests.formats.speechbrain import read_speechbrain
+from seqbatch._audio.manifests.paths import named_in
 from seqbatch._audio.manifests.record import Manifest
-from seqbatch._audio.manifests.table.table import Table
-from seqbatch._audio.manifests.templates import fill, is_template, named_in
 from seqbatch._audio.manifests.text import file_error
 from seqbatch._base.arguments import require_choice
 from seqbatch._base.atomic import Location, user_path
 from seqbatch._base.messages import printable
 
-# Those that need no table parsed go first.
-READERS: dict[str, Any] = {
-    "kaldi": kaldi,
-    "espnet": espnet,
-    "fairseq": fairseq,
-    "ljspeech": ljspeech,
-    "lhotse": lhotse,
-    "speechbrain": speechbrain,
-    "nemo": nemo,
-    "commonvoice": commonvoice,
-    "table": any_table,
+_KALDI = "wav.scp, segments, utt2dur or utt2num_frames, with an id first on each line"
+_FAIRSEQ = "a folder on line 1 and then path<tab>samples, or the columns id, audio and n_frames"
+_SPEECHBRAIN = "one JSON object of objects, or a CSV with the columns ID, duration and wav"
+# Each format's reader, and what that expects. Those that need no table parsed go first.
+_READERS: dict[str, tuple[Callable[[ManifestFile], Manifest | None], str]] = {
+    "kaldi": (read_kaldi, _KALDI),
+    "espnet": (read_espnet, f"lines like 'utt1 1000,80', or {_KALDI}"),
+    "fairseq": (read_fairseq, _FAIRSEQ),
+    "ljspeech": (read_lj_speech, "lines like 'LJ001-0001|text|normalized text'"),
+    "lhotse": (read_lhotse, "JSON objects that are cuts or recordings"),
+    "speechbrain": (read_speechbrain, _SPEECHBRAIN),
+    "nemo": (read_nemo, "a JSON object with 'audio_filepath' on each line"),
+    "commonvoice": (read_common_voice, "a table with the columns client_id, path and sentence"),
+    "table": (read_any_table, "a table"),
 }
 
 
@@ -52,34 +47,21 @@ def open_manifest(
 ) -> Manifest:
     """`column` and `targets` are those that the user will ask for, to help find the header."""
     if format is not None:
-        format = require_choice(f"format, for {printable(path)},", format, [*READERS])
+        format = require_choice(f"format, for {printable(path)},", format, [*_READERS])
     if columns is not None and format not in (None, "table"):
-        raise file_error(
-            path, f"columns is for any table, but format={format!r} has its own. Pass one."
-        )
-    roles = any_table.check_roles(path, {} if columns is None else columns)
+        reason = f"columns is for any table, but format={format!r} has its own. Pass one."
+        raise file_error(path, reason)
+    roles = check_roles(path, {} if columns is None else columns)
     wanted = [] if column is None else [*dict.fromkeys([column, *column.split(",")])]
-    wanted += [name for text in roles.values() if text is not None for name in named_in(text)]
-    wanted += [name for text in targets for name in named_in(text)]
+    wanted += [name for text in [*roles.values(), *targets] if text for name in named_in(text)]
     target_columns = [text for text in targets if named_in(text) == [text]]  # and no templates
     file = ManifestFile(path, wanted, as_root(root), roles, format is not None, target_columns)
     format = "table" if roles else format
-    reader = READERS[format] if format else next(r for r in READERS.values() if r.recognises(file))
-    if format and not reader.recognises(file):
-        raise file_error(
-            path, f"format={format!r} expects {reader.EXPECTS}. Name another format, or none."
-        )
-    manifest: Manifest = reader.read(file)
-    return replace(manifest, paths_in=partial(_paths_in, file, manifest.table))
-
-
-def _paths_in(file: ManifestFile, table: Table, column: str) -> list[str]:
-    if is_template(column, table):
-        cells = fill(column, table)
-    else:
-        cells = audio_cells(table, table.find(column, "targets that are no folder"))
-    folders = [file.path.parent, WORKING_FOLDER]
-    return resolve(file, speechbrain.without_placeholders(cells), folders)
+    for read, expected in [_READERS[format]] if format else _READERS.values():
+        if manifest := read(file):
+            return manifest
+        reason = f"format={format!r} expects {expected}. Name another format, or none."
+    raise file_error(path, reason)
 
 
 def as_root(root: Location | None) -> Path | None:

@@ -1,19 +1,27 @@
-"""From a manifest's cells to the paths of its audio files."""
+"""From a manifest's cells to the paths of its audio, also by templates like "fold{fold}/{name}"."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, product
 from pathlib import Path
-from typing import Any
+from string import Formatter
 
 from seqbatch._audio.manifests.file import ManifestFile
 from seqbatch._audio.manifests.record import NoPlainAudioError
 from seqbatch._audio.manifests.table.layout import unquote
+from seqbatch._audio.manifests.table.names import same_name
 from seqbatch._audio.manifests.table.table import Table
 from seqbatch._base.messages import printable, warn
 
 WORKING_FOLDER = Path()
 ROOT_ADVICE = "If the manifest's paths start from another folder, pass root= (or --root)."
-_TRIED = 100  # paths, to tell which folder they start from
+_PLACEHOLDER = re.compile(r"^(\{\w+\}|\$[\w.]+)[/\\]*")  # as in {data_root} or $data_root
+_PATHS_TRIED = 100  # to tell which folder they start from
+_MOST_FOLDERS = 2000  # that are searched for a missing file
+_ROWS_TRIED = 20
+_TEMPLATES_TRIED = 64
 
 
 def audio_cells(table: Table, column: int) -> list[str]:
@@ -25,18 +33,26 @@ def audio_cells(table: Table, column: int) -> list[str]:
     return cells
 
 
-def resolve(file: ManifestFile, cells: list[Any], folders: Sequence[Path] = ()) -> list[str]:
+def without_placeholders(cells: list[str]) -> list[str]:
+    if first := _PLACEHOLDER.match(cells[0]):  # as a rule all have the same, and this is quicker
+        cells = [cell.removeprefix(first[0]) for cell in cells]
+    return [_PLACEHOLDER.sub("", cell) if cell[:1] in "{$" else cell for cell in cells]
+
+
+def resolve(file: ManifestFile, cells: list[str], *folders: Path) -> list[str]:
     """Paths start from the user's root, or else from the first of `folders` that has the files."""
-    joined = "\n" + "\n".join(cells)
-    if is_altered := '"' in joined or "~" in joined:
+    return join_all(cells, [file.root] if file.root else folders)
+
+
+def join_all(cells: list[str], folders: Sequence[Path]) -> list[str]:
+    """The paths, starting from the first of `folders` that has the files."""
+    joined = "".join(cells)
+    if '"' in joined or "~" in joined:
         cells = [os.path.expanduser(unquote(cell)) for cell in cells]
-    folder = choose_folder(cells, [file.root] if file.root else folders or [file.path.parent])
-    prefix = os.path.join(folder, "")
+    prefix = os.path.join(_choose_folder(cells, folders), "")
     if os.name == "nt" or "\\" in joined:
         return [_join(prefix, cell) for cell in cells]
-    if not is_altered and "\n/" not in joined:
-        return [*map(prefix.__add__, cells)]
-    return [cell if cell[:1] == "/" else prefix + cell for cell in cells]
+    return [cell if cell[:1] == "/" else prefix + cell for cell in cells]  # as `_join`, but quicker
 
 
 def _join(folder: str | Path, cell: str) -> str:
@@ -45,8 +61,8 @@ def _join(folder: str | Path, cell: str) -> str:
     return os.path.join(folder, cell.replace("\\", "/")) if is_from_windows else path
 
 
-def choose_folder(cells: list[str], folders: Sequence[Path]) -> Path:
-    for cell in cells[:_TRIED] if len(folders) > 1 else ():
+def _choose_folder(cells: list[str], folders: Sequence[Path]) -> Path:
+    for cell in cells[:_PATHS_TRIED] if len(folders) > 1 else ():
         found = [folder for folder in folders if os.path.isfile(_join(folder, cell))]
         if found and not os.path.isabs(cell):
             one, *others = (_join(folder, cell) for folder in found)
@@ -56,8 +72,97 @@ def choose_folder(cells: list[str], folders: Sequence[Path]) -> Path:
     return folders[0]
 
 
-def in_subfolder(file: ManifestFile, name: str, cells: list[str]) -> list[str]:
-    """For a corpus that keeps its audio in a folder of that name."""
-    top = file.root or file.path.parent
-    folder = choose_folder(cells, [top / name, top])
-    return resolve(ManifestFile(file.path, root=folder), cells)
+def target_paths(file: ManifestFile, table: Table, column: str) -> list[str]:
+    """The files that a column, or a template, names."""
+    if is_template(column, table):
+        cells = fill(column, table)
+    else:
+        cells = audio_cells(table, table.find(column, "targets that are no folder"))
+    return resolve(file, without_placeholders(cells), file.path.parent, WORKING_FOLDER)
+
+
+def is_template(text: str, table: Table) -> bool:
+    return text not in table.names and ("{" in text or "}" in text)
+
+
+def named_in(text: str) -> list[str]:
+    """The columns that a template names, or else the text itself.
+
+    >>> named_in("fold{fold}/{name}"), named_in("path")
+    (['fold', 'name'], ['path'])
+    """
+    with suppress(ValueError):  # `fill` reports it, with the table's columns
+        return [name for _, name, _, _ in Formatter().parse(text) if name] or [text]
+    return [text]
+
+
+def fill(template: str, table: Table) -> list[str]:
+    """Each row's path."""
+
+    def refuse(cause: str) -> ValueError:
+        return table.file_error(
+            f"the template {template!r:.200} {cause}. Its braces must each hold one column's name "
+            f"and nothing else; the columns are {table.listed()}."
+        )
+
+    try:
+        parts = list(Formatter().parse(template))
+    except ValueError:
+        raise refuse("has an unmatched brace") from None
+    pattern = ""
+    columns = []
+    for text, name, format_spec, conversion in parts:
+        pattern += text.replace("%", "%%")
+        if name is None:
+            continue
+        if format_spec or conversion:
+            raise refuse(f"has a format spec after {name!r}")
+        if name not in table.names and ("." in name or "[" in name):
+            raise refuse(f"has an attribute or an index in {name!r}")
+        if not any(same_name(own, name) for own in table.names) or not name:
+            raise refuse(f"names {name!r}, which is no column")
+        pattern += "%s"
+        columns.append(table.find(name))
+    if not columns:
+        raise refuse("names no column")
+    cells = table.cells(*columns)
+    for column, own in zip(columns, cells, strict=True):
+        if "" in own or None in own:
+            row = next(row for row, cell in enumerate(own) if cell in ("", None))
+            reason = f"column {table.names[column]!r} is empty, and the path needs it. Fill it in."
+            raise table.file_error(reason, row)
+    return [pattern % row for row in zip(*cells, strict=True)]
+
+
+def advice_on_subfolders(table: Table, column: int, top: Path) -> str | None:
+    """Where the first row's file is found further down: the template that leads there."""
+    [cells] = table.cells(column)
+    folders = (folder for folder, _, _ in islice(os.walk(top), _MOST_FOLDERS))
+    home = next((one for one in folders if os.path.isfile(os.path.join(one, cells[0]))), None)
+    if home is None or os.path.samefile(home, top):
+        return None
+    ways = [[*_spellings(part, table), part] for part in Path(home).relative_to(top).parts]
+    templates = [
+        "/".join([*parts, f"{{{table.names[column]}}}"])
+        for parts in islice(product(*ways), _TEMPLATES_TRIED)
+    ]
+
+    def files_found(template: str) -> int:
+        with suppress(ValueError):
+            paths = fill(template, table)
+            return sum((top / path).is_file() for path in paths[:: 1 + len(paths) // _ROWS_TRIED])
+        return 0
+
+    best = max(templates, key=files_found)
+    return (
+        f"The first is in {printable(home)}. Name the folders with a template: "
+        f"columns={{'path': {best!r}}} (or --columns {'path=' + best!r})."
+    )
+
+
+def _spellings(folder: str, table: Table) -> Iterator[str]:
+    """The folder's name, with a column in place of the first row's cell."""
+    for name, cells in zip(table.names, table.head, strict=False):
+        if cells and str(cells[0]) in folder:
+            before, _, after = folder.rpartition(str(cells[0]))
+            yield f"{before}{{{name}}}{after}"

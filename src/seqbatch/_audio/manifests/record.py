@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from seqbatch._audio.manifests.file import ManifestFile
 from seqbatch._audio.manifests.table.table import Table
 from seqbatch._base.arguments import Array
 
 SLACK = 0.05  # seconds by which a stated time may be off, as rounded ones are
+Channels = list[tuple[int, ...] | None]  # those that each sample takes, or None for all
 
 
 class NoPlainAudioError(ValueError):
@@ -36,14 +38,14 @@ class AudioList:
     durations: Times | None = None
     durations_cut: bool = False  # or else they only describe the audio, and are checked
     needs_starts: bool = False  # or else a segment without one begins at 0 by design
-    channels: list[tuple[int, ...] | None] | None = None
+    channels: Channels | None = None
     mono_serves_all: bool = False  # a file of one channel gives that, whichever is asked for
     takes_first_channel: bool = False  # where none is named; or else they are averaged
     overrun: float = SLACK  # the seconds by which a segment may end after its file
     reflects: bool = False  # that part is then the file's end mirrored; or else it is left out
     table: Table | None = None  # whose rows these are
     folder: str | None = None  # that was searched for the files
-    advice: str = ""  # for a file that is missing
+    advice: str = ""  # for a file that is missing, if there is better than to pass root=
 
     def where(self, index: int) -> str:
         return self.table.where(index) if self.table else f"sample {index}"
@@ -51,11 +53,10 @@ class AudioList:
 
 @dataclass(frozen=True)
 class Manifest:
+    file: ManifestFile
     table: Table  # its columns by name, for labels and lengths
     audio: Callable[[], AudioList] | None  # None if it names no audio
     has_lengths: bool = True  # or else they come from the audio's headers
-    # The files that another column, or a template, names. `open_manifest` sets it.
-    paths_in: Callable[[str], list[str]] = lambda _: []
 
     def audio_list(self) -> AudioList | None:
         return None if self.audio is None else replace(self.audio(), table=self.table)

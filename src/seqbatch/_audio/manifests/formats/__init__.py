@@ -1,1 +1,1 @@
-"""A reader for each toolkit's format. Each has `recognises(file)` and `read(file)`."""
+"""A reader for each toolkit's format. It returns None for a file that lacks the format's marks."""

@@ -17,11 +17,16 @@ from seqbatch._audio.manifests.columns import (
     times,
 )
 from seqbatch._audio.manifests.file import ManifestFile
-from seqbatch._audio.manifests.paths import ROOT_ADVICE, audio_cells, resolve
+from seqbatch._audio.manifests.paths import (
+    advice_on_subfolders,
+    audio_cells,
+    fill,
+    is_template,
+    join_all,
+)
 from seqbatch._audio.manifests.record import AudioList, Manifest, Times
 from seqbatch._audio.manifests.table import names
 from seqbatch._audio.manifests.table.table import Table
-from seqbatch._audio.manifests.templates import advice_on_subfolders, fill, is_template
 from seqbatch._base.messages import printable
 
 _ROLES = ("path", "start", "end", "duration", "channel")
@@ -39,11 +44,7 @@ def check_roles(path: Path, columns: Any) -> dict[str, str | None]:
     return {role: None if name is None else str(name) for role, name in columns.items()}
 
 
-def recognises(file: ManifestFile) -> bool:
-    return True
-
-
-def read(file: ManifestFile) -> Manifest:
+def read_any_table(file: ManifestFile) -> Manifest:
     table = file.table
     given = {
         role: None if name is None else table.find(name, f"columns[{role!r}]")
@@ -51,9 +52,9 @@ def read(file: ManifestFile) -> Manifest:
         if not (role == "path" and is_template(name, table))
     }
     if "path" not in file.columns and not path_columns(table):
-        return Manifest(table, None)
+        return Manifest(file, table, None)
     # Its numbers may be only labels or times.
-    return Manifest(table, partial(_audio, file, given), bool(table.usual_length_columns()))
+    return Manifest(file, table, partial(_audio, file, given), bool(table.usual_length_columns()))
 
 
 def _audio(file: ManifestFile, given: dict[str, int | None]) -> AudioList:
@@ -64,9 +65,8 @@ def _audio(file: ManifestFile, given: dict[str, int | None]) -> AudioList:
     start, end, duration = _time_columns(table, given)
     channel = given.get("channel")
     table.cells(*(at for at in (path, start, end, duration, channel) if at is not None))
-    paths = resolve(
-        file, fill(file.columns["path"], table) if path is None else audio_cells(table, path)
-    )
+    cells = fill(file.columns["path"], table) if path is None else audio_cells(table, path)
+    paths = join_all(cells, [file.top])
     cuts = start is not None and end is None
     return AudioList(
         paths,
@@ -83,10 +83,10 @@ def _audio(file: ManifestFile, given: dict[str, int | None]) -> AudioList:
 def _advice(file: ManifestFile, column: int | None, first_path: str) -> str:
     advice = None
     if column is not None and not os.path.exists(first_path):
-        advice = advice_on_subfolders(file.table, column, file.root or file.path.parent)
+        advice = advice_on_subfolders(file.table, column, file.top)
     if advice is None and file.root is not None:
         advice = f"The manifest's paths were taken to start from {printable(file.root)}."
-    return advice or ROOT_ADVICE
+    return advice or ""
 
 
 def _time_columns(table: Table, given: dict[str, int | None]) -> list[int | None]:
@@ -104,11 +104,8 @@ def _time_columns(table: Table, given: dict[str, int | None]) -> list[int | None
     spans = found["duration"] or [at for at, name in enumerate(table.names) if _is_span(name)][:1]
     if start is not None and end is None:
         return [start, end, only_column(table, spans, "duration")]
-    return [
-        start,
-        end,
-        next((at for at in spans if names.unit_of(table.names[at]) in TIME_UNITS), None),
-    ]
+    timed = (at for at in spans if names.unit_of(table.names[at]) in TIME_UNITS)
+    return [start, end, next(timed, None)]
 
 
 def _is_span(name: str) -> bool:

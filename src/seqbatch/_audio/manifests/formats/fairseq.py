@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,9 +17,24 @@ from seqbatch._audio.manifests.table.table import Table
 from seqbatch._base.atomic import user_path
 from seqbatch._base.messages import printable, warn
 
-EXPECTS = "a folder on line 1 and then path<tab>samples, or the columns id, audio and n_frames"
 _ROW = re.compile(r"([^\t]+)\t\d+")
 _SLICE = re.compile(r"(.*?)(?::(\d+):(\d+))?", re.DOTALL)
+
+
+def read_fairseq(file: ManifestFile) -> Manifest | None:
+    if file.head and file.head[0].split("\t")[:3] == ["id", "audio", "n_frames"]:
+        table = file.with_quoting("none")
+        table.default_lengths = ["n_frames"]
+        return Manifest(file, table, partial(_slices, file, table))
+    if not (folders := _folders(file)):
+        return None
+    skip = 1 + file.data[: file.data.index(file.head[0].encode())].count(b"\n")
+    table = file.laid_out(TableLayout("\t", ["path", "samples"], skip, quoting="none"))
+    for name in filter(str.isidentifier, file.wanted):  # such as wrd, for train.wrd
+        if labels := file.beside(f"{file.path.stem}.{name}"):
+            table.add_column(name, labels.data.decode().removesuffix("\n").split("\n"))
+    table.default_lengths = ["samples"]
+    return Manifest(file, table, partial(_whole_files, file, table, folders))
 
 
 def _folders(file: ManifestFile) -> list[Path]:
@@ -35,31 +49,8 @@ def _folders(file: ManifestFile) -> list[Path]:
     return folders if file.is_declared or looks_so or any(map(os.path.isdir, folders)) else []
 
 
-def _is_speech_to_text(file: ManifestFile) -> bool:
-    return bool(file.head) and file.head[0].split("\t")[:3] == ["id", "audio", "n_frames"]
-
-
-def recognises(file: ManifestFile) -> bool:
-    return bool(_folders(file)) or _is_speech_to_text(file)
-
-
-def read(file: ManifestFile) -> Manifest:
-    if _is_speech_to_text(file):
-        table = file.with_quoting("none")
-        table.default_lengths = ["n_frames"]
-        return Manifest(table, partial(_slices, file, table))
-    skip = 1 + file.data[: file.data.index(file.head[0].encode())].count(b"\n")
-    table = file.laid_out(TableLayout("\t", ["path", "samples"], skip, quoting="none"))
-    for name in filter(str.isidentifier, file.wanted):  # such as wrd, for train.wrd
-        if labels := file.beside(f"{file.path.stem}.{name}"):
-            table = table.with_column(name, labels.data.decode().removesuffix("\n").split("\n"))
-    table.default_lengths = ["samples"]
-    return Manifest(table, partial(_whole_files, file, table))
-
-
-def _whole_files(file: ManifestFile, table: Table) -> AudioList:
+def _whole_files(file: ManifestFile, table: Table, folders: list[Path]) -> AudioList:
     cells = audio_cells(table, 0)
-    folders = _folders(file)
     has_moved = not (file.root or any(map(os.path.isdir, folders)))
     if has_moved and os.path.isfile(file.path.parent / cells[0]):
         folders = [file.path.parent]
@@ -67,19 +58,19 @@ def _whole_files(file: ManifestFile, table: Table) -> AudioList:
             f"{printable(file.path)} starts from {printable(file.head[0])}, which does not exist, "
             f"so the files beside it are read. {ROOT_ADVICE}"
         )
-    return AudioList(resolve(file, cells, folders), durations=times(table, 1), advice=ROOT_ADVICE)
+    return AudioList(resolve(file, cells, *folders), durations=times(table, 1))
 
 
 def _slices(file: ManifestFile, table: Table) -> AudioList:
     """`path:start:count` is a part of a recording, in samples."""
     cells = audio_cells(table, 1)
-    audio_list = AudioList([], advice=ROOT_ADVICE)
+    starts = counts = None
     if ":" in "".join(cells):
         parts = [found.groups("nan") for found in map(_SLICE.fullmatch, cells) if found]
         cells, *spans = map(list, zip(*parts, strict=True))
         starts, counts = (Times(np.array(some, float), "samples") for some in spans)
-        audio_list = replace(audio_list, starts=starts, durations=counts, durations_cut=True)
     if not is_audio_file(cells[0]):
         reason = "this is a file of features or an archive. List plain audio files instead."
         raise NoPlainAudioError(str(table.file_error(reason, 0)))
-    return replace(audio_list, paths=resolve(file, cells, [file.path.parent, WORKING_FOLDER]))
+    paths = resolve(file, cells, file.path.parent, WORKING_FOLDER)
+    return AudioList(paths, starts, durations=counts, durations_cut=True)

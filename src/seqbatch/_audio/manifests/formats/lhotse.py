@@ -5,30 +5,28 @@ from typing import Any
 
 from seqbatch._audio.manifests.columns import selected_channels, times
 from seqbatch._audio.manifests.file import ManifestFile
-from seqbatch._audio.manifests.paths import ROOT_ADVICE, WORKING_FOLDER, audio_cells, resolve
+from seqbatch._audio.manifests.paths import WORKING_FOLDER, audio_cells, resolve
 from seqbatch._audio.manifests.record import AudioList, Manifest, NoPlainAudioError
-from seqbatch._audio.manifests.table.json_rows import as_cells
+from seqbatch._audio.manifests.table.json_rows import as_table
 from seqbatch._audio.manifests.table.table import Table
 
-EXPECTS = "JSON objects that are cuts or recordings"
 _CUTS = ("MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut")
 _OF_SUPERVISION = {"text", "speaker", "language", "gender"}
 _OBSTACLE = "what cannot be followed"
 
 
-def recognises(file: ManifestFile) -> bool:
-    first = file.json.first if file.json else {}
+def read_lhotse(file: ManifestFile) -> Manifest | None:
+    if file.json is None or file.json.keyed():
+        return None
+    _, first = next(file.json.rows(), (0, {}))
     recording = first.get("recording", first)
     has_sources = isinstance(recording, dict) and isinstance(recording.get("sources"), list)
-    return (has_sources and "duration" in first) or first.get("type") in _CUTS
-
-
-def read(file: ManifestFile) -> Manifest:
-    assert file.json is not None
-    chunks = ((lines, [*map(_flatten, rows)]) for lines, rows in file.json.chunks())
-    table = Table(as_cells(chunks, file.path, file.wanted), file.wanted)
+    if not ((has_sources and "duration" in first) or first.get("type") in _CUTS):
+        return None
+    rows = ((line, _flatten(row)) for line, row in file.json.rows())
+    table = as_table(rows, file.path, file.wanted)
     table.default_lengths = ["duration"]
-    return Manifest(table, partial(_audio, file, table))
+    return Manifest(file, table, partial(_audio, file, table))
 
 
 def _flatten(row: dict[str, Any]) -> dict[str, Any]:
@@ -90,11 +88,10 @@ def _audio(file: ManifestFile, table: Table) -> AudioList:
             raise NoPlainAudioError(str(table.file_error(reason, row)))
     cells = audio_cells(table, table.find("audio_filepath"))
     return AudioList(
-        resolve(file, cells, [WORKING_FOLDER, file.path.parent]),
+        resolve(file, cells, WORKING_FOLDER, file.path.parent),
         starts=times(table, table.place("start")),
         durations=times(table, table.place("duration")),
         durations_cut="start" in table.names,
         channels=selected_channels(table),
         reflects=True,
-        advice=ROOT_ADVICE,
     )

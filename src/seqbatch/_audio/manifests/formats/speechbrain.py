@@ -1,42 +1,40 @@
 """SpeechBrain: one JSON object keyed by id, or a CSV. `start` and `stop` count samples."""
 
 import re
-from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from typing import Any
 
-from seqbatch._audio.manifests.columns import (
-    SIDES,
-    channel_column,
-    only_column,
-    path_columns,
-    times,
-    without,
-)
+from seqbatch._audio.manifests import columns
 from seqbatch._audio.manifests.file import ManifestFile
-from seqbatch._audio.manifests.paths import ROOT_ADVICE, WORKING_FOLDER, audio_cells, resolve
-from seqbatch._audio.manifests.record import AudioList, Manifest, Times
-from seqbatch._audio.manifests.table.json_rows import CHUNK, Chunk, as_cells
+from seqbatch._audio.manifests.paths import (
+    WORKING_FOLDER,
+    audio_cells,
+    resolve,
+    without_placeholders,
+)
+from seqbatch._audio.manifests.record import AudioList, Channels, Manifest, Times
+from seqbatch._audio.manifests.table.json_rows import as_table
 from seqbatch._audio.manifests.table.table import Table
 
-EXPECTS = "one JSON object of objects, or a CSV with the columns ID, duration and wav"
-_DURATIONS = ["duration", "length"]
-_PLACEHOLDER = re.compile(r"^(\{\w+\}|\$[\w.]+)[/\\]*")  # as in {data_root} or $data_root
+
+def read_speechbrain(file: ManifestFile) -> Manifest | None:
+    if file.json is None and _is_its_table(file.table, file.is_declared):
+        table = file.table
+    elif keyed := file.json and file.json.keyed():
+        table = as_table(enumerate(map(_flatten, keyed, keyed.values()), 1), file.path, file.wanted)
+    else:
+        return None
+    stated = [name for name in ("duration", "length") if table.place(name) is not None]
+    table.default_lengths = stated[:1]
+    audio = partial(_audio, file, table) if columns.path_columns(table) else None
+    return Manifest(file, table, audio, bool(table.usual_length_columns()))
 
 
-def recognises(file: ManifestFile) -> bool:
-    if file.json is not None:
-        return file.json.keyed is not None
-    table = file.table
-    found = [name.casefold() for name in table.names]
-    if file.is_declared:
-        return "id" in found
-    return {"id", "duration", "wav"} <= set(found) and _is_in_samples(table, found)
-
-
-def _is_in_samples(table: Table, found: list[str]) -> bool:
+def _is_its_table(table: Table, is_declared: bool) -> bool:
     """Other tables have these names too, with other times, or with theirs in seconds."""
+    found = [name.casefold() for name in table.names]
+    if is_declared or not {"id", "duration", "wav"} <= set(found):
+        return is_declared and "id" in found
     if not {"start", "stop"} <= set(found):
         return not {"start", "stop", "end", "offset"} & set(found)
     spans = (table.head[found.index(name)] for name in ("start", "stop", "duration"))
@@ -49,22 +47,6 @@ def _is_in_samples(table: Table, found: list[str]) -> bool:
     return False
 
 
-def read(file: ManifestFile) -> Manifest:
-    keyed = file.json and file.json.keyed
-    table = Table(as_cells(_chunks(keyed), file.path, file.wanted)) if keyed else file.table
-    table.default_lengths = [name for name in _DURATIONS if name in table.names][:1]
-    audio = partial(_audio, file, table) if path_columns(table) else None
-    return Manifest(table, audio, bool(table.usual_length_columns()))
-
-
-def _chunks(keyed: dict[str, dict[str, Any]]) -> Iterator[Chunk]:
-    rows = (_flatten(*item) for item in keyed.items())
-    first = 1
-    while some := list(islice(rows, CHUNK)):
-        yield range(first, first + len(some)), some
-        first += len(some)
-
-
 def _flatten(name: str, row: dict[str, Any]) -> dict[str, Any]:
     row["id"] = name
     if type(wav := row.get("wav")) is dict:
@@ -73,25 +55,18 @@ def _flatten(name: str, row: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
-def without_placeholders(cells: list[str]) -> list[str]:
-    if first := _PLACEHOLDER.match(cells[0]):
-        cells = [cell.removeprefix(first[0]) for cell in cells]
-    if {cell[:1] for cell in cells} & {"{", "$"}:
-        cells = [_PLACEHOLDER.sub("", cell) for cell in cells]
-    return cells
-
-
-def _sides(table: Table) -> list[tuple[int, ...] | None] | None:
+def _sides(table: Table) -> Channels | None:
     """The Switchboard recipe names each segment's side of the call, as A or B."""
     column = table.place("channel")
-    if column is None or not any(str(cell).upper() in SIDES for cell in table.head[column]):
+    if column is None or not any(str(cell).upper() in columns.SIDES for cell in table.head[column]):
         return None
-    return channel_column(table, column)
+    return columns.channel_column(table, column)
 
 
 def _audio(file: ManifestFile, table: Table) -> AudioList:
     path = table.place("wav")
-    path = only_column(table, path_columns(table, file.targets), "path") if path is None else path
+    if path is None:
+        path = columns.only_column(table, columns.path_columns(table, file.targets), "path")
     start = table.place("start")
     stop = table.place("stop")
     assert path is not None
@@ -104,11 +79,10 @@ def _audio(file: ManifestFile, table: Table) -> AudioList:
     duration = table.place(table.default_lengths[0]) if table.default_lengths else None
     sides = _sides(table)
     return AudioList(
-        resolve(file, cells, [file.path.parent, WORKING_FOLDER]),
+        resolve(file, cells, file.path.parent, WORKING_FOLDER),
         starts,
-        without(stops, starts.values if starts else 0),
-        times(table, duration, "seconds"),
+        columns.without(stops, starts.values if starts else 0),
+        columns.times(table, duration, "seconds"),
         channels=sides,
         mono_serves_all=sides is not None,
-        advice=ROOT_ADVICE,
     )

@@ -2,175 +2,178 @@
 
 import csv
 import re
-import warnings
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from seqbatch._audio.manifests.table import names
 from seqbatch._audio.manifests.table.layout import (
+    ONE_COLUMN,
     SPACE,
+    WORD,
     Line,
     TableLayout,
-    is_blank,
     is_comment,
-    split,
+    text_lines,
+    unquote,
 )
-from seqbatch._audio.manifests.table.numbers import dot_may_group
-from seqbatch._audio.manifests.table.quotes import (
-    Quotes,
-    csv_rows,
-    find_quotes,
-    has_only_plain_quotes,
-    unescape,
-)
+from seqbatch._audio.manifests.table.numbers import looks_numeric
+from seqbatch._audio.manifests.table.table import HEAD, NO_ROWS, Table
 from seqbatch._audio.manifests.text import file_error, lines_of
-from seqbatch._base.arguments import Array
 
 _SUMMARY = re.compile(r"((grand )?total|sum|average|mean):?", re.IGNORECASE)
-_BLOCK = 2**16  # bytes that are split into lines at a time
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_MAX_CELL = 2**24  # characters
 
 
-class Delimited:
-    is_typed = False
-    row_word = "line"
+class DelimitedTable(Table):
+    """Keeps only the columns that are asked for, as a transcript or an id may never be."""
 
-    def __init__(self, data: bytes, path: Path, layout: TableLayout) -> None:
-        self.path = path
-        self.names = layout.names
+    def __init__(self, data: bytes, path: Path, layout: TableLayout, wanted: Sequence[str]) -> None:
+        """The `wanted` columns are read along with the first that are asked for."""
+        super().__init__(path, [*layout.names], lines=None)
         self.delimiter = layout.delimiter
         self._layout = layout
+        self._wanted = wanted
         start = 0
         for _ in range(layout.skip):
             start = data.find(b"\n", start) + 1 or len(data)
-        self._body = data[start:].rstrip(b"\n")
-        self._lines = array("q")  # of the first rows, as far as errors have named them
-        self._unnumbered = self._rows()
+        self._body = data[start:]
 
-    @cached_property
-    def _quotes(self) -> Quotes:
-        return find_quotes(self._body, self._layout)
+    def _first_cells(self) -> list[list[Any]]:
+        return self._read_columns(range(len(self._layout.names)), HEAD)[1]
 
-    def columns(self, which: list[int], most: int | None = None) -> list[list[Any]]:
-        found = self.quick_columns(which) if most is None else None
-        if found is None:
-            rows = [[cells[at] for at in which] for _, cells in islice(self._rows(), most)]
-            found = [[*column] for column in zip(*rows, strict=True)] or [[] for _ in which]
-        return found
+    def _load(self, columns: set[int]) -> None:
+        columns |= {at for name in self._wanted for at in self._matches(name)}
+        columns |= {at for at, name in enumerate(self.names) if names.may_be_lengths(name)}
+        missing = [*columns - self._columns.keys()]
+        self._lines, found = self._read_columns(missing)
+        self._columns.update(zip(missing, found, strict=True))
 
-    def line_of(self, row: int) -> int:
-        while len(self._lines) <= row:
-            self._lines.append(next(self._unnumbered)[0])
-        return self._lines[row]
-
-    def list_columns(self) -> list[int]:
-        return []
+    def _read_columns(
+        self, which: Sequence[int], most: int | None = None
+    ) -> tuple[Sequence[int], list[list[str]]]:
+        """Each row's line, and the cells of those columns."""
+        lines = array("q")
+        columns: dict[int, list[str]] = {at: [] for at in which}
+        for line, cells in islice(self._rows(), most):
+            lines.append(line)
+            for at in which:
+                columns[at].append(cells[at])
+        if not lines:
+            raise self.file_error(NO_ROWS)
+        return lines, [[*map(self._cell_reader or str.strip, cells)] for cells in columns.values()]
 
     def _rows(self) -> Iterator[Line]:
-        width = len(self.names)
+        """Without comments, and with an empty cell for each that a short row lacks."""
+        width = len(self._layout.names)
+        read_cell = self._cell_reader or str.strip
         line = 0
         cells = [""]
-        for line, cells in self._split_lines():
+        for line, cells in self._split_lines() if self._cell_reader else self._csv_rows():
+            if "#" in cells[0] and self._is_comment(cells):
+                continue
             if len(cells) != width:
-                if is_comment(cells[0]):
-                    continue
-                if any(cells[width:]):
-                    raise file_error(
-                        self.path,
+                if any(map(read_cell, cells[width:])):
+                    reason = (
                         f"this row has {len(cells)} cells, and the table {width} columns. Put "
-                        f"quotes around any cell that holds {self.delimiter!r}.",
-                        line,
+                        f"quotes around any cell that holds {self.delimiter!r}."
                     )
+                    raise file_error(self.path, reason, line)
                 cells = cells + [""] * width
-            if width > 1 or not is_comment(cells[0]):
-                yield line, cells
-        if self._is_summary(cells):
+            yield line, cells
+        if width > 1 and self._is_summary([*map(read_cell, cells)]):
             reason = "the last row is a total or an average, not a sample. Remove it."
             raise file_error(self.path, reason, line)
 
+    def _is_comment(self, cells: list[str]) -> bool:
+        """A row that fills several columns is data, whatever it starts with."""
+        is_row = len(cells) == len(self._layout.names) > 1
+        return not is_row and is_comment(unquote(cells[0]))
+
     def _is_summary(self, cells: list[str]) -> bool:
         is_from_wc = self.delimiter == SPACE and not self._layout.has_header and cells[0].isdigit()
-        if is_from_wc and cells[len(self.names) - 1 :][:1] == ["total"]:
-            return True
-        return len(self.names) > 1 and bool(_SUMMARY.fullmatch(cells[0]))
+        last = cells[len(self._layout.names) - 1 :][:1]
+        return (is_from_wc and last == ["total"]) or bool(_SUMMARY.fullmatch(cells[0]))
 
     def _split_lines(self) -> Iterator[Line]:
+        delimiter = self._layout.delimiter
+        for number, line in text_lines(self._body, self._layout.skip + 1):
+            yield number, WORD.findall(line) if delimiter == SPACE else line.split(delimiter)
+
+    def _csv_rows(self) -> Iterator[Line]:
+        """Strictly, or a quote that is never closed would swallow rows."""
+        body = self._body
+        delimiter = self._layout.delimiter
+        if b'" ' in body:  # the reader takes no spaces after a closing quote
+            cell = rf"(?:^|(?<={re.escape(delimiter)})) *({_QUOTED.pattern}) *"
+            body = re.sub(cell.encode(), rb"\1", body, flags=re.MULTILINE)
+        reader = csv.reader(lines_of(body), delimiter=delimiter, skipinitialspace=True, strict=True)
         first = self._layout.skip + 1
-        delimiter = self.delimiter
-        if self._quotes is Quotes.CSV and delimiter:
-            try:
-                yield from csv_rows(self._body, delimiter, first)
-            except csv.Error as error:
-                reason = f"this row cannot be read ({error.args[0]}). Check its quotes."
-                raise file_error(self.path, reason, error.args[1]) from None
-            return
-        for number, line in enumerate(lines_of(self._body), first):
-            if is_blank(line):
-                continue
-            if self._quotes is Quotes.TEXT:
-                yield number, [cell.strip() for cell in line.split(delimiter)]
-            elif self._quotes is Quotes.ESCAPED:
-                yield number, [unescape(cell.strip()) for cell in line.split(delimiter)]
-            else:
-                yield number, split(line.rstrip("\n"), delimiter)
+        number = first
+        limit = csv.field_size_limit(_MAX_CELL)  # the default would refuse a long document
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield number, cells
+                number = first + reader.line_num
+        except csv.Error as error:
+            reason = f"this row cannot be read ({error}). Check its quotes."
+            raise file_error(self.path, reason, number) from None
+        finally:
+            csv.field_size_limit(limit)
 
     @cached_property
-    def _has_only_samples(self) -> bool:
-        """No comment, empty row or total, as far as a quick look can tell."""
-        body = self._body
-        last = split(body[body.rfind(b"\n") + 1 :].decode(), self.delimiter)
-        odd = rb"[#\n]|[ \t,;|\"\xc2\xa0]+(#|\n|$)"
-        has_odd_line = re.match(odd, body) or re.search(rb"\n(%b)" % odd, body)
-        return not (has_odd_line or self._is_summary(last or [""]))
+    def _cell_reader(self) -> Callable[[str], str] | None:
+        """What gives a cell's text, or None for CSV, in which a cell in quotes may hold anything.
 
-    def quick_columns(self, which: list[int]) -> list[list[Any]] | None:
-        table = self._parse_quickly(dict.fromkeys(which, "O"))
-        if table is None:
+        Between tabs or bars quotes are text, unless a CSV writer plainly made the file.
+        """
+        layout = self._layout
+        if b'"' not in self._body or layout.quoting == "none":
+            return str.strip
+        if layout.delimiter in (ONE_COLUMN, SPACE):
+            return unquote
+        if layout.delimiter in ",;":
             return None
-        found = [[*map(str.strip, table[f"c{at}"].tolist())] for at in which]
-        if self._quotes is Quotes.ESCAPED and b'""' in self._body:
-            return [[*map(unescape, cells)] for cells in found]
-        return found
+        if not re.search(rb'[\t|\n] *"', b"\n" + self._body):  # no cell starts with a quote
+            return str.strip
+        return None if self._is_from_csv_writer() else _unescape
 
-    def quick_numbers(self, which: list[int]) -> Array | None:
-        # Where 1.234 might be 1234, only integers are taken here.
-        are_whole = {at: dot_may_group(self.names[at], self.delimiter) for at in which}
-        table = self._parse_quickly({at: "i8" if are_whole[at] else "f8" for at in which})
-        return None if table is None else np.stack([table[f"c{at}"] for at in which], axis=1)
+    def _is_from_csv_writer(self) -> bool:
+        """Whether all text is quoted, or a quote is doubled, or a separator is in quotes."""
+        has_doubled_quote = False
+        has_bare_text = False
+        for _, cells in self._split_lines():
+            if self._is_comment(cells):
+                continue
+            if len(cells) != len(self._layout.names):
+                return self._quotes_explain_widths()
+            for cell in map(str.strip, cells):
+                if _QUOTED.fullmatch(cell):
+                    has_doubled_quote |= '""' in cell[1:-1]
+                elif '"' in cell:
+                    return False
+                else:
+                    has_bare_text = has_bare_text or not (cell == "" or looks_numeric(cell))
+        return not has_bare_text or (has_doubled_quote and self._layout.quoting == "by file")
 
-    def _parse_quickly(self, types: dict[int, str]) -> Array | None:
-        """Those columns through NumPy's parser, or None unless every line is a plain row."""
-        body = self._body
-        if not (body and self._has_only_samples) or self._quotes is Quotes.AROUND_CELLS:
-            return None
-        is_csv = self._quotes is Quotes.CSV
-        if is_csv and not has_only_plain_quotes(body, self.delimiter or ","):
-            return None
-        delimiter = self.delimiter or "\0"  # which no file has
-        if delimiter == SPACE:
-            body = body.replace(b"\t", b" ")
-            if b"  " in body or b"\n " in body or b" \n" in body or body != body.strip():
-                return None
-        # Naming every column makes NumPy check each row's width.
-        dtype = [(f"c{at}", types.get(at, "U1")) for at in range(len(self.names))]
-        lines = chain.from_iterable(_blocks_of_lines(body))
+    def _quotes_explain_widths(self) -> bool:
+        width = len(self._layout.names)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", DeprecationWarning)  # old NumPy would cut a float
-                return np.loadtxt(
-                    lines, dtype, None, delimiter, quotechar='"' if is_csv else None, ndmin=1
-                )
-        except (ValueError, DeprecationWarning):
-            return None
+            return all(len(row) == width or self._is_comment(row) for _, row in self._csv_rows())
+        except ValueError:
+            return False
 
 
-def _blocks_of_lines(body: bytes) -> Iterator[list[str]]:
-    start = 0
-    while start < len(body):
-        stop = body.find(b"\n", start + _BLOCK) + 1 or len(body) + 1
-        yield body[start : stop - 1].decode().split("\n")
-        start = stop
+def _unescape(cell: str) -> str:
+    """Quotes are text, but for a cell in quotes that has doubled ones inside.
+
+    >>> [_unescape(cell) for cell in ('"Say ""no"" now"', '"No."')]
+    ['Say "no" now', '"No."']
+    """
+    cell = cell.strip()
+    return unquote(cell) if '""' in cell[1:-1] and _QUOTED.fullmatch(cell) else cell

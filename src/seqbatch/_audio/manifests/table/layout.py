@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Literal
 
 from seqbatch._audio.manifests.table import names
 from seqbatch._audio.manifests.table.numbers import looks_numeric
+from seqbatch._audio.manifests.table.table import HEAD
 from seqbatch._audio.manifests.text import file_error, lines_of
 
-SPACE = " "  # any run of white space
+SPACE = " "  # as a delimiter, any run of white space
+ONE_COLUMN = "\0"  # a delimiter that no text has
+WORD = re.compile(r'"[^"]*"|[^ \t\n]+')  # a cell between spaces
 _DELIMITERS = ("\t", ";", "|", ",", SPACE)
-_HEAD = 200
 _MOST_TITLE_ROWS = 50
 _DECIMAL = re.compile(r"\d+(,\d+)*")
 
@@ -23,16 +26,17 @@ Line = tuple[int, list[str]]  # the line's number, and its cells
 
 @dataclass(frozen=True)
 class TableLayout:
-    delimiter: str | None  # None: one column
+    delimiter: str
     names: list[str]  # "1", "2", ... where there is no header
-    skip: int  # lines before the data
+    skip: int = 0  # lines before the data
     has_header: bool = False
     # Between tabs or bars: as the file shows, never special, or as each cell by itself shows.
     quoting: Literal["by file", "none", "by cell"] = "by file"
 
 
-def is_blank(line: str) -> bool:
-    return not line.strip(" \t\n\xa0,;|")
+def text_lines(data: bytes, first: int = 1) -> Iterator[tuple[int, str]]:
+    """The lines that hold more than separators, with their numbers."""
+    return (item for item in enumerate(lines_of(data), first) if item[1].strip(" \t\n\xa0,;|"))
 
 
 def is_comment(cell: str) -> bool:
@@ -46,12 +50,10 @@ def unquote(cell: str) -> str:
     return cell[1:-1].replace('""', '"').strip() if quoted else cell
 
 
-def split(line: str, delimiter: str | None) -> list[str]:
+def _split(line: str, delimiter: str) -> list[str]:
     """One line's cells, leniently."""
-    if delimiter is None:
-        return [unquote(line)]
     if delimiter == SPACE:
-        return [unquote(cell) for cell in re.findall(r'"[^"]*"|[^ \t\n]+', line)]
+        return [unquote(cell) for cell in WORD.findall(line)]
     if delimiter in ",;" and '"' in line:
         try:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
@@ -63,14 +65,11 @@ def split(line: str, delimiter: str | None) -> list[str]:
 
 def find_layout(data: bytes, path: Path, wanted: list[str]) -> TableLayout:
     """`wanted` are column names that the user gave, which help to find the header."""
-    numbered = enumerate(lines_of(data), 1)
-    head = list(
-        islice(((at, line.rstrip("\n")) for at, line in numbered if not is_blank(line)), _HEAD)
-    )
+    head = [(at, line.rstrip("\n")) for at, line in islice(text_lines(data), HEAD)]
     if not head:
         raise file_error(path, "the file is empty. It needs a row for each sample.")
     delimiter = _find_delimiter(head, path)
-    rows = [(at, split(line, delimiter)) for at, line in head]
+    rows = [(at, _split(line, delimiter)) for at, line in head]
     width = _usual([len(cells) for _, cells in rows])
     header = _named_header(rows, width, wanted)
     header = _first_full_row(rows, width) if header is None else header
@@ -104,19 +103,19 @@ def _is_data(cell: str) -> bool:
     return looks_numeric(cell) or names.is_audio_file(cell)
 
 
-def _find_delimiter(head: list[tuple[int, str]], path: Path) -> str | None:
+def _find_delimiter(head: list[tuple[int, str]], path: Path) -> str:
     lines = [line for _, line in head]
     if hint := re.fullmatch(r'"?sep=([\t;|,])"?', lines[0]):  # Excel's own way to say it
         return hint[1]
     scores = {}
     for delimiter in _DELIMITERS:
-        widths = [len(split(line, delimiter)) for line in lines]
+        widths = [len(_split(line, delimiter)) for line in lines]
         if _usual(widths) > 1:
             scores[delimiter] = widths.count(_usual(widths))
     later_lines = lines[len(lines) // 2 :]
     if SPACE in scores and len(scores) > 1 and not all(map(_ends_in_spaced_number, later_lines)):
         del scores[SPACE]  # spaces within cells
-    best = max(scores, key=scores.__getitem__, default=None)
+    best = max(scores, key=scores.__getitem__, default=ONE_COLUMN)
     if best == "," and scores.get(SPACE) == scores[","] and _ends_in_spaced_number(lines[0]):
         raise file_error(
             path,
@@ -124,8 +123,8 @@ def _find_delimiter(head: list[tuple[int, str]], path: Path) -> str | None:
             head[0][0],
         )
     if best == SPACE and all(names.is_audio_file(unquote(line)) for line in later_lines):
-        return None  # a list of paths with spaces in them
-    return None if best == "," and _is_one_decimal_column(lines) else best
+        return ONE_COLUMN  # a list of paths with spaces in them
+    return ONE_COLUMN if best == "," and _is_one_decimal_column(lines) else best
 
 
 def _ends_in_spaced_number(line: str) -> bool:

@@ -49,6 +49,10 @@ def is_length(name: str) -> bool:
     return is_plain_length(name) or (bool(unit or count) and not is_never_length(name))
 
 
+def may_be_lengths(name: str) -> bool:
+    return is_length(name) or unit_of(name) == "samples"
+
+
 def is_never_length(name: str) -> bool:
     return bool(set(words(name)) & (_NOT_LENGTHS - {"target"})) or words(name) == ["target"]
 

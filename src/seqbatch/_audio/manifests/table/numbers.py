@@ -32,7 +32,7 @@ def looks_numeric(cell: Any) -> bool:
     return isinstance(cell, int | float) and not isinstance(cell, bool)
 
 
-def dot_may_group(name: str, delimiter: str | None) -> bool:
+def _dot_may_group(name: str, delimiter: str | None) -> bool:
     """Whether 1.234 in this column might mean 1234."""
     unit = unit_of(name)
     return unit in ("counts", "samples") or (delimiter == ";" and unit != "seconds")
@@ -40,7 +40,7 @@ def dot_may_group(name: str, delimiter: str | None) -> bool:
 
 def parse_column(cells: Sequence[Any], name: str, delimiter: str | None) -> Array:
     """Finite, non-negative float64 values, or an error at the first bad cell."""
-    values = quick_parse(cells, dot_may_group(name, delimiter))
+    values = _quick_parse(cells, _dot_may_group(name, delimiter))
     if values is None:
         cells = [cell.strip('"') if isinstance(cell, str) else cell for cell in cells]
         texts = [(cell, row) for row, cell in enumerate(cells) if isinstance(cell, str)]
@@ -58,7 +58,7 @@ def parse_column(cells: Sequence[Any], name: str, delimiter: str | None) -> Arra
     return values
 
 
-def quick_parse(cells: Sequence[Any], may_group: bool) -> Array | None:
+def _quick_parse(cells: Sequence[Any], may_group: bool) -> Array | None:
     """None unless every cell is a number as a program writes it."""
     try:
         if not (cells and isinstance(cells[0], str)):
@@ -98,7 +98,7 @@ def _groups(mark: str, cells: list[str], name: str, delimiter: str | None) -> bo
     unit = unit_of(name)
     if any(_number(cell, "") >= 1000 for cell in bare if "." not in cell):
         return False  # large numbers go without it
-    if mark == "." and not dot_may_group(name, delimiter):
+    if mark == "." and not _dot_may_group(name, delimiter):
         return False
     if unit not in ("counts", "samples"):
         if mark == "," and any("." in cell for cell in cells):

@@ -4,57 +4,49 @@ from pathlib import Path
 from typing import Any
 
 from seqbatch._audio.manifests.table.numbers import looks_numeric
-from seqbatch._audio.manifests.text import file_error
+from seqbatch._audio.manifests.table.table import HEAD, Table
 from seqbatch._base.arguments import Array
+from seqbatch._plan.lengths import MAX_LENGTH
 from seqbatch._samples.arrow import BadLengthError, has_lengths, list_depth, open_parquet
 
-_HEAD = 200
 
-
-class Parquet:
-    delimiter = None
-    is_typed = True
-    row_word = "row"
+class ParquetTable(Table):
+    _ROW_WORD = "row"
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         self._rows = open_parquet(path)
-        self.names: list[str] = self._rows.schema.names
-        if not len(self._rows):
-            raise file_error(path, "it has no rows of data. It needs one for each sample.")
+        self._types = self._rows.schema.types
+        lines = range(1, len(self._rows) + 1)
+        super().__init__(path, self._rows.schema.names, lines, is_typed=True)
 
-    def list_columns(self) -> list[int]:
-        return [at for at, field in enumerate(self._rows.schema) if list_depth(field.type)]
+    def _first_cells(self) -> list[list[Any]]:
+        """It leaves out lists and bytes, which may be whole recordings."""
+        fields = self._rows.schema
+        small = [field.name for field in fields if not _is_bulky(field.type)]
+        head = self._rows.head(HEAD, small).to_pydict() if small else {}
+        return [head.get(name, []) for name in self.names]
 
-    def columns(self, which: list[int], most: int | None = None) -> list[list[Any]]:
-        """A look at the first rows leaves out lists and bytes, which may be whole recordings."""
-        names = [self.names[at] for at in which]
-        if most is None:
-            found: list[list[Any]] = [[] for _ in names]
-            for group in self._rows.groups(names):
-                for cells, name in zip(found, names, strict=True):
-                    cells += group[name].to_pylist()
-            return found
-        types = {name: self._rows.schema.field(name).type for name in names}
-        small = [name for name in names if not _is_bulky(types[name])]
-        head = self._rows.head(most, small).to_pydict() if small else {}
-        return [head.get(name, [None]) for name in names]
+    def _load(self, columns: set[int]) -> None:
+        for at in columns:
+            groups = self._rows.groups([self.names[at]])
+            self._columns[at] = [cell for group in groups for cell in group[0].to_pylist()]
 
-    def line_of(self, row: int) -> int:
-        return row + 1
+    def _list_columns(self) -> list[int]:
+        return [at for at, column_type in enumerate(self._types) if list_depth(column_type)]
 
-    def quick_numbers(self, which: list[int]) -> Array | None:
-        """The lengths of lists and strings too. None for strings that spell numbers."""
-        if not all(has_lengths(self._rows.schema.field(at).type) for at in which):
-            return None
-        for cells in self.columns(which, _HEAD):
-            spelled = sum(isinstance(cell, str) and looks_numeric(cell) for cell in cells)
-            if 2 * spelled > len(cells):
-                return None
+    def _measure(self, columns: list[int]) -> Array:
+        """The lengths of lists and strings too, unless the strings spell numbers."""
+        if not all(has_lengths(self._types[at]) and not self._spells_numbers(at) for at in columns):
+            return super()._measure(columns)
         try:
-            return self._rows.measure([self.names[at] for at in which])
+            lengths = self._rows.measure([self.names[at] for at in columns])
         except BadLengthError as error:
-            raise file_error(self.path, error.reason, self.line_of(error.row), "row") from None
+            raise self.file_error(error.reason, error.row) from None
+        return lengths if lengths.max() < MAX_LENGTH else super()._measure(columns)  # which refuses
+
+    def _spells_numbers(self, column: int) -> bool:
+        cells = self.head[column]
+        return 2 * sum(isinstance(cell, str) and looks_numeric(cell) for cell in cells) > len(cells)
 
 
 def _is_bulky(column_type: Any) -> bool:

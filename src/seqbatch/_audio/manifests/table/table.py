@@ -1,25 +1,22 @@
 """Named columns: find one, and read it as lengths, numbers or labels."""
 
-import copy
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from seqbatch._audio.manifests.table import names
-from seqbatch._audio.manifests.table.cells import Cells
-from seqbatch._audio.manifests.table.delimited import Delimited
 from seqbatch._audio.manifests.table.numbers import CellError, looks_numeric, parse_column
-from seqbatch._audio.manifests.table.parquet import Parquet
 from seqbatch._audio.manifests.text import file_error
 from seqbatch._base.arguments import Array
 from seqbatch._base.messages import first_few
-from seqbatch._plan.lengths import MAX_LENGTH
 
-_HEAD = 200
+HEAD = 200  # the rows by which a file's layout, and its columns' contents, are judged
+NO_ROWS = "it has no rows of data. It needs one for each sample."
 
 
 @dataclass(frozen=True)
@@ -29,52 +26,78 @@ class Column:
 
 
 class Table:
-    def __init__(self, body: Cells | Delimited | Parquet, wanted: Sequence[str] = ()) -> None:
-        """The `wanted` columns are read along with the first that are asked for."""
-        self.path = body.path
-        self.names = body.names
-        self._body = body
-        self._wanted = wanted
-        self.is_typed = body.is_typed  # its cells are values, as in JSON, and not all text
+    """Columns in memory. A subclass reads each from its file when it is first asked for.
+
+    Args:
+        path: the file, for messages.
+        names: the columns'.
+        lines: each row's place in the file, or None if `_load` finds them.
+        columns: each column's cells.
+        is_typed: whether the cells are values, as in JSON, and not all text.
+    """
+
+    _ROW_WORD = "line"
+    delimiter: str | None = None
+
+    def __init__(
+        self,
+        path: Path,
+        names: list[str],
+        lines: Sequence[int] | None,
+        columns: Iterable[list[Any]] = (),
+        is_typed: bool = False,
+    ) -> None:
+        if lines is not None and not (lines and names):
+            raise file_error(path, NO_ROWS)
+        self.path = path
+        self.names = names
+        self.is_typed = is_typed
         self.default_lengths: list[str] = []  # the columns that the file's format has them in
-        self._read: dict[int, list[Any]] = {}
+        self._lines = lines or ()
+        self._columns = dict(enumerate(columns))
+
+    def _load(self, columns: set[int]) -> None:
+        """Add them to `_columns`."""
+
+    def _first_cells(self) -> list[list[Any]]:
+        return [cells[:HEAD] for cells in self._columns.values()]
+
+    def _list_columns(self) -> list[int]:
+        return []
+
+    def _measure(self, columns: list[int]) -> Array:
+        self.cells(*columns)
+        return np.stack([self.numbers(at) for at in columns], axis=1)
 
     def file_error(self, reason: str, row: int | None = None) -> ValueError:
-        line = None if row is None else self._body.line_of(row)
-        return file_error(self.path, reason, line, self._body.row_word)
+        line = None if row is None else self._lines[row]
+        return file_error(self.path, reason, line, self._ROW_WORD)
 
     def where(self, row: int) -> str:
-        return f"{self._body.row_word} {self._body.line_of(row)}"
+        return f"{self._ROW_WORD} {self._lines[row]}"
+
+    def listed(self, columns: Iterable[int] | None = None) -> str:
+        """The names of those columns, or of all, for a message."""
+        chosen = self.names if columns is None else [self.names[at] for at in columns]
+        return first_few([f"{name!r:.60}" for name in chosen], 20)
 
     @cached_property
     def head(self) -> list[list[Any]]:
         """The first cells of each column, without the empty ones."""
-        found = self._columns([*range(len(self._body.names))], _HEAD)
-        return [[cell for cell in cells if cell not in ("", None)] for cells in found]
-
-    def _columns(self, which: list[int], most: int | None = None) -> list[list[Any]]:
-        found = self._body.columns(which, most)
-        if not (found and found[0]):
-            raise self.file_error("it has no rows of data. It needs one for each sample.")
-        return found
+        return [[cell for cell in cells if cell not in ("", None)] for cells in self._first_cells()]
 
     def cells(self, *columns: int) -> list[list[Any]]:
-        if not self._read.keys() >= set(columns):
-            likely = {at for name in self._wanted for at in self._matches(name)}
-            likely |= {at for at, name in enumerate(self.names) if _may_be_lengths(name)}
-            missing = [*(likely | set(columns)) - self._read.keys()]
-            self._read.update(zip(missing, self._columns(missing), strict=True))
-        return [self._read[at] for at in columns]
+        """Columns that are asked for together are read in one pass."""
+        if missing := set(columns) - self._columns.keys():
+            self._load(missing)
+        return [self._columns[at] for at in columns]
 
-    def with_column(self, name: str, cells: list[Any]) -> "Table":
+    def add_column(self, name: str, cells: list[Any]) -> None:
         if len(cells) != (rows := len(self.cells(0)[0])):
-            raise self.file_error(
-                f"it has {rows:,} rows, but there are {len(cells):,} of {name!r}."
-            )
-        table = copy.copy(self)
-        table.names = [*self.names, name]
-        table._read = {**self._read, len(self.names): cells}
-        return table
+            reason = f"it has {rows:,} rows, but there are {len(cells):,} of {name!r}."
+            raise self.file_error(reason)
+        self._columns[len(self.names)] = cells
+        self.names.append(name)
 
     def _matches(self, name: str) -> list[int]:
         found = [at for at, own in enumerate(self.names) if own == name]
@@ -91,13 +114,9 @@ class Table:
             purpose = f", for {argument}" if argument else ""
             raise self.file_error(
                 f"it has {'several columns' if found else 'no column'} named {name!r}{purpose}. "
-                "Give a name or a number from 1; the columns are "
-                f"{self.listed(range(len(self.names)))}."
+                f"Give a name or a number from 1; the columns are {self.listed()}."
             )
         return found[0]
-
-    def listed(self, columns: Any) -> str:
-        return first_few([f"{self.names[at]!r:.60}" for at in columns], 20)
 
     def _numeric(self) -> list[int]:
         head = enumerate(self.head)
@@ -118,12 +137,10 @@ class Table:
     def _length_columns(self) -> list[int]:
         if self.default_lengths:
             return [*map(self.find, self.default_lengths)]
-        found = self.usual_length_columns() or self._body.list_columns()
+        found = self.usual_length_columns() or self._list_columns()
         # An empty one is an error that names it, and no reason to take another.
-        heads = enumerate(self.head)
-        found = found or [
-            at for at, cells in heads if not cells and names.is_length(self.names[at])
-        ]
+        empty = (at for at, cells in enumerate(self.head) if not cells)
+        found = found or [at for at in empty if names.is_length(self.names[at])]
         if not found:
             found = [at for at in self._numeric() if not names.is_row_number(self.names[at])]
             found = [at for at in found if not names.is_setting(self.names[at])] or found
@@ -138,8 +155,7 @@ class Table:
             )
         if not found and len(self.names) != 1:
             raise self.file_error(
-                f"no column looks like lengths among {self.listed(range(len(self.names)))}. "
-                "Choose with --column NAME."
+                f"no column looks like lengths among {self.listed()}. Choose with --column NAME."
             )
         return found or [0]
 
@@ -150,11 +166,7 @@ class Table:
             is_one = any(names.same_name(column, name) for name in self.names)
             parts = [column] if is_one else column.split(",")
             columns = [self.find(part.strip()) for part in parts]
-        is_read = self._read.keys() & columns and not isinstance(self._body, Parquet)
-        values = None if is_read else self._body.quick_numbers(columns)
-        if values is None or not (values.min() >= 0 and values.max() < MAX_LENGTH):
-            self.cells(*columns)
-            values = np.stack([self.numbers(at) for at in columns], axis=1)
+        values = self._measure(columns)
         values = values[:, 0] if len(columns) == 1 else values
         is_whole = values.dtype.kind != "f" or (values == np.floor(values)).all()
         lengths = values.astype(np.int64 if is_whole else np.float64, copy=False)
@@ -169,7 +181,7 @@ class Table:
             rows = np.flatnonzero([cell not in none for cell in cells])
             cells = [cell for cell in cells if cell not in none]
         try:
-            values[rows] = parse_column(cells, self.names[column], self._body.delimiter)
+            values[rows] = parse_column(cells, self.names[column], self.delimiter)
         except CellError as error:
             raise self.file_error(error.args[0], int(rows[error.args[1]])) from None
         return values
@@ -186,11 +198,7 @@ class Table:
             return cells
         if all(map(re.compile(r"-?(0|[1-9]\d{0,17})").fullmatch, cells)):
             return [*map(int, cells)]
-        mark = "[.]" if self._body.delimiter == "," else "[.,]"
+        mark = "[.]" if self.delimiter == "," else "[.,]"
         number = re.compile(rf"-?(0|[1-9]\d{{0,14}})({mark}\d+)?([eE][-+]?\d+)?")
         are_numbers = all(map(number.fullmatch, cells))
         return [float(cell.replace(",", ".")) for cell in cells] if are_numbers else cells
-
-
-def _may_be_lengths(name: str) -> bool:
-    return names.is_length(name) or names.unit_of(name) == "samples"
