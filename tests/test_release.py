@@ -75,7 +75,6 @@ def test_a_state_resumes_with_the_samples_that_it_had_not_seen(kind):
         assert sorted(rest) == saved["rest"], name
 
 
-@pytest.mark.filterwarnings("ignore:sample .* of the stream")
 @pytest.mark.parametrize(("name", "options"), release.STREAMS)
 def test_a_stream_gives_the_same_batches_and_resumes_from_its_states(name, options):
     old = frozen(FROZEN / "release-0.2.0", "streams")[f"{name}, {options}"]

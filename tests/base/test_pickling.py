@@ -26,6 +26,7 @@ FOLDERS = [
     "release-0.3.0-more",
     "pickles-1-loss",
 ]
+OF_THE_FORMAT = ("format_version", "checksum")  # a state is written in the newest
 
 
 def frozen_pickles(folder):
@@ -40,7 +41,8 @@ def beside_the_audio(tmp_path, monkeypatch):
 
 def assert_alike(found, expected):
     if isinstance(expected, dict):
-        assert_alike([found[key] for key in expected], list(expected.values()))
+        keys = [key for key in expected if key not in OF_THE_FORMAT]
+        assert_alike([found[key] for key in keys], [expected[key] for key in keys])
     elif isinstance(expected, list):
         assert len(found) == len(expected)
         for pair in zip(found, expected, strict=True):
@@ -80,6 +82,12 @@ def test_an_old_dataset_gains_the_attributes_of_later_releases():
     dataset = pickle.loads(frozen_pickles("release-0.1.0")["MFCCs"])
     assert dataset.labels == [7, 8, 9]
     assert dataset.durations.tolist() == [500 / 16000, 660 / 16000, 820 / 16000]
+
+
+@NEEDS_NUMPY_2
+def test_even_steps_that_release_0_3_0_pickled_inside_a_loop_starts_a_new_pass():
+    loaded = pickle.loads((FROZEN / "even-steps-in-a-pass.pickle").read_bytes())
+    assert list(loaded) == [[1, 2], [3], [4]]
 
 
 def test_a_function_that_release_0_1_0_pickled_is_found():

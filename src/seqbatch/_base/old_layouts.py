@@ -1,8 +1,9 @@
-"""Read the pickles of releases 0.1.0 and 0.2.0, which held each object's private attributes.
+"""Read pickles that hold an object's private attributes: those of releases 0.1.0 and 0.2.0, and
+those of `even_steps` in 0.3.0.
 
-A reader takes those out of `old`, and returns what the class's `_encode` would have. It uses only
-the data in private objects, as their classes may have changed or gone. A name that ends in _1 or
-_2 is for one release alone.
+A reader takes the attributes out of `old`, and returns what the class's `_encode` would have. It
+uses only the data in private objects, as their classes may have changed or gone. A name that ends
+in _1 or _2 is for one release alone.
 """
 
 import math
@@ -168,6 +169,34 @@ def _stream(old: _Values) -> _Values:
     }
 
 
+def _even_steps(old: _Values) -> _Values:
+    del old["_running"]
+    epoch = old.pop("_epoch")
+    position = {"epoch": epoch, "has_begun": old.pop("_is_epoch_used"), "resumed": None}
+    names = ("loader", "repeats", "group", "is_epoch_waiting", "has_warned")
+    return {
+        **{name: old.pop(f"_{name}") for name in names},
+        "position": None if epoch is None else position,
+    }
+
+
+def _stateful_even_steps(old: _Values) -> _Values:
+    values = _even_steps(old)
+    history = vars(old.pop("_history"))
+    loaded = _fields(old.pop("_loaded"))
+    epoch = old.pop("_loaded_epoch")
+    if loaded and epoch is not None:
+        unset = {"epoch": epoch + loaded["has_ended"], "has_begun": False}
+        resumed = {"epoch": epoch, "finished": loaded["has_ended"]}
+        values["position"] = (values["position"] or unset) | {"resumed": resumed}
+    return values | {
+        "history": [loaded] if loaded else [*map(_fields, history["_places"])],
+        "history_size": history["_places"].maxlen,
+        "is_loaded": loaded is not None,
+        "saved_epoch": epoch if loaded else history["_ended_epoch"],
+    }
+
+
 def _pad_collator(old: _Values) -> _Values:
     pad = vars(old.pop("_pad"))
     output = _fields(old.pop("_output", None)) or {}
@@ -257,10 +286,12 @@ _READERS: dict[str, Callable[[_Values], _Values | None]] = {
     "BinPackSampler": _sampler,
     "BucketSampler": _sampler,
     "BucketStream": _stream,
+    "EvenSteps": _even_steps,
     "FlatCollator": _flat_collator,
     "PadCollator": _pad_collator,
     "Report": _report,
     "Result": _result,
+    "StatefulEvenSteps": _stateful_even_steps,
     "StepSampler": _step_sampler,
     "TokenCollator": _token_collator,
 }

@@ -21,7 +21,7 @@ _RELEASED_MODULES = {
     "_collate": "collator device output packing padded rules",
     "_hf": "by_length collators flat padded trainer",
     "_leaks": "check report",
-    "_loop": "even_pass even_state even_steps loss_weights mapping",
+    "_loop": "even_pass even_state even_steps loss_weights mapping ranks",
     "_nn": "layers.run loss packing pooling rnn rnn.modules rnn.run",
     "_padded": "device packing",
     "_plan": (
@@ -41,10 +41,8 @@ _OUTSIDE_THE_TOP = {
 # Users get these from us, but cannot import them.
 _HOMES = {
     "EvenSteps": "_loading.loops.even_steps",
-    "History": "_loading.loops.even_state",
     "INHERIT": "_batch.collate.rules",
     "PaddingReport": "_diagnose.padding.report",
-    "Place": "_loading.loops.even_state",
     "Problem": "_diagnose.dataset.report",
     "Report": "_diagnose.dataset.report",
     "StatefulEvenSteps": "_loading.loops.even_steps",
@@ -53,11 +51,12 @@ _HOMES = {
 # old_layouts.py reads the attributes of these, and nothing else uses them.
 _ONLY_DATA = (
     "Attempt BatchCount Batches BinBatcher Bounded BucketBatcher Clip Cost Cursor Cuts Epoch "
-    "EpochPosition Extractor FeatureCache FeatureOptions FixedBoundaries Framing FullSort Grid "
-    "Header Identity Kind Loader Measurer Options Output PairGrid Pass Placement PlanOptions "
-    "Planner Position Progress Ranking Run Schedule Selection SharedState ShiftingBuckets Sliding "
-    "Sorted SortedSamples StepSchedule StreamConfig StreamPosition Waveform WeightedSelection "
-    "WorkerBoard _Draw _ExpectedPadding _Optional _Waste _stack_labels"
+    "EpochPosition EvenPass Extractor FeatureCache FeatureOptions FixedBoundaries Framing FullSort "
+    "Grid Header History Identity Kind Loader Measurer Options Output PairGrid Pass Place "
+    "Placement PlanOptions Planner Position Progress Ranking Ranks Run Schedule Selection "
+    "SharedState ShiftingBuckets Sliding Sorted SortedSamples StepSchedule StreamConfig "
+    "StreamPosition Waveform WeightedSelection WorkerBoard _Draw _ExpectedPadding _Optional _Waste "
+    "_stack_labels"
 )
 
 

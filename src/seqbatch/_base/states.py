@@ -6,7 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def check_version(state: Mapping[str, Any], newest: int) -> None:
+def check_version(state: Any, newest: int, saved_by: str = "state_dict") -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"state must be the dict that {saved_by} returned, but is a {type(state).__name__}."
+        )
     check_fields(state, {"format_version": int})
     if not 1 <= state["format_version"] <= newest:
         raise ValueError(

@@ -4,6 +4,7 @@ import copy
 import warnings
 from contextlib import contextmanager
 from itertools import islice
+from unittest import TestCase
 
 import pytest
 import torch
@@ -48,11 +49,11 @@ def ranks_repeat_and_warn_once(rank):
 
 
 def ranks_stop_with_the_first(rank):
-    with pytest.warns(UserWarning, match="after 2 batches, and 2 of 3 had more"):
+    with TestCase().assertLogs("seqbatch") as log:
         assert list(even_steps(own_batches(rank), end="stop")) == own_batches(rank)[:2]
-    with quietly():
-        steps = with_loss_weights(even_steps(own_batches(rank), end="stop"), len, accumulate=4)
-        assert [rest for _, *rest in steps] == [[0.5, False], [0.5, True]]
+    assert "after 2 batches, and 2 of 3 had more" in log.output[0]
+    steps = with_loss_weights(even_steps(own_batches(rank), end="stop"), len, accumulate=4)
+    assert [rest for _, *rest in steps] == [[0.5, False], [0.5, True]]
 
 
 def the_same_samples_on_all_ranks_get_a_warning(rank):

@@ -1,5 +1,6 @@
 import json
 import pickle
+import pickletools
 from itertools import islice
 from pathlib import Path
 
@@ -70,13 +71,14 @@ def test_it_resumes_at_every_step_and_again_at_once(prefetched, sets_epoch):
 @pytest.mark.parametrize(
     ("set_to", "passes"), [(None, [3, 4]), (2, [None, 3]), (3, [3, 4]), (7, [7, 8])]
 )
-def test_a_state_from_after_the_loop_goes_on_with_a_later_epoch(prefetched, set_to, passes):
+def test_a_state_from_after_the_loop_goes_on_in_a_later_epoch(prefetched, set_to, passes, recwarn):
     steps = make(prefetched=prefetched)
     steps.set_epoch(2)
     list(steps)
     again = resumed(steps.state_dict())
     if set_to:
         again.set_epoch(set_to)
+    assert any("discards" in str(one.message) for one in recwarn) == (set_to == 7)
     assert [list(again), list(again)] == [epoch(number) if number else [] for number in passes]
 
 
@@ -95,9 +97,31 @@ def test_another_epoch_discards_the_position_with_a_warning():
     steps.set_epoch(2)
     list(islice(steps, 3))
     again = resumed(steps.state_dict())
-    again.set_epoch(5)
     with pytest.warns(UserWarning, match="discards the position"):
-        assert list(again) == epoch(5)
+        again.set_epoch(5)
+    assert list(again) == epoch(5)
+
+
+@pytest.mark.parametrize("stop", [0, 3, None])
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_pickle_holds_plain_values_and_goes_on_like_its_original(stop, is_loaded):
+    def over_stream():
+        stream = BucketStream(spread_lengths(22).tolist(), 4, key=int, buffer_size=8)
+        return even_steps(stream, prefetched=1)
+
+    steps = over_stream()
+    steps.set_epoch(2)
+    list(islice(steps, stop))
+    if is_loaded:
+        state = steps.state_dict()
+        steps = over_stream()
+        steps.load_state_dict(state)
+    data = pickle.dumps(steps)
+    names = {name for _, name, _ in pickletools.genops(data) if isinstance(name, str)}
+    assert not names & {"Place", "Position", "_RankState", "deque", "_loader"}
+    loaded = pickle.loads(data)
+    assert loaded.state_dict() == steps.state_dict()
+    assert [list(loaded), list(loaded)] == [list(steps), list(steps)]
 
 
 def test_a_stream_by_itself_resumes_when_the_epoch_is_set_late():

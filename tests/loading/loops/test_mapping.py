@@ -1,3 +1,4 @@
+import logging
 import warnings
 from itertools import count, islice
 
@@ -14,7 +15,6 @@ def doubled(batch):
     return batch.with_data(2 * batch.data)
 
 
-@pytest.mark.filterwarnings("ignore:.*over max_tokens")
 @given(
     st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=9), max_size=40),
     st.sampled_from([{}, {"batch_size": 3}, {"max_tokens": 7}]),
@@ -46,10 +46,12 @@ def test_an_endless_stream_is_mapped_without_gradients():
     ).requires_grad
 
 
-def test_a_stream_warns_once_of_samples_over_the_cap():
-    with pytest.warns(UserWarning, match="over max_tokens") as warned:
+@pytest.mark.filterwarnings("error")
+def test_a_stream_logs_the_place_of_its_first_sample_over_the_cap(caplog):
+    with caplog.at_level(logging.INFO, "seqbatch"):
         list(map_stream(doubled, [[1] * n for n in (1, 1, 9, 1, 8)], max_tokens=4, buffer_size=2))
-    assert len(warned) == 1
+    [message] = [message for message in caplog.messages if "of the stream" in message]
+    assert "sample 2 of the stream has length 9, over max_tokens" in message
 
 
 @pytest.mark.parametrize("options", [{"buffer_size": 0}, {"batch_size": 0}, {"key": 1.5}])

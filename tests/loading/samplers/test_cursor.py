@@ -153,6 +153,17 @@ def test_a_state_warns_that_batches_came_out_of_order(recwarn):
         sampler.state_after(3)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_resumed_epoch_that_was_set_late_ends_without_a_warning():
+    sampler = BucketSampler(LENGTHS, 4)
+    sampler.resume(sampler.state_after(3))
+    batches = iter(sampler)
+    next(batches)
+    sampler.set_epoch(0)  # as Lightning does, once its loader has begun
+    list(batches)
+    sampler.set_epoch(1)
+
+
 def test_a_plan_taken_before_a_later_pass_warns_when_it_restores(recwarn):
     sampler = BucketSampler(LENGTHS, 4)
     assert sampler.plan().restore(flat(sampler)) == list(range(40))
@@ -190,7 +201,7 @@ class CountingLoader:
 
 
 def test_a_loader_that_counts_from_zero_goes_on_from_the_resumed_epoch(monkeypatch):
-    monkeypatch.setattr("seqbatch._frameworks.loaders._FRAMEWORKS", [__name__.partition(".")[0]])
+    monkeypatch.setattr("seqbatch._frameworks.dataloader._FRAMEWORKS", [__name__.partition(".")[0]])
     stopped = BucketSampler(LENGTHS, 4)
     stopped.set_epoch(5)
     before = list(islice(stopped, 3))

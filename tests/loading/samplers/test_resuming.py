@@ -112,6 +112,17 @@ def test_a_format_1_iterator_state_still_resumes():
     assert sorted(flat(batches) + frozen["seen"]) == list(range(24))
 
 
+def test_format_2_without_weights_differs_from_format_1_only_in_its_version():
+    frozen = json.loads((FROZEN / "sampler-state-1.json").read_text())
+    sampler = resumed(frozen["state"], FROZEN_LENGTHS, 4, seed=1)
+    state = sampler.state_after(0)
+    assert state == frozen["state"] | {"format_version": 2, "checksum": state["checksum"]}
+    written = iter(sampler).state_dict()
+    assert (written.keys(), written["format_version"]) == (frozen["iterator"].keys(), 2)
+    with pytest.raises(ValueError, match="damaged"):
+        sampler.resume(state | {"format_version": 1})
+
+
 def test_states_that_do_not_fit_are_refused():
     sampler = BucketSampler(LENGTHS, 4)
     _, state = stop_after(sampler, 3)
@@ -151,7 +162,7 @@ def test_format_2_states_still_resume():
 def test_a_state_saved_under_other_weights_is_refused(change):
     weighted = BucketSampler(FROZEN_LENGTHS, 4, **WEIGHTED)
     other = BucketSampler(FROZEN_LENGTHS, 4, **({} if change is None else WEIGHTED | change))
-    assert other.state_after(1)["format_version"] == (1 if change is None else 2)
+    assert other.state_after(1)["format_version"] == 2
     for saver, loader in [(weighted, other), (other, weighted)]:
         with pytest.raises(ValueError, match="other weights"):
             loader.resume(saver.state_after(1))

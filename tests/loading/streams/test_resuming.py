@@ -15,9 +15,8 @@ from sources import Seekable, Source
 from support import FROZEN, spread_lengths
 
 from seqbatch import BinPackStream, BucketStream
-from seqbatch._loading.streams.source_state import from_text, to_text
+from seqbatch._loading.streams.source import from_text, to_text
 
-pytestmark = pytest.mark.filterwarnings("ignore:sample .* of the stream")
 LENGTHS = spread_lengths(3000)
 KINDS = [
     (BucketStream, {"batch_size": 5}),

@@ -29,7 +29,6 @@ def stateful(workers, source=None, **options):
     return StatefulDataLoader(stream(source, key="x"), **options)
 
 
-@pytest.mark.filterwarnings("ignore:.*over max_tokens")
 @given(
     st.lists(st.integers(0, 20), max_size=50),
     st.sampled_from([{}, {"max_tokens": 30}, {"max_tokens": 15, "oversize": "alone"}]),

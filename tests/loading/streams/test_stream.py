@@ -1,3 +1,4 @@
+import logging
 import warnings
 
 import datasets
@@ -101,11 +102,13 @@ def test_shards_that_look_alike_get_none(lengths):
 @pytest.mark.parametrize(
     ("oversize", "batches"), [("alone", [[2, 3], [11], [12]]), ("skip", [[2, 3]])]
 )
-def test_samples_over_the_cap_go_alone_or_are_skipped(oversize, batches):
+@pytest.mark.filterwarnings("error")
+def test_samples_over_the_cap_go_alone_or_are_skipped(oversize, batches, caplog):
     stream = BucketStream([3, 11, 12, 2], max_tokens=10, key=int, oversize=oversize)
-    with pytest.warns(UserWarning, match="sample 1 of the stream has length 11") as warned:
+    with caplog.at_level(logging.INFO, "seqbatch"):
         assert sorted(map(sorted, stream)) == batches
-    assert len(warned) == 1
+    [message] = caplog.messages
+    assert "sample 1 of the stream has length 11" in message
 
 
 @pytest.mark.slow

@@ -19,14 +19,12 @@ from seqbatch._hf.fields import is_encoder_decoder
 from seqbatch._hf.loader import loader_options
 from seqbatch._hf.measure import CollatedLength, has_label_sequence, quickest_key
 from seqbatch._hf.stream.loader import StreamLoader
-from seqbatch._hf.stream.peek import peek
-from seqbatch._hf.stream.shard import share_of
+from seqbatch._hf.stream.shard import peek, share_of
 from seqbatch._hf.trial.examples import Examples, choose_examples
 from seqbatch._loading.loops.even_steps import StatefulEvenSteps
 from seqbatch._loading.loops.loss_weights import weighted_batches
 from seqbatch._loading.samplers.samplers import BucketSampler
-from seqbatch._loading.streams.base import Stream
-from seqbatch._loading.streams.stream import BinPackStream, BucketStream
+from seqbatch._loading.streams.stream import BinPackStream, BucketStream, Stream
 
 _SAVED_AS = "seqbatch"  # among the states of callbacks, in a checkpoint's trainer_state.json
 _CARRIED_OVER = ("batch_size", "buffer_size", "seed", "oversize", "cost")

@@ -11,16 +11,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from seqbatch._base.random_state import seeded
 from seqbatch._base.states import check_fields, check_version
 from seqbatch._batch.collate.collator import Collate
-from seqbatch._hf.stream.peek import unchanged
-from seqbatch._loading.streams.base import Stream
-from seqbatch._loading.streams.state import worker_place
+from seqbatch._hf.stream.shard import unchanged
+from seqbatch._loading.position import Place, Position
+from seqbatch._loading.streams.stream import Stream
+from seqbatch._loading.workers import worker_place
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class _Position:
-    epoch: int = 0
+class _Place(Place):
     turn: int = 0  # the worker whose batch comes next
     states: dict[int, Any] = field(default_factory=dict)  # of the workers that have given a batch
 
@@ -34,7 +34,7 @@ class _Delivery(NamedTuple):
 class _Pass(IterableDataset[_Delivery | None]):
     """What each worker runs."""
 
-    def __init__(self, stream: Stream, collate: Collate, start: _Position, seed: int) -> None:
+    def __init__(self, stream: Stream, collate: Collate, start: _Place, seed: int) -> None:
         self._stream = stream
         self._collate = collate
         self._start = start
@@ -67,16 +67,15 @@ class StreamLoader:
         # Persistent workers would miss each new position.
         self._options: Any = options | {"persistent_workers": False}
         self._workers = max(options["num_workers"], 1)
-        self._position = _Position()
-        self._is_in_pass = False
+        self._place = _Place(0)  # after the last batch that was given
+        self._position = Position.resuming(self._place)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._is_in_pass:
-            self._position = _Position(self._position.epoch + 1)
-        self._is_in_pass = True
-        return self._batches(self._position)
+        self._position = self._position.begin()
+        self._place = self._position.resumed or _Place(self._position.epoch)
+        return self._batches(self._place)
 
-    def _batches(self, start: _Position) -> Iterator[Any]:
+    def _batches(self, start: _Place) -> Iterator[Any]:
         self._stream.set_epoch(start.epoch)
         seed = zlib.crc32(f"{self._seed} {start.epoch}".encode())
         loader = DataLoader(
@@ -87,19 +86,17 @@ class StreamLoader:
             **self._options,
         )
         for batch, worker, state in filter(None, loader):
-            states = {**self._position.states, worker: state}
-            self._position = replace(start, turn=(worker + 1) % self._workers, states=states)
+            states = {**self._place.states, worker: state}
+            self._place = replace(start, turn=(worker + 1) % self._workers, states=states)
             yield batch
-        self._position = _Position(start.epoch + 1)
-        self._is_in_pass = False
+        self._place = _Place(self._position.next_epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        position = self._position
         return {
             "format_version": FORMAT_VERSION,
-            "epoch": position.epoch,
-            "turn": position.turn,
-            "workers": [position.states.get(worker) for worker in range(self._workers)],
+            "epoch": self._place.epoch,
+            "turn": self._place.turn,
+            "workers": [self._place.states.get(worker) for worker in range(self._workers)],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -111,5 +108,5 @@ class StreamLoader:
                 f"The checkpoint is from a run with dataloader_num_workers={len(state['workers'])}"
                 ". Resume with as many, or set ignore_data_skip=True to begin the data again."
             )
-        self._position = _Position(state["epoch"], state["turn"], states)
-        self._is_in_pass = False
+        self._place = _Place(state["epoch"], turn=state["turn"], states=states)
+        self._position = Position.resuming(self._place)

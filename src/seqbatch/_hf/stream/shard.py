@@ -1,11 +1,118 @@
-"""One rank's and worker's share of a source that gives all of them the same samples."""
+"""Give each rank and worker its share of a source, where their first samples are the same."""
 
+import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
-from seqbatch._hf.stream.peek import Peek
-from seqbatch._loading.streams.state import worker_place
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from seqbatch._base.messages import warn
+from seqbatch._base.random_state import seeded
+from seqbatch._base.ranks import Ranks
+from seqbatch._frameworks.transformers import is_split_by_node
+from seqbatch._hf.fields import copied
+from seqbatch._hf.loader import loader_options
+from seqbatch._loading.duplicates import all_alike, all_ranks_hold, digest_of
+from seqbatch._loading.position import has_state, pass_on_epoch
+from seqbatch._loading.workers import worker_place
+from seqbatch._samples.values import shape_of
+
+SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Peek:
+    samples: list[Any]  # the same on all ranks
+    ranks_agree: bool  # they read the same samples, so each must take its share
+    workers_agree: bool
+
+
+@dataclass(frozen=True)
+class _Look:
+    """The first samples that one worker reads."""
+
+    samples: list[Any]
+    repeats: bool  # a second look gave samples of the same shapes
+
+
+class _Looking(IterableDataset[_Look]):
+    def __init__(self, source: Any, rank: int) -> None:
+        self._source = source
+        self._rank = rank
+
+    def __iter__(self) -> Iterator[_Look]:
+        # Each look has another random state, as each rank and worker will have in training.
+        seed = 2 * (self._rank * worker_place()[1] + worker_place()[0])
+        samples = self._first_samples(seed)
+        again = self._first_samples(seed + 1)
+        yield _Look(samples, _shapes(samples) == _shapes(again))
+
+    def _first_samples(self, seed: int) -> list[Any]:
+        with seeded(seed):
+            source = copy.copy(self._source)  # so that its own position stays where it is
+            return [*map(copied, islice(source, SAMPLES))]  # it may fill one dict again and again
+
+
+def _shapes(samples: list[Any]) -> list[list[Any]]:
+    fields = (sample.values() if isinstance(sample, Mapping) else [sample] for sample in samples)
+    return [[shape_of(value) for value in values] for values in fields]
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+def peek(source: Any, args: Any) -> Peek:
+    """Collective. `args` are the `TrainingArguments`."""
+    if isinstance(source, Iterator):
+        raise TypeError(
+            f"trainer.train_dataset, a {type(source).__name__}, is an iterator, which can be read "
+            "only once. Pass an object whose __iter__ starts afresh."
+        )
+    ranks = Ranks(None)
+    options: Any = loader_options(args) | {"pin_memory": False, "persistent_workers": False}
+    loader = DataLoader(
+        _Looking(source, ranks.rank),
+        batch_size=None,
+        collate_fn=unchanged,
+        generator=torch.Generator(),
+        **options,
+    )
+    own: list[_Look] = []
+
+    def look() -> bool:
+        own.extend(loader)
+        return any(one.samples for one in own)
+
+    have_samples = ranks.results_of(look)
+    if not any(have_samples):
+        raise ValueError("trainer.train_dataset has no samples.")
+    by_worker = [one.samples for one in own]
+    lender = have_samples.index(True)
+    lent = [*chain(*by_worker)][:SAMPLES], all_alike(map(digest_of, by_worker))
+    samples, workers_agree = ranks.objects(lent if ranks.rank == lender else None)[lender]
+    found = Peek(samples, all_ranks_hold(ranks, by_worker), workers_agree)
+    _warn_of_doubts(source, found, all(one.repeats for one in own))
+    return found
+
+
+def _warn_of_doubts(source: Any, found: Peek, repeats: bool) -> None:
+    if not repeats:
+        warn(
+            "trainer.train_dataset begins with other samples each time that it is read, so it "
+            "cannot be sharded or resumed. If it shuffles, give it a seed and a set_epoch method. "
+            f"If it can be read only once, {2 * SAMPLES} samples have been used up in trying it."
+        )
+    elif not found.ranks_agree and not is_split_by_node(source):
+        warn(
+            "The ranks read different samples from trainer.train_dataset, so it is taken to shard "
+            "itself. If it only shuffles or augments them at random, every rank trains on all of "
+            "them: give it the same seed on every rank."
+        )
 
 
 def share_of(source: Any, found: Peek, args: Any) -> Any:
@@ -20,8 +127,7 @@ def share_of(source: Any, found: Peek, args: Any) -> Any:
 
         # It gives each rank whole files where it can, and shares them among the workers.
         return split_dataset_by_node(source, rank, ranks)
-    has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-    return (_StatefulShare if has_state else _Share)(source, rank, ranks, splits_workers)
+    return (_StatefulShare if has_state(source) else _Share)(source, rank, ranks, splits_workers)
 
 
 class _Share:
@@ -36,8 +142,7 @@ class _Share:
         self._start = 0  # the same, where the next pass begins
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._source, "set_epoch"):
-            self._source.set_epoch(epoch)
+        pass_on_epoch(self._source, epoch)
 
     def __iter__(self) -> Iterator[Any]:
         self._read = self._start

@@ -9,9 +9,9 @@ import numpy as np
 from seqbatch._base.arguments import Array
 from seqbatch._base.messages import first_few, warn
 from seqbatch._base.ranks import Ranks
-from seqbatch._frameworks.loaders import is_finished_on_resuming
-from seqbatch._loading.streams.base import Stream
-from seqbatch._samples.digest import digest_of
+from seqbatch._frameworks.torchdata import is_finished_on_resuming
+from seqbatch._loading.duplicates import two_ranks_hold
+from seqbatch._loading.streams.stream import Stream
 
 Count = Callable[[Any], float] | None  # None where no weights are wanted
 
@@ -144,8 +144,7 @@ class EvenPass:
                 f"Rank {first_few(lacking.nonzero()[0])} has no batch at all, while another has "
                 "one. Give the source at least as many shards as there are ranks."
             )
-        digests = [one for one in self._ranks.objects(digest_of(new[:1])) if one is not None]
-        if len(set(digests)) < len(digests):
+        if two_ranks_hold(self._ranks, new[0] if new else None):
             warn(
                 "Two ranks begin with the same batch, so they may be training on the same samples. "
                 "Shard the source among the ranks, or pass the data-parallel ones as group=."

@@ -1,17 +1,26 @@
-"""`even_steps`."""
+"""`even_steps`, and the stored form of its position, which docs/formats.md describes."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
 from functools import partial
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from seqbatch._base.arguments import require_choice, require_int
-from seqbatch._base.messages import warn
+from seqbatch._base.messages import counted, warn
+from seqbatch._base.pickling import Pickled, Values
 from seqbatch._base.ranks import Ranks
-from seqbatch._frameworks.loaders import lightnings_epoch
+from seqbatch._base.states import check_fields, check_version, damaged
+from seqbatch._frameworks.lightning import coming_epoch
 from seqbatch._loading.loops.even_pass import Count, EvenPass, Step
-from seqbatch._loading.loops.even_state import History, Place, read_state, write_state
+from seqbatch._loading.position import Place, Position, has_state, pass_on_epoch
+
+FORMAT_VERSION = 1
 
 Batch = TypeVar("Batch")
+
+_log = logging.getLogger("seqbatch")
 
 
 def even_steps(
@@ -29,8 +38,8 @@ def even_steps(
 
     Args:
         loader: this rank's batches.
-        end: with "repeat", a rank that has run out gives its last batch again until all have.
-            With "stop", all end with the first. Either warns once.
+        end: with "repeat", a rank that has run out gives its last batch again until all have,
+            with one warning. With "stop", all end with the first.
         group: the data-parallel process group, by default all ranks.
         prefetched: the batches that your loop reads ahead, which a state then leaves for later.
             Lightning reads one.
@@ -46,21 +55,44 @@ def even_steps(
         raise TypeError(f"loader must be an iterable of batches, but is a {type(loader).__name__}.")
     repeats = require_choice("end", end, ("repeat", "stop")) == "repeat"
     prefetched = require_int("prefetched", prefetched, least=0)
-    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+    if has_state(loader):
         return StatefulEvenSteps(loader, repeats, group, prefetched)
     return EvenSteps(loader, repeats, group)
 
 
-class EvenSteps(Generic[Batch]):
+class EvenSteps(Pickled, Generic[Batch]):
+    _ENCODED: ClassVar[tuple[str, ...]] = (
+        *("_loader", "_repeats", "_group", "_running"),
+        *("_position", "_is_epoch_waiting", "_has_warned"),
+    )
+
     def __init__(self, loader: Iterable[Batch], repeats: bool, group: Any) -> None:
         self._loader: Any = loader
         self._repeats = repeats
         self._group = group
         self._running: EvenPass | None = None
-        self._epoch: int | None = None  # last set
-        self._is_epoch_waiting = False  # for the next pass to begin
-        self._is_epoch_used = False  # by a pass, so that the next one's is not known
+        self._position: Position[Place] | None = None  # None while the loader counts the epochs
+        self._is_epoch_waiting = False  # to be passed on when the next pass begins
         self._has_warned = False
+
+    def _encode(self) -> Values:
+        """A pass that is running is left behind."""
+        return {
+            "loader": self._loader,
+            "repeats": self._repeats,
+            "group": self._group,
+            "position": self._position and asdict(self._position),
+            "is_epoch_waiting": self._is_epoch_waiting,
+            "has_warned": self._has_warned,
+        }
+
+    def _decode(self, values: Values) -> None:
+        EvenSteps.__init__(self, values["loader"], values["repeats"], values["group"])
+        if position := values["position"]:
+            resumed = position["resumed"] and Place(**position["resumed"])
+            self._position = Position(position["epoch"], position["has_begun"], resumed)
+        self._is_epoch_waiting = values["is_epoch_waiting"]
+        self._has_warned = values["has_warned"]
 
     @property
     def sampler(self) -> "EvenSteps[Batch]":
@@ -69,9 +101,9 @@ class EvenSteps(Generic[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, in the loader, or else in its dataset and samplers."""
-        self._epoch = require_int("epoch", epoch, least=0)
+        epoch = require_int("epoch", epoch, least=0)
+        self._position = (self._position or Position()).set_epoch(epoch)
         self._is_epoch_waiting = True
-        self._is_epoch_used = False
         if self._running is None:  # after a restart, Lightning sets it when the pass has begun
             self._pass_on_epoch()
 
@@ -80,10 +112,10 @@ class EvenSteps(Generic[Batch]):
             yield from step.batches
 
     def _steps(self, most: int, count: Count, group: Any, warns: bool) -> Iterator[Step]:
-        if self._is_epoch_used:
-            self._epoch = None
-        self._is_epoch_used = True
+        if self._position and self._position.has_begun:
+            self._position = None
         current = self._begin(Ranks(group or self._group))
+        self._position = self._position and self._position.begin().use_up()
         self._running = current
         try:
             while (step := self._take(current, most, count)) is not None:
@@ -91,8 +123,8 @@ class EvenSteps(Generic[Batch]):
         finally:
             if self._running is current:
                 self._running = None
-        if min(current.counts) < max(current.counts) and (warns or not self._repeats):
-            self._warn_of(current)
+        if min(current.counts) < max(current.counts):
+            self._report_uneven(current, warns)
 
     def _begin(self, ranks: Ranks) -> EvenPass:
         current = EvenPass(self._loader, ranks, self._repeats, keeps_state=False)
@@ -105,114 +137,160 @@ class EvenSteps(Generic[Batch]):
     def _prepare_whole_pass(self) -> None:
         # After a restart between epochs, Lightning loads no state, and reads a batch before it
         # sets the epoch.
-        if self._epoch is None:
-            self._epoch = lightnings_epoch(self)
-            self._is_epoch_waiting = self._epoch is not None
-        self._pass_on_epoch()
+        if self._position is None and (epoch := coming_epoch(self)) is not None:
+            self._position = Position(epoch)
+            self._is_epoch_waiting = True
+        if self._is_epoch_waiting:
+            self._pass_on_epoch()
 
     def _pass_on_epoch(self) -> None:
-        if not self._is_epoch_waiting:
-            return
         self._is_epoch_waiting = False
-        loader = self._loader
-        parts: list[Any] = [
-            getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")
-        ]
-        for part in [loader] if hasattr(loader, "set_epoch") else parts:
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(self._epoch)
-
-    def _warn_of(self, ended: EvenPass) -> None:
-        if self._has_warned:
+        if self._position is None:
             return
-        self._has_warned = True
+        loader = self._loader
+        parts = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")]
+        for part in [loader] if hasattr(loader, "set_epoch") else parts:
+            pass_on_epoch(part, self._position.epoch)
+
+    def _report_uneven(self, ended: EvenPass, warns: bool) -> None:
         fewest = int(min(ended.counts))
-        most = int(max(ended.counts))
-        if self._repeats:
-            warn(
-                f"The ranks had from {fewest:,} to {most:,} batches, so those that ran out gave "
-                "their last one again. with_loss_weights gives such repeats no weight."
-            )
-        else:
+        if not self._repeats:
             longer = sum(count > fewest for count in ended.counts)
-            warn(
+            _log.info(
                 f"All ranks stopped after {fewest:,} batches, and {longer} of {len(ended.counts)} "
                 'had more, which were left out. With end="repeat", nothing is.'
             )
+        elif warns and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The ranks had from {fewest:,} to {int(max(ended.counts)):,} batches, so those "
+                "that ran out gave their last one again. with_loss_weights gives such repeats no "
+                "weight."
+            )
+
+
+@dataclass(frozen=True)
+class _RankState:
+    """Its loader's state is from before its last batch, which it may have to repeat."""
+
+    loader: Any
+    rereads: bool = False  # the loader's next batch has been given already
+    has_ended: bool = False  # the pass, on all ranks
+    has_run_out: bool = False  # at that end, this loader too
 
 
 class StatefulEvenSteps(EvenSteps[Batch]):
-    """A rank's state is its loader's from before its last batch, which it may have to repeat."""
+    _ENCODED = (*EvenSteps._ENCODED, "_history", "_is_loaded", "_saved_epoch")
 
     def __init__(self, loader: Iterable[Batch], repeats: bool, group: Any, prefetched: int) -> None:
         super().__init__(loader, repeats, group)
-        self._history = History(prefetched)
-        self._loaded: Place | None = None  # until its pass begins
-        self._loaded_epoch: int | None = None
+        # After each of the last few steps. The first is that of the step which the loop has used.
+        self._history: deque[_RankState] = deque(maxlen=prefetched + 1)
+        self._is_loaded = False  # the history is one loaded state, whose pass has not begun
+        self._saved_epoch: int | None = None  # of that state, or of the pass that has ended
+
+    def _encode(self) -> Values:
+        return super()._encode() | {
+            "history": [vars(one) for one in self._history],
+            "history_size": self._history.maxlen,
+            "is_loaded": self._is_loaded,
+            "saved_epoch": self._saved_epoch,
+        }
+
+    def _decode(self, values: Values) -> None:
+        super()._decode(values)
+        history = (_RankState(**one) for one in values["history"])
+        self._history = deque(history, values["history_size"])
+        self._is_loaded = values["is_loaded"]
+        self._saved_epoch = values["saved_epoch"]
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's position. Call it on all of them."""
-        place = self._loaded or self._history.place() or Place(self._loader.state_dict())
-        epoch = self._loaded_epoch if self._loaded else self._history.epoch(self._epoch)
-        return write_state(Ranks(self._group).objects(place), epoch)
+        history = self._history or [_RankState(self._loader.state_dict())]
+        # Between passes, the next one's epoch may have been set.
+        epoch = self._saved_epoch if self._is_loaded or history[-1].has_ended else self._epoch
+        ranks = Ranks(self._group).objects(dict(vars(history[0])))
+        return {"format_version": FORMAT_VERSION, "epoch": epoch, "ranks": ranks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on with the very same batches, on as many ranks."""
-        ranks = Ranks(self._group)
-        place, epoch = read_state(state, ranks.rank, ranks.size)
-        self._loader.load_state_dict(place.loader)
-        self._loaded = place
-        self._loaded_epoch = epoch
+        own = _read_state(state, Ranks(self._group))
+        epoch = state["epoch"]
+        self._loader.load_state_dict(own.loader)
+        self._restart_history(own)
+        self._is_loaded = True
+        self._saved_epoch = epoch
+        self._position = None if epoch is None else Position.resuming(Place(epoch, own.has_ended))
         self._running = None
         self._is_epoch_waiting = False
-        self._epoch = None
+
+    @property
+    def _epoch(self) -> int | None:
+        return self._position.epoch if self._position else None
+
+    def _restart_history(self, first: _RankState) -> None:
+        self._history.clear()
+        self._history.append(first)
 
     def _steps(self, most: int, count: Count, group: Any, warns: bool) -> Iterator[Step]:
-        is_set_again = self._epoch is not None and self._epoch == self._loaded_epoch
-        if self._loaded and self._loaded.has_ended and is_set_again:
-            self._epoch = None  # nothing is left of it, and the next pass is the next epoch's
+        position = self._position
+        if position and position.next_place and position.next_place.finished:
+            self._position = position.begin()  # and nothing is left of that epoch
             return
         yield from super()._steps(most, count, group, warns)
 
     def _begin(self, ranks: Ranks) -> EvenPass:
-        loaded = self._loaded
-        self._loaded = None
+        loaded = self._history[0] if self._is_loaded else None
+        self._is_loaded = False
+        # A state that does not know its epoch is taken for one of any epoch that is set.
+        is_kept = self._saved_epoch is None or (self._position and self._position.next_place)
         current = EvenPass(self._loader, ranks, self._repeats, keeps_state=True)
         if loaded is None:
             current.open(self._prepare_whole_pass)
-        elif loaded.has_ended or self._leaves_loaded_epoch():
+        elif loaded.has_ended or not is_kept:
             current.open(partial(self._pass_over, loaded))
         else:
-            if self._epoch is None:
-                self._epoch = self._loaded_epoch
-            self._is_epoch_waiting = False
             load_again = partial(self._loader.load_state_dict, loaded.loader)  # after any set_epoch
             current.open(load_again, rereads=loaded.rereads, is_resumed=True)
-        self._history.begin(Place(current.state_before_last, current.has_last))
+        self._restart_history(_RankState(current.state_before_last, current.has_last))
         return current
 
-    def _leaves_loaded_epoch(self) -> bool:
-        if self._epoch is None or self._loaded_epoch in (None, self._epoch):
-            return False
-        warn(
-            f"set_epoch({self._epoch}) discards the position that was just resumed in epoch "
-            f"{self._loaded_epoch}. Start your loop at that epoch."
-        )
-        return True
-
-    def _pass_over(self, loaded: Place) -> None:
-        """Make the loader's next pass a whole one: of the epoch that is set, or else the next."""
+    def _pass_over(self, loaded: _RankState) -> None:
+        """Make the loader's next pass a whole one: of the position's epoch, or else its next."""
         self._loader.load_state_dict(loaded.loader)
-        self._is_epoch_waiting = self._epoch is not None
-        if self._is_epoch_waiting or not loaded.has_run_out:
+        if self._position or not loaded.has_run_out:
             iter(self._loader)  # which uses the state up
         self._pass_on_epoch()
 
     def _take(self, current: EvenPass, most: int, count: Count) -> Step | None:
         step = current.take(most, count)
         if step is None:
-            end = Place(self._loader.state_dict(), has_ended=True, has_run_out=current.has_run_out)
-            self._history.end(end, self._epoch)
+            state = self._loader.state_dict()
+            end = _RankState(state, has_ended=True, has_run_out=current.has_run_out)
+            self._history[-1] = end  # finding the end counts as reading one step ahead
+            self._history.append(end)
+            self._saved_epoch = self._epoch
         else:
-            self._history.add(Place(current.state_before_last, current.has_last))
+            self._history.append(_RankState(current.state_before_last, current.has_last))
         return step
+
+
+def _read_state(state: Any, ranks: Ranks) -> _RankState:
+    if not isinstance(state, Mapping) or "ranks" not in state:
+        raise TypeError(
+            "state must be the dict that state_dict of even_steps returned. Give a loader's own "
+            "state to that loader."
+        )
+    check_version(state, FORMAT_VERSION)
+    check_fields(state, {"ranks": list, "epoch": object})
+    if len(state["ranks"]) != ranks.size:
+        raise ValueError(
+            f"The state is for {counted(len(state['ranks']), 'rank')}, and there are now "
+            f"{ranks.size}. Resume on as many, or start a new epoch without it."
+        )
+    own = state["ranks"][ranks.rank]
+    if not isinstance(own, Mapping):
+        raise damaged(f"it has no place for rank {ranks.rank}")
+    names = [field.name for field in fields(_RankState)]
+    check_fields(own, {**dict.fromkeys(names, bool), "loader": object})
+    return _RankState(**{name: own[name] for name in names})

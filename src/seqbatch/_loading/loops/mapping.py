@@ -13,13 +13,13 @@ from seqbatch._base.messages import progress, warn
 from seqbatch._base.ranks import Ranks
 from seqbatch._batch.collate.collator import Collate, PadCollator
 from seqbatch._batch.padded.device import to_device
+from seqbatch._loading.duplicates import all_ranks_hold
 from seqbatch._loading.loops.rows import may_list_fields, split_rows
 from seqbatch._loading.samplers.samplers import BucketSampler
 from seqbatch._loading.streams.oversize import Oversize
 from seqbatch._loading.streams.source import Source
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planning import MaxTokens, plan_batches
-from seqbatch._samples.digest import digest_of
 from seqbatch._samples.reading import Rows, count_samples, start_loader
 from seqbatch._samples.scan.measure import Key, Measurer
 
@@ -140,10 +140,8 @@ def map_stream(
         if not buffer:
             return []
         for place, _, length in buffer:
-            oversize.is_over(length, place)  # which warns once, with the place in the stream
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* over max_tokens")
-            plan = plan_batches([length for _, _, length in buffer], **options)
+            oversize.is_over(length, place)  # which logs the first, with its place in the stream
+        plan = plan_batches([length for _, _, length in buffer], **options)
         batches = ((collate([buffer[at][1] for at in batch]), len(batch)) for batch in plan)
         return list(plan.restore(_run(fn, batches, device)))
 
@@ -181,13 +179,12 @@ def _run(fn: Callable[[Any], Any], batches: Iterable[tuple[Any, int]], device: A
 
 def _require_one_dataset(ranks: Ranks, dataset: Any, sampler: BucketSampler) -> None:
     some = [dataset[index] for index in sorted({0, len(dataset) // 2, len(dataset) - 1})]
-    found = ranks.objects((digest_of([len(dataset), sampler.lengths]), digest_of(some)))
-    if len({of_lengths for of_lengths, _ in found}) > 1:
+    if not all_ranks_hold(ranks, (len(dataset), sampler.lengths)):
         raise ValueError(
             "The ranks share the work on one dataset, but theirs differ in size or in their "
             f"samples' lengths. {_OWN_SAMPLES}"
         )
-    if len({of_samples for _, of_samples in found}) > 1:
+    if not all_ranks_hold(ranks, some):
         warn(
             "The ranks share the work on one dataset, but their samples differ, so each gets some "
             f"results of the others'. {_OWN_SAMPLES}"

@@ -43,18 +43,9 @@ def split_rows(value: Any, count: int, path: structure.FieldPath = ()) -> list[A
 
 def may_list_fields(value: Any, count: int) -> bool:
     """Whether it has a list of `count` rows that could as well be `count` results for the batch."""
-    return any(
-        isinstance(part, list) and all(_has_rows(item, count) for item in part)
-        for part in _parts(value, 0)
-    )
-
-
-def _parts(value: Any, depth: int) -> list[Any]:
-    kind = None if isinstance(value, list | Padded) else structure.kind_of(value)
-    if kind not in structure.CONTAINERS or depth > structure.MAX_DEPTH:
-        return [value]
-    fields = structure.children(value, kind).values()
-    return [part for field in fields for part in _parts(field, depth + 1)]
+    # Below the top, `walk` takes any list for one field.
+    lists = (part for _, _, part in structure.walk((value,)) if isinstance(part, list))
+    return any(all(_has_rows(item, count) for item in part) for part in lists)
 
 
 def _has_rows(value: Any, count: int) -> bool:

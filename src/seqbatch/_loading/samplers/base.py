@@ -9,19 +9,24 @@ from torch.utils.data import Sampler
 from seqbatch._base.arguments import Array, require_int
 from seqbatch._base.messages import warn
 from seqbatch._base.pickling import Pickled, Values
-from seqbatch._frameworks.loaders import Loader, calling_loader, is_counting_passes
-from seqbatch._loading.samplers import checks
+from seqbatch._frameworks.accelerate import preparation
+from seqbatch._frameworks.dataloader import callers, is_counting_passes
+from seqbatch._loading.samplers import loader as loaders
 from seqbatch._loading.samplers import state as stored
 from seqbatch._loading.samplers.cursor import Cursor, Pass
-from seqbatch._loading.samplers.gather import gather_results
-from seqbatch._loading.samplers.iterator import BatchIterator
-from seqbatch._loading.samplers.ranks import Placement, Shard, find_placement, shard_of
-from seqbatch._loading.samplers.run import Run, run_from
+from seqbatch._loading.samplers.ranks import (
+    Placement,
+    Shard,
+    find_placement,
+    gather_results,
+    shard_of,
+)
+from seqbatch._loading.samplers.run import Run, read_run, run_from, write_run
 from seqbatch._plan.lengths import public_lengths
 from seqbatch._plan.planner import Planner, decode_planner, encode_planner
 from seqbatch._plan.planning import check_rank, make_schedule
 from seqbatch._plan.result import BatchPlan
-from seqbatch._plan.schedule import Schedule, as_given, plan_of
+from seqbatch._plan.schedule import Schedule, plan_of
 
 _log = logging.getLogger("seqbatch")
 
@@ -63,7 +68,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
 
     def _decode(self, values: Values) -> None:
         EpochSampler.__init__(self, decode_planner(values["planner"]), None, None)
-        self._cursor = Cursor.decode(values["cursor"], self._schedule)
+        self._cursor.decode(values["cursor"], self._schedule)
         self._given = values["rank"], values["world_size"]
         self._shard = values["shard"]
         self._was_told = values["was_told"]
@@ -73,7 +78,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
     @property
     def epoch(self) -> int:
         """The epoch last started, set or resumed."""
-        return self._cursor.epoch
+        return self._cursor.position.epoch
 
     @cached_property
     def sampler(self) -> "_EpochSetter":
@@ -86,14 +91,16 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return public_lengths(self._planner.lengths)
 
     def __len__(self) -> int:
-        self._meet_loader()
+        self._shard = shard_of(preparation(callers(self))) or self._shard
         placement, schedule = self._place()
         return len(schedule) * placement.batches_per_step
 
-    def __iter__(self) -> BatchIterator:
-        self._cursor.open_pass()
-        if self._meet_loader().dispatches:  # here, as only one of its ranks asks for batches
-            checks.refuse_uneven_dispatch(self._upcoming_run())
+    def __iter__(self) -> "BatchIterator":
+        self._cursor.current = None
+        loader = preparation(callers(self))
+        self._shard = shard_of(loader) or self._shard
+        if loader.dispatches:  # here, as only one of its ranks asks for batches
+            loaders.refuse_uneven_dispatch(self._upcoming_run())
         return BatchIterator(self)
 
     def set_epoch(self, epoch: int) -> None:
@@ -102,12 +109,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         Args:
             epoch: its number, from 0. Use the same on every rank.
         """
-        cursor = self._cursor
-        epoch = require_int("epoch", epoch, least=0)
-        if is_counting_passes(self):
-            cursor.follow_count(epoch)
-        else:
-            cursor.set_epoch(epoch)
+        self._set_epoch(epoch, is_through_loader=False)
 
     def plan(self, epoch: int | None = None) -> BatchPlan:
         """This rank's batches for a whole epoch. The sampler does not advance.
@@ -116,7 +118,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
             epoch: by default the one last started or set.
         """
         placement, schedule = self._place()
-        number = self._cursor.epoch if epoch is None else require_int("epoch", epoch, least=0)
+        number = self.epoch if epoch is None else require_int("epoch", epoch, least=0)
         plan = plan_of(schedule, number, placement.rank)
         if epoch is None and self._planner.options.shuffle:
             plan._warnings = self._planned.setdefault(number, [])
@@ -138,8 +140,9 @@ class EpochSampler(Pickled, Sampler[list[int]]):
                 f"steps is {steps}, but the current iterator has only {run.steps} "
                 "batches. Count from 0 in each pass over the loader, after a resume too."
             )
-        checks.warn_of_false_state(current, steps)
-        return stored.write_position(run.position_at(run.start + steps), self._identity)
+        if 0 < steps < run.steps:
+            loaders.warn_of_false_state(current.loader, current.per_step)
+        return stored.write_place(run.place_at(run.start + steps), self._identity)
 
     def resume(self, state: dict[str, Any]) -> None:
         """Make the next pass give the samples that `state` has not seen, on any world size.
@@ -147,7 +150,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         Args:
             state: what `state_after` returned, for the same lengths and weights.
         """
-        self._cursor.resume(stored.read_position(state, self._identity))
+        self._cursor.resume(stored.read_place(state, self._identity))
 
     def gather(self, results: Any, *, group: Any = None) -> list[Any]:
         """Every rank's results in dataset order, from one for each sample of this rank's last pass.
@@ -164,11 +167,8 @@ class EpochSampler(Pickled, Sampler[list[int]]):
             raise ValueError(
                 "gather takes the results of a pass, but none has been made. Loop first."
             )
-        run = current.run
         is_unsharded = placement.deals_for_all and not current.loader.is_prepared
-        table = run.epoch.table[run.start :]
-        queue = table.ravel() if is_unsharded else table[:, placement.rank]
-        batches, queue = as_given(run.schedule.planner, run.epoch, queue)
+        batches, queue = current.run.batches_of(None if is_unsharded else placement.rank)
         world_size = 1 if is_unsharded else placement.world_size
         return gather_results(
             results, batches.take(queue).indices, len(self.lengths), world_size, group
@@ -183,10 +183,15 @@ class EpochSampler(Pickled, Sampler[list[int]]):
             stored.FIRST_PLANNER if planner.shapes is None else "shapes",
         )
 
-    def _meet_loader(self) -> Loader:
-        loader = calling_loader(self)
-        self._shard = shard_of(loader) or self._shard
-        return loader
+    def _set_epoch(self, epoch: int, is_through_loader: bool) -> None:
+        epoch = require_int("epoch", epoch, least=0)
+        if is_counting_passes(self):
+            self._cursor.follow_count(epoch)
+        elif is_through_loader:
+            self._was_told = True
+            self._cursor.set_loaders_epoch(epoch)
+        else:
+            self._cursor.set_epoch(epoch)
 
     def _schedule(self, world_size: int) -> Schedule:
         return make_schedule(self._planner, world_size)
@@ -202,39 +207,86 @@ class EpochSampler(Pickled, Sampler[list[int]]):
             )
         return self._placed
 
+    def _schedule_for(self, world_size: int) -> Schedule:
+        """The sampler's own schedule if it fits, as that keeps the epoch that it last planned."""
+        own = self._place()[1]
+        return own if own.planner.world_size == world_size else self._schedule(world_size)
+
     def _upcoming_run(self) -> Run:
         return run_from(self._place()[1], self._cursor.upcoming())
 
     def _begin_pass(self) -> tuple[Pass, Placement]:
         cursor = self._cursor
-        loader = self._meet_loader()
+        loader = loaders.calling_loader(self)
+        self._shard = shard_of(loader) or self._shard
         placement = self._place()[0]
-        position = cursor.upcoming()
-        is_known = position.epoch > 0 or self._was_told or not self._planner.options.shuffle
-        checks.warn_at_start(loader, placement, position, epoch_is_known=is_known)
+        place = cursor.upcoming()
+        is_known = place.epoch > 0 or self._was_told or not self._planner.options.shuffle
+        loaders.warn_at_start(loader, placement, place, epoch_is_known=is_known)
         if placement.world_size > 1 and not placement.deals_for_all:
             self._ask_for_set_epoch()
         begun = Pass(self._upcoming_run(), placement.batches_per_step, loader)
-        checks.warn_of_short_epoch(self, begun.run)
+        loaders.warn_of_short_epoch(self, begun.run)
         if loader.is_prepared and not (self._planner.options.shuffle or cursor.has_made_a_pass):
-            checks.warn_of_uneven_evaluation(begun.run)
+            loaders.warn_of_uneven_evaluation(begun.run)
         cursor.begin_pass(begun)
-        for number in self._planned.keys() - {cursor.epoch}:
+        for number in self._planned.keys() - {self.epoch}:
             self._planned.pop(number).append(
                 f"This plan is of epoch {number}, but the sampler has since begun epoch "
-                f"{cursor.epoch}, whose results it would put in the wrong order. Call "
+                f"{self.epoch}, whose results it would put in the wrong order. Call "
                 "sampler.plan() after the loop, or pass shuffle=False."
             )
         return begun, placement
 
     def _ask_for_set_epoch(self) -> None:
-        is_unset = self._cursor.started and not self._cursor.was_set
+        is_unset = self._cursor.position.has_begun and not self._cursor.was_set
         if is_unset and self._planner.options.shuffle and not self._has_asked_for_set_epoch:
             self._has_asked_for_set_epoch = True
             warn(
                 "Call sampler.set_epoch(epoch) before each epoch. Without it, one extra look at "
                 "the loader on one rank puts the ranks out of step, and they repeat samples."
             )
+
+
+class BatchIterator:
+    """It takes its epoch at the first `next`, as DataLoader makes spare iterators.
+
+    Its state is for torchdata's StatefulDataLoader.
+    """
+
+    def __init__(self, sampler: EpochSampler) -> None:
+        self._sampler = sampler
+        self._pass: Pass | None = None
+
+    def __iter__(self) -> "BatchIterator":
+        return self
+
+    def _start(self) -> Pass:
+        self._pass, placement = self._sampler._begin_pass()
+        rank = None if placement.deals_for_all else placement.rank
+        batches, queue = self._pass.run.batches_of(rank)
+        self._batches = batches.as_lists(queue)
+        if self._pass.loader.rebatches:
+            self._batches = map(loaders.MisplacedBatch, self._batches)
+        return self._pass
+
+    def __next__(self) -> list[int]:
+        progress = self._pass or self._start()
+        batch = next(self._batches, None)
+        if batch is None:
+            progress.is_exhausted = True
+            raise StopIteration
+        progress.taken += 1
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        progress = self._pass or Pass(self._sampler._upcoming_run())
+        return write_run(progress.run, progress.taken // progress.per_step, self._sampler._identity)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        sampler = self._sampler
+        sampler._cursor.resume_iterator(read_run(state, sampler._identity, sampler._schedule_for))
+        self._start().loader.prefetcher = None  # its count includes the batches from before
 
 
 class _EpochSetter:
@@ -245,10 +297,4 @@ class _EpochSetter:
         return getattr, (self._owner, "sampler")
 
     def set_epoch(self, epoch: int) -> None:
-        cursor = self._owner._cursor
-        epoch = require_int("epoch", epoch, least=0)
-        if is_counting_passes(self._owner):
-            cursor.follow_count(epoch)
-        else:
-            self._owner._was_told = True
-            cursor.set_loaders_epoch(epoch)
+        self._owner._set_epoch(epoch, is_through_loader=True)

@@ -11,21 +11,20 @@ import numpy as np
 
 from seqbatch._base.arguments import Array
 from seqbatch._base.states import check_fields, check_version, checksum, damaged
+from seqbatch._loading.position import Place
 
-FORMAT_VERSION = 2  # which added weights. A state without them is written as 1.
+FORMAT_VERSION = 2  # which added weights
 FIRST_PLANNER = "drawn"  # of a state that names none
 _BLOCK = 1 << 16
 
 
 @dataclass(frozen=True)
-class EpochPosition:
-    """A place in an epoch. The arrays say how often each sample is done, and None is never."""
+class SamplerPlace(Place):
+    """The arrays say how often each sample is done, and None is never."""
 
-    epoch: int
     steps: int = 0  # into the plan of the samples that `before` leaves
     before: Array | None = None  # done when that plan was made
     done: Array | None = None  # done now, on all ranks
-    finished: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,13 +33,13 @@ class Identity:
 
     lengths: dict[str, Any]
     weights: dict[str, Any] | None
-    planner: str = FIRST_PLANNER
+    planner: str
 
     def planner_name(self) -> dict[str, str]:
         return {} if self.planner == FIRST_PLANNER else {"planner": self.planner}
 
     def header(self) -> dict[str, Any]:
-        header = {"format_version": 1 if self.weights is None else 2, "lengths": dict(self.lengths)}
+        header = {"format_version": FORMAT_VERSION, "lengths": dict(self.lengths)}
         return header if self.weights is None else {**header, "weights": dict(self.weights)}
 
     def read_done(self, text: str) -> Array | None:
@@ -82,34 +81,25 @@ def describe_lengths(lengths: Array) -> dict[str, Any]:
     }
 
 
-def write_position(position: EpochPosition, identity: Identity) -> dict[str, Any]:
-    state = {
-        **identity.header(),
-        "epoch": position.epoch,
-        "steps": position.steps,
-        "finished": position.finished,
-        "before": write_done(position.before),
-        "done": write_done(position.done),
-    }
+def write_place(place: SamplerPlace, identity: Identity) -> dict[str, Any]:
+    masks = {"before": write_done(place.before), "done": write_done(place.done)}
+    state = identity.header() | vars(place) | masks
     return {**state, "checksum": checksum(state), **identity.planner_name()}
 
 
-def read_position(state: Any, identity: Identity) -> EpochPosition:
+def read_place(state: Any, identity: Identity) -> SamplerPlace:
     check_header(state, identity)
     fields = {"epoch": int, "steps": int, "finished": bool, "before": str, "done": str}
     check_fields(state, {**fields, "checksum": int})
-    if state["checksum"] != checksum({name: state[name] for name in fields} | identity.header()):
+    covered = identity.header() | {name: state[name] for name in ("format_version", *fields)}
+    if state["checksum"] != checksum(covered):
         raise damaged("its checksum does not match its contents")
     before, done = (identity.read_done(state[name]) for name in ("before", "done"))
-    return EpochPosition(state["epoch"], state["steps"], before, done, state["finished"])
+    return SamplerPlace(state["epoch"], state["finished"], state["steps"], before, done)
 
 
 def check_header(state: Any, identity: Identity) -> None:
-    if not isinstance(state, Mapping):
-        raise TypeError(
-            f"state must be the dict that state_after returned, but is a {type(state).__name__}."
-        )
-    check_version(state, FORMAT_VERSION)
+    check_version(state, FORMAT_VERSION, saved_by="state_after")
     names = ("lengths", "weights") if "weights" in state else ("lengths",)
     check_fields(state, dict.fromkeys(names, Mapping))
     for name, fix in [("lengths", "data in the same order"), ("weights", "weights and epoch_size")]:

@@ -1,20 +1,21 @@
-"""One pass over a stream, from its start or from a saved position."""
+"""One pass over a stream, from its start or from a saved place."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from seqbatch._base.messages import counted, warn
-from seqbatch._loading.streams.config import StreamConfig
+from seqbatch._loading.position import has_state
+from seqbatch._loading.streams.batching import Batching
+from seqbatch._loading.streams.reader import Snapshot
 from seqbatch._loading.streams.rounds import Rounds
-from seqbatch._loading.streams.snapshot import Snapshot
-from seqbatch._loading.streams.state import Progress, StreamPosition, read_position, worker_place
-from seqbatch._loading.streams.workers import SharedState
+from seqbatch._loading.streams.state import Progress, StreamPlace, read_place
+from seqbatch._loading.workers import SharedState, worker_place
 
 
 class StreamIterator:
-    def __init__(self, config: StreamConfig, shared: SharedState, progress: Progress) -> None:
-        self._config = config
+    def __init__(self, batching: Batching, shared: SharedState, progress: Progress) -> None:
+        self._batching = batching
         self._shared = shared
         self._progress = progress
         self._rounds: Rounds | None = None
@@ -28,7 +29,7 @@ class StreamIterator:
         if progress.finished:
             raise StopIteration
         if self._rounds is None:
-            self._rounds = self._start(progress.position)
+            self._rounds = self._start(progress.place)
         rounds = self._rounds
         batch = rounds.next_batch()
         progress.batches = rounds.batches
@@ -40,20 +41,20 @@ class StreamIterator:
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        return self._progress.state(self._config.identity)
+        return self._progress.state(self._batching.identity)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """For StatefulDataLoader. Unlike the stream, this ends its epoch even with nothing left."""
-        self._progress.move_to(read_position(state, self._config.identity))
-        self._shared.take_epoch(self._progress.position.epoch)
+        self._progress.move_to(read_place(state, self._batching.identity))
+        self._shared.take_epoch(self._progress.place.epoch)
         self._rounds = None
         self._noted = None
 
     def _note(self, rounds: Rounds, is_finished: bool) -> None:
         worker, workers = worker_place()
         self._noted = rounds.reader.count, rounds.released
-        position = StreamPosition(
-            epoch=self._progress.position.epoch,
+        place = StreamPlace(
+            epoch=self._progress.place.epoch,
             batches=rounds.batches,
             finished=is_finished,
             read=rounds.reader.checksum,
@@ -62,35 +63,35 @@ class StreamIterator:
             released=rounds.released,
             snapshot="" if is_finished else rounds.snapshot,
         )
-        self._progress.move_to(position)
+        self._progress.move_to(place)
 
-    def _start(self, position: StreamPosition) -> Rounds:
+    def _start(self, place: StreamPlace) -> Rounds:
         worker, workers = worker_place()
-        if position.batches and (position.worker, position.workers) != (worker, workers):
+        if place.batches and (place.worker, place.workers) != (worker, workers):
             raise ValueError(
-                f"The state is from a pass with {counted(position.workers, 'worker')}, and this "
+                f"The state is from a pass with {counted(place.workers, 'worker')}, and this "
                 f"one has {workers}. Resume with the same num_workers, under StatefulDataLoader."
             )
-        snapshot = Snapshot.from_text(position.snapshot) if position.snapshot else None
-        source = self._config.source
-        jumps = snapshot is not None and snapshot.mark.state is not None and source.has_state
+        snapshot = Snapshot.from_text(place.snapshot) if place.snapshot else None
+        source = self._batching.source.iterable
+        jumps = snapshot is not None and snapshot.mark.state is not None and has_state(source)
         if jumps:
             with suppress(Exception):  # what is not the fault of its state comes again below
-                return self._resume(position, snapshot, jumps=True)
+                return self._resume(place, snapshot, jumps=True)
             warn(
-                f"The {type(source.iterable).__name__}'s own state does not lead to the same "
+                f"The {type(source).__name__}'s own state does not lead to the same "
                 "samples, as when a shuffle's buffer is not in it. So the epoch is read again from "
                 "its start. To resume quickly, shuffle only the shards."
             )
-        return self._resume(position, snapshot, jumps=False)
+        return self._resume(place, snapshot, jumps=False)
 
-    def _resume(self, position: StreamPosition, snapshot: Snapshot | None, jumps: bool) -> Rounds:
-        rounds = Rounds(self._config, self._shared, position.epoch, snapshot, jumps)
-        while rounds.batches < position.batches and rounds.next_batch() is not None:
+    def _resume(self, place: StreamPlace, snapshot: Snapshot | None, jumps: bool) -> Rounds:
+        rounds = Rounds(self._batching, self._shared, place.epoch, snapshot, jumps)
+        while rounds.batches < place.batches and rounds.next_batch() is not None:
             pass
-        is_short = rounds.batches < position.batches
-        has_same_lengths = position.read in (None, rounds.reader.checksum)
-        has_same_batches = position.released in (None, rounds.released)
+        is_short = rounds.batches < place.batches
+        has_same_lengths = place.read in (None, rounds.reader.checksum)
+        has_same_batches = place.released in (None, rounds.released)
         if not has_same_lengths or (is_short and has_same_batches):
             raise ValueError(
                 "The source gives other samples, or another order, than when the state was saved, "
@@ -105,8 +106,9 @@ class StreamIterator:
         return rounds
 
     def _refuse_a_spent_iterator(self, rounds: Rounds) -> None:
-        epoch = self._progress.position.epoch
-        if epoch and not rounds.reader.count and isinstance(self._config.source.iterable, Iterator):
+        epoch = self._progress.place.epoch
+        source = self._batching.source.iterable
+        if epoch and not rounds.reader.count and isinstance(source, Iterator):
             raise ValueError(
                 f"source is an iterator with nothing left for epoch {epoch}. Pass an object whose "
                 "__iter__ starts afresh, such as an IterableDataset."

@@ -1,28 +1,33 @@
-"""Notice a sample of a stream that is over the cap."""
+"""Notice a sample of a stream that is over the cap, and cut it into pieces that fit."""
 
+from bisect import bisect_right
 from functools import lru_cache
+from typing import Any
 
 from seqbatch._plan.caps import apply_oversize, column_budgets
 from seqbatch._plan.cost import users_costs
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import PlanOptions
 from seqbatch._plan.planning import CostFunction
-from seqbatch._samples.scan.measure import Length
+from seqbatch._samples import structure
+from seqbatch._samples.scan.measure import Length, Measurer
+from seqbatch._samples.values import has_parts, shape_of
 
 
 class Oversize:
     def __init__(self, options: PlanOptions, cost: CostFunction = None) -> None:
         self._options = options
         self._cost = cost
-        self._has_warned = False
+        self._has_logged = False
+        self._piece_length = 0  # the greatest that fits, once a sample has been over it
         self.excess = lru_cache(2**14)(self._excess)
 
     def is_over(self, length: Length, place: int) -> bool:
-        """It refuses such a sample, or warns of the first, as `oversize` says."""
+        """It refuses such a sample, or logs the first, as `oversize` says."""
         excess = self.excess(length)
-        if excess and not self._has_warned:
+        if excess and not self._has_logged:
             apply_oversize(f"sample {place} of the stream has {excess}", self._options)
-            self._has_warned = True
+            self._has_logged = True
         return bool(excess)
 
     def _excess(self, length: Length) -> str:
@@ -36,3 +41,61 @@ class Oversize:
             if columns[column] > budget:
                 return f"{noun} {columns[column]}, over max_tokens={budget}"
         return ""
+
+    def last_piece(self, length: Length, place: int) -> int:
+        """The length that is left of a sample, after its pieces of the greatest length."""
+        if not isinstance(length, int):
+            raise _cannot_split(place, f"its length is {length}, not a number of steps")
+        if not self._piece_length:
+            sizes = range(1, length)
+            self._piece_length = bisect_right(sizes, False, key=lambda n: bool(self.excess(n)))
+        if not self._piece_length:
+            raise _cannot_split(place, "even one step is over max_tokens")
+        return (length - 1) % self._piece_length + 1
+
+    def pieces(self, sample: Any, length: int, place: int, measurer: Measurer) -> list[Any]:
+        where = f"a piece of sample {place} of the stream"
+        measured = measurer.fields(sample, where)[0]
+        pieces = []
+        for start in range(0, length, self._piece_length):
+            steps = slice(start, min(start + self._piece_length, length))
+            pieces.append(cut(sample, steps, length, measurer.axis, measured))
+            if measurer(pieces[-1], where) != steps.stop - steps.start:
+                raise _cannot_split(place, "its length is not that of a field that can be cut")
+        return pieces
+
+
+def cut(sample: Any, steps: slice, length: int, axis: int, measured: Any) -> Any:
+    """Take some steps of every field that has `length` of them, and keep the other fields."""
+
+    def of(value: Any, top: bool = False) -> Any:
+        kind = structure.kind_of(value, top)
+        if structure.holds_lists(value) and any(item is measured for item in value):
+            kind = structure.Kind.TUPLE
+        if kind in structure.CONTAINERS and value is not measured:
+            fields = structure.children(value, kind).items()
+            return structure.rebuild(value, kind, {name: of(part) for name, part in fields})
+        # A name or an id may be as long by chance.
+        is_measured_text = isinstance(value, str | bytes) and (top or value is measured)
+        if not (has_parts(value) or is_measured_text):
+            return value
+        shape = shape_of(value) or ()
+        own_axis = axis % len(shape) if -len(shape) <= axis < len(shape) else len(shape) - 1
+        return _along(value, steps, own_axis) if shape[own_axis] == length else value
+
+    return of(sample, top=True)
+
+
+def _along(value: Any, steps: slice, axis: int) -> Any:
+    if not axis:
+        return value[steps]
+    if isinstance(value, list | tuple):
+        return [_along(part, steps, axis - 1) for part in value]
+    return value[(*[slice(None)] * axis, steps)]
+
+
+def _cannot_split(place: int, cause: str) -> ValueError:
+    return ValueError(
+        f'oversize="split" cannot split sample {place} of the stream, as {cause}. Let key name '
+        "the array or list of its steps, and check max_tokens."
+    )

@@ -1,9 +1,15 @@
-"""One pass over a source, which leaves marks from which it can be read again."""
+"""One pass over a source, and the marks and snapshots from which it can be read again."""
 
+import base64
+import json
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
+from seqbatch._base.arguments import Array
+from seqbatch._loading.position import has_state
 from seqbatch._loading.streams.source import EpochStart, Source, extend_checksum
 from seqbatch._samples.scan.measure import Length
 
@@ -22,6 +28,41 @@ class Mark:
     state: str | None = None  # the source's
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """What a pass needs to go on between two rounds. It only names the buffer's samples."""
+
+    batches: int  # given before it
+    released: int  # a checksum of which samples those held
+    samples: int  # read before it
+    held: Array  # the places of those that are in the buffer, rising
+    random: dict[str, Any]  # the generator's state
+    mark: Mark  # at or before the oldest that is held
+    start: EpochStart | None
+
+    def to_text(self) -> str:
+        """A bit for each sample says whether it is held, from the newest back to the oldest."""
+        ages = self.samples - 1 - self.held
+        bits = np.zeros(ages.max(initial=-1) + 1, bool)
+        bits[ages] = True
+        fields = {
+            **vars(self),
+            "held": base64.b64encode(np.packbits(bits).data).decode(),
+            "mark": asdict(self.mark),
+            "start": self.start and asdict(self.start),
+        }
+        return json.dumps(fields, separators=(",", ":"))
+
+    @classmethod
+    def from_text(cls, text: str) -> "Snapshot":
+        fields = json.loads(text)
+        bits = np.unpackbits(np.frombuffer(base64.b64decode(fields["held"]), np.uint8))
+        fields["held"] = (fields["samples"] - 1 - np.flatnonzero(bits))[::-1]
+        fields["mark"] = Mark(**fields["mark"])
+        fields["start"] = fields["start"] and EpochStart(**fields["start"])
+        return cls(**fields)
+
+
 class Reader:
     def __init__(
         self, source: Source, epoch: int, spacing: int, mark: Mark, start: EpochStart | None
@@ -37,7 +78,7 @@ class Reader:
         self._previous: Length | None = None
         self._changes = 0
         self._marks = [(mark, 0)]  # each with the changes before it
-        self._next_mark = 0 if source.has_state else math.inf
+        self._next_mark = 0 if has_state(source.iterable) else math.inf
         self._state_at_start: str | None = None
         if start is not None and mark.state is not None:
             source.jump(mark.state, start)

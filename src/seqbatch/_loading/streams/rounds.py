@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._loading.streams.config import StreamConfig
-from seqbatch._loading.streams.duplicates import DuplicateWatch
+from seqbatch._loading.duplicates import WorkerWatch
+from seqbatch._loading.streams.batching import Batching
 from seqbatch._loading.streams.oversize import Oversize
-from seqbatch._loading.streams.reader import Mark, Reader
-from seqbatch._loading.streams.snapshot import Snapshot
-from seqbatch._loading.streams.splitting import Splitter
-from seqbatch._loading.streams.state import worker_place
-from seqbatch._loading.streams.workers import SharedState
+from seqbatch._loading.streams.reader import Mark, Reader, Snapshot
+from seqbatch._loading.workers import SharedState, worker_place
 from seqbatch._samples.scan.measure import Length
 from seqbatch._samples.scan.worth import warn_of_constant_axis, warn_of_poor_lengths
 
@@ -27,18 +24,17 @@ class Rounds:
 
     def __init__(
         self,
-        config: StreamConfig,
+        batching: Batching,
         shared: SharedState,
         epoch: int,
         snapshot: Snapshot | None,
         jumps: bool,
     ) -> None:
         """With `jumps`, the source goes to the snapshot's mark by its own state."""
-        self._config = config
-        self._oversize = Oversize(config.options, config.cost)
-        self._splitter = Splitter(self._oversize, config.measurer)
-        self._watch = DuplicateWatch(config.source.iterable, shared)
-        seed = np.random.SeedSequence(config.options.seed, spawn_key=(epoch, worker_place()[0]))
+        self._batching = batching
+        self._oversize = Oversize(batching.options, batching.cost)
+        self._watch = WorkerWatch(batching.source.iterable, shared)
+        seed = np.random.SeedSequence(batching.options.seed, spawn_key=(epoch, worker_place()[0]))
         self._rng = np.random.default_rng(seed)
         self._buffer: list[tuple[Any, Length, int]] = []  # sample, length and place in the source
         self._to_split: dict[int, Any] = {}  # by place, the whole length of each such sample
@@ -50,7 +46,7 @@ class Rounds:
         self.released = 0  # a checksum of the samples in each batch that has been made
         self.snapshot = ""  # the latest, as text
         mark, start = (snapshot.mark, snapshot.start) if snapshot and jumps else (Mark(), None)
-        self.reader = Reader(config.source, epoch, config.buffer_size // 2, mark, start)
+        self.reader = Reader(batching.source, epoch, batching.buffer_size // 2, mark, start)
         if snapshot is not None:
             self._restore(snapshot)
 
@@ -68,12 +64,12 @@ class Rounds:
 
     def _fill(self) -> None:
         """Stops early at a sample that gets a batch of its own."""
-        config = self._config
+        batching = self._batching
         for place, sample, length in self.reader.samples:
             self._watch.see(sample, length)
-            if not self._hold(sample, length, place) and config.oversize == "alone":
+            if not self._hold(sample, length, place) and batching.oversize == "alone":
                 self._ready.append([sample])
-            if self._ready or len(self._buffer) == config.buffer_size:
+            if self._ready or len(self._buffer) == batching.buffer_size:
                 break
         else:
             self._is_drained = True
@@ -86,19 +82,19 @@ class Rounds:
         """On the first buffer. One that is small and not the last may have one length by chance."""
         if len(self._buffer) < _LOOKED_AT and not self._is_drained:
             return
-        measurer = self._config.measurer
+        measurer = self._batching.source.measurer
         some = self._buffer[:: 1 + len(self._buffer) // _LOOKED_AT]
         glimpses = [*filter(None, (measurer.glimpse(sample) for sample, _, _ in some))]
         is_constant = len({length for _, length, _ in self._buffer}) == 1
         warn_of_constant_axis({one.shapes[one.measured] for one in glimpses}, measurer.axis)
-        is_capped = self._config.options.max_tokens is not None
+        is_capped = self._batching.options.max_tokens is not None
         warn_of_poor_lengths(glimpses, measurer, is_constant, is_capped)
 
     def _hold(self, sample: Any, length: Length, place: int) -> bool:
         """Put it in the buffer, if it fits. One that will be split counts as its last piece."""
-        if self._config.splits and self._oversize.excess(length):
+        if self._batching.oversize == "split" and self._oversize.excess(length):
             self._to_split[place] = length
-            length = self._splitter.last_piece(length, place)
+            length = self._oversize.last_piece(length, place)
         elif self._oversize.is_over(length, place):
             return False
         self._buffer.append((sample, length, place))
@@ -107,9 +103,9 @@ class Rounds:
     def _release(self) -> None:
         buffer = self._buffer
         places = self._places()
-        ages = (self.reader.count - places) / self._config.buffer_size
+        ages = (self.reader.count - places) / self._batching.buffer_size
         lengths = [length for _, length, _ in buffer]
-        chosen = self._config.batching.release(lengths, ages, self._rng, self._is_drained)
+        chosen = self._batching.release(lengths, ages, self._rng, self._is_drained)
         gone = np.fromiter(chain.from_iterable(chosen), np.int64)
         layout = np.concatenate([places[gone], [len(batch) for batch in chosen]])
         self.released = zlib.crc32(layout.astype("<i8").tobytes(), self.released)
@@ -122,12 +118,14 @@ class Rounds:
 
     def _with_pieces(self, chosen: list[list[int]]) -> list[list[Any]]:
         """Each piece but a sample's last fills a batch by itself."""
+        measurer = self._batching.source.measurer
         batches: list[list[Any]] = []
         for batch in chosen:
             samples = []
             for sample, _, place in (self._buffer[at] for at in batch):
                 if place in self._to_split:
-                    *whole, sample = self._splitter.pieces(sample, self._to_split.pop(place), place)
+                    length = self._to_split.pop(place)
+                    *whole, sample = self._oversize.pieces(sample, length, place, measurer)
                     batches += ([piece] for piece in whole)
                 samples.append(sample)
             batches.append(samples)
@@ -148,7 +146,7 @@ class Rounds:
             mark=reader.mark_before(held.min(initial=reader.count)),
             start=reader.start,
         ).to_text()
-        self._next_snapshot = reader.count + self._config.buffer_size  # or after a release
+        self._next_snapshot = reader.count + self._batching.buffer_size  # or after a release
 
     def _restore(self, snapshot: Snapshot) -> None:
         held = set(snapshot.held.tolist())

@@ -1,19 +1,22 @@
 """Read the user's source from an epoch's start, or from one of its own states."""
 
+import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, starmap
 from typing import Any
 
 import numpy as np
+import torch
 
 from seqbatch._base.messages import warn
-from seqbatch._loading.streams.source_state import from_text, to_text
+from seqbatch._loading.position import has_state, pass_on_epoch
 from seqbatch._samples.scan.measure import Length, Measurer
 
 MAX_STATE = 2**20  # characters; a source with a larger state is resumed by replaying
+_KIND = "$"  # the key under which a value that JSON lacks names its type
 
 
 def extend_checksum(checksum: int, lengths: list[Length]) -> int:
@@ -33,21 +36,16 @@ class EpochStart:
 class Source:
     def __init__(self, iterable: Any, measurer: Measurer) -> None:
         self.iterable = iterable
-        self._measurer = measurer
+        self.measurer = measurer
         self.reset_state: str | None = None  # makes it forget the state that it was given
 
-    @property
-    def has_state(self) -> bool:
-        return hasattr(self.iterable, "state_dict") and hasattr(self.iterable, "load_state_dict")
-
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.iterable, "set_epoch"):
-            self.iterable.set_epoch(epoch)
+        pass_on_epoch(self.iterable, epoch)
 
     def state(self) -> str | None:
         """None if it has none that can be kept."""
         with suppress(Exception):  # its own code runs, and replaying always remains
-            text = to_text(self.iterable.state_dict()) if self.has_state else None
+            text = to_text(self.iterable.state_dict()) if has_state(self.iterable) else None
             if text is not None and len(text) <= MAX_STATE:
                 return text
         return None
@@ -77,7 +75,7 @@ class Source:
         return starmap(self._with_length, enumerate(samples, first))
 
     def _with_length(self, place: int, sample: Any) -> tuple[int, Any, Length]:
-        return place, sample, self._measurer(sample, f"sample {place} of the stream")
+        return place, sample, self.measurer(sample, f"sample {place} of the stream")
 
     def _find_reset(self, start: EpochStart) -> str | None:
         """Sources differ in how they forget a loaded state, so each way is tried on this one.
@@ -101,3 +99,40 @@ class Source:
     def _load(self, state: str | None) -> None:
         if state is not None:
             self.iterable.load_state_dict(from_text(state))
+
+
+def to_text(state: Any) -> str:
+    """A source's state as JSON, so that a stream's state stays plain whatever is in it.
+
+    Raises TypeError for anything but numbers, strings, bytes, arrays and containers of them.
+    """
+    return json.dumps(_tagged(state), separators=(",", ":"))
+
+
+def from_text(text: str) -> Any:
+    return json.loads(text, object_hook=_untagged)
+
+
+def _tagged(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_tagged(item) for item in value]
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) and key != _KIND for key in value):
+            return {key: _tagged(item) for key, item in value.items()}
+        return {_KIND: "dict", "value": _tagged(list(value.items()))}
+    if isinstance(value, tuple | set | bytes):
+        return {_KIND: type(value).__name__, "value": _tagged(list(value))}
+    if isinstance(value, torch.Tensor):
+        return {_KIND: "tensor", "value": _tagged(value.numpy(force=True))}
+    if isinstance(value, np.ndarray):
+        return {_KIND: "array", "value": value.tolist(), "dtype": value.dtype.str}
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _untagged(fields: dict[str, Any]) -> Any:
+    if _KIND not in fields:
+        return fields
+    if fields[_KIND] == "array":
+        return np.array(fields["value"], fields["dtype"])
+    makers: dict[str, Any] = {"dict": dict, "set": set, "bytes": bytes, "tensor": torch.from_numpy}
+    return makers.get(fields[_KIND], tuple)(fields["value"])

@@ -1,13 +1,11 @@
 """The stored form of a stream's position. docs/formats.md describes the fields."""
 
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from torch.utils.data import get_worker_info
-
 from seqbatch._base.states import check_fields, check_version, checksum, damaged
+from seqbatch._loading.position import Place
 
 FORMAT_VERSION = 2
 _FIRST_PLANNER = "buckets-64"  # of a state that names none
@@ -23,10 +21,8 @@ class Identity(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StreamPosition:
-    epoch: int
+class StreamPlace(Place):
     batches: int = 0  # given so far
-    finished: bool = False
     read: int | None = 0  # a CRC-32 of the lengths read so far; None where it was not recorded
     worker: int = 0
     workers: int = 1
@@ -35,31 +31,27 @@ class StreamPosition:
 
 
 class Progress:
-    """A pass's position, apart from its iterator, so that the stream can know it and be pickled.
+    """A pass's place, apart from its iterator, so that the stream can know it and be pickled.
 
     Within a round only `batches` changes, so a state at each step costs next to nothing.
     """
 
-    def __init__(self, position: StreamPosition) -> None:
-        self.move_to(position)
+    def __init__(self, place: StreamPlace) -> None:
+        self.move_to(place)
 
-    def move_to(self, position: StreamPosition) -> None:
-        self._position = position
+    def move_to(self, place: StreamPlace) -> None:
+        self._place = place
         self._written: dict[str, Any] | None = None
-        self.batches = position.batches
-        self.finished = position.finished
+        self.batches = place.batches
+        self.finished = place.finished
 
     @property
-    def position(self) -> StreamPosition:
-        return replace(self._position, batches=self.batches)
+    def place(self) -> StreamPlace:
+        return replace(self._place, batches=self.batches)
 
     def state(self, identity: Identity) -> dict[str, Any]:
         if self._written is None:
-            fields = {
-                "format_version": FORMAT_VERSION,
-                **identity._asdict(),
-                **vars(self._position),
-            }
+            fields = {"format_version": FORMAT_VERSION, **identity._asdict(), **vars(self._place)}
             del fields["batches"]
             self._written = {**fields, "checksum": checksum(fields)}
         state = self._written.copy()
@@ -72,17 +64,7 @@ def _with_batches(checksum_of_rest: int, batches: int) -> int:
     return zlib.crc32(b"%d" % batches, checksum_of_rest)
 
 
-def worker_place() -> tuple[int, int]:
-    """This worker and their number. One worker gives the same batches as none."""
-    worker = get_worker_info()
-    return (worker.id, worker.num_workers) if worker else (0, 1)
-
-
-def read_position(state: Any, identity: Identity) -> StreamPosition:
-    if not isinstance(state, Mapping):
-        raise TypeError(
-            f"state must be the dict that state_dict returned, but is a {type(state).__name__}."
-        )
+def read_place(state: Any, identity: Identity) -> StreamPlace:
     check_version(state, FORMAT_VERSION)
     is_first = state["format_version"] == 1
     names = _FIELDS_OF_FORMAT_1 if is_first else _FIELDS_OF_FORMAT_1 + _ADDED_IN_FORMAT_2
@@ -96,10 +78,10 @@ def read_position(state: Any, identity: Identity) -> StreamPosition:
         expected = _with_batches(checksum(covered), batches)
     if state["checksum"] != expected:
         raise damaged("its checksum does not match its contents")
-    position = StreamPosition(**{name: state[name] for name in names})
-    if position.batches and not position.finished:
+    place = StreamPlace(**{name: state[name] for name in names})
+    if place.batches and not place.finished:
         _require_same(Identity(covered.get("planner", _FIRST_PLANNER), state["settings"]), identity)
-    return position
+    return place
 
 
 def _require_same(saved: Identity, own: Identity) -> None:

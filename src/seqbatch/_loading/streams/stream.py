@@ -1,15 +1,149 @@
-"""`BucketStream` and `BinPackStream`."""
+"""`BucketStream` and `BinPackStream`, which keep their epoch, and save and load their place."""
 
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, Literal
 
-from seqbatch._base.arguments import require_choice, require_positive
-from seqbatch._base.pickling import Values
-from seqbatch._loading.streams.base import Stream
-from seqbatch._loading.streams.batching import Bins, Buckets
+from torch.utils.data import IterableDataset, get_worker_info
+
+from seqbatch._base.arguments import require_choice, require_int, require_positive
+from seqbatch._base.pickling import Pickled, Values
+from seqbatch._frameworks.torchdata import batches_restored
+from seqbatch._loading.position import Position
+from seqbatch._loading.streams.batching import Batching
+from seqbatch._loading.streams.iterator import StreamIterator
+from seqbatch._loading.streams.source import Source
+from seqbatch._loading.streams.state import Progress, StreamPlace, read_place
+from seqbatch._loading.workers import SharedState, worker_place
+from seqbatch._plan.cost import require_cost_function
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 from seqbatch._samples.scan.measure import Key, Measurer
+
+
+class Stream(Pickled, IterableDataset[list[Any]]):
+    _ENCODED = ("_batching", "_shared", "_resumed", "_progress")
+    _FILLS_BINS: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        source: Any,
+        max_tokens: MaxTokens,
+        key: Key,
+        axis: int,
+        buffer_size: int,
+        seed: int,
+        oversize: Any,
+        cost: CostFunction = None,
+        batch_size: int | None = None,
+    ) -> None:
+        planned = "error" if self._FILLS_BINS and oversize == "split" else oversize
+        options = make_plan_options(batch_size, max_tokens=max_tokens, seed=seed, oversize=planned)
+        if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
+            raise TypeError(
+                f"source must be an iterable of samples, but is a {type(source).__name__}."
+            )
+        buffer_size = require_int("buffer_size", buffer_size)
+        if buffer_size < (options.batch_size or 1):
+            raise ValueError(
+                f"buffer_size={buffer_size} cannot hold one batch of "
+                f"batch_size={options.batch_size}. Raise it to at least that, and ideally to a few "
+                "hundred batches."
+            )
+        if cost is not None:
+            require_cost_function(cost, options)
+        measured = Source(source, Measurer(key, axis))
+        self._batching = Batching(measured, options, oversize, buffer_size, cost, self._FILLS_BINS)
+        self._shared = SharedState()
+        self._resumed: StreamPlace | None = None  # until its pass begins
+        self._progress: Progress | None = None  # of the newest pass in this process
+
+    def _arguments(self) -> Values:
+        batching = self._batching
+        return {
+            "source": batching.source.iterable,
+            "batch_size": batching.options.batch_size,
+            "max_tokens": batching.options.max_tokens,
+            "key": batching.source.measurer.key,
+            "axis": batching.source.measurer.axis,
+            "buffer_size": batching.buffer_size,
+            "seed": batching.options.seed,
+            "oversize": batching.oversize,
+            "cost": batching.cost,
+        }
+
+    def _encode(self) -> Values:
+        return {
+            "arguments": self._arguments(),
+            "shared": self._shared.encode(),
+            "resumed": self._resumed and vars(self._resumed),
+            "position": self._progress and vars(self._progress.place),
+            "reset_state": self._batching.source.reset_state,
+        }
+
+    def _decode(self, values: Values) -> None:
+        Stream.__init__(self, **values["arguments"])
+        self._shared.decode(values["shared"])
+        self._resumed = values["resumed"] and StreamPlace(**values["resumed"])
+        self._progress = values["position"] and Progress(StreamPlace(**values["position"]))
+        self._batching.source.reset_state = values.get("reset_state")
+
+    @property
+    def _position(self) -> Position[StreamPlace]:
+        return self._shared.position(self._resumed)
+
+    def _move_to(self, position: Position[StreamPlace]) -> None:
+        self._shared.set_epoch(position.epoch)
+        self._resumed = position.resumed
+        self._progress = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch, here, in running workers and in the source.
+
+        Args:
+            epoch: its number, from 0. That of a state that was just loaded keeps its position.
+        """
+        epoch = require_int("epoch", epoch, least=0)
+        self._move_to(self._position.set_epoch(epoch))
+        self._batching.source.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        loaded = self._resumed
+        self._resumed = None
+        position = self._shared.begin_pass(loaded)
+        is_worker = get_worker_info() is not None
+        # Workers may share the source's epoch. One whose part was finished must not move it on.
+        self._batching.source.set_epoch(loaded.epoch if loaded and is_worker else position.epoch)
+        # With the state of release 0.1.0, which had none, StatefulDataLoader has only a count.
+        restored = 0 if loaded or is_worker else batches_restored(self)
+        read = None if restored else 0
+        start = StreamPlace(position.epoch, False, restored, read, *worker_place())
+        self._progress = Progress(position.resumed or start)
+        return StreamIterator(self._batching, self._shared, self._progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A small JSON-able checkpoint, after the batches that the newest iterator has given."""
+        if self._shared.is_read_elsewhere() and not get_worker_info():
+            raise ValueError(
+                "DataLoader workers are reading this stream, so its position is not known here. "
+                "Use torchdata's StatefulDataLoader and its state_dict, or num_workers=0."
+            )
+        progress = self._progress or Progress(self._resumed or StreamPlace(self._position.epoch))
+        return progress.state(self._batching.identity)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next pass go on with the very same batches.
+
+        If the source has `state_dict` and `load_state_dict`, only its last few buffers are read
+        again. Otherwise it is read from the epoch's start.
+
+        Args:
+            state: what `state_dict` returned, for a stream with the same arguments.
+        """
+        self._move_to(Position.resuming(read_place(state, self._batching.identity)))
+
+    def _is_finished_on_resuming(self) -> bool | None:
+        """None if it has no state waiting for its next pass."""
+        return None if self._resumed is None or self._position.has_begun else self._resumed.finished
 
 
 class BucketStream(Stream):
@@ -47,17 +181,9 @@ class BucketStream(Stream):
         oversize: Oversize = "error",
         cost: CostFunction = None,
     ) -> None:
-        options = make_plan_options(batch_size, max_tokens=max_tokens, seed=seed, oversize=oversize)
-        super().__init__(source, Buckets, options, Measurer(key, axis), buffer_size, cost)
-
-    def _arguments(self) -> Values:
-        options = self._config.options
-        caps = {"batch_size": options.batch_size, "max_tokens": options.max_tokens}
-        return super()._arguments() | caps
-
-    def _decode(self, values: Values) -> None:
-        BucketStream.__init__(self, **values["arguments"])
-        super()._decode(values)
+        super().__init__(
+            source, max_tokens, key, axis, buffer_size, seed, oversize, cost, batch_size
+        )
 
 
 class BinPackStream(Stream):
@@ -83,6 +209,8 @@ class BinPackStream(Stream):
         [[[1, 2, 3, 4]], [[5, 6], [7, 8]]]
     """
 
+    _FILLS_BINS = True
+
     def __init__(
         self,
         source: Iterable[Any],
@@ -95,20 +223,6 @@ class BinPackStream(Stream):
         oversize: Oversize | Literal["split"] = "error",
         cost: CostFunction = None,
     ) -> None:
-        splits = (
-            require_choice("oversize", oversize, ("error", "alone", "skip", "split")) == "split"
-        )
-        options = make_plan_options(
-            max_tokens=require_positive("max_tokens", max_tokens),
-            seed=seed,
-            oversize="error" if splits else oversize,
-        )
-        super().__init__(source, Bins, options, Measurer(key, axis), buffer_size, cost, splits)
-
-    def _arguments(self) -> Values:
-        [max_tokens] = self._config.options.max_tokens or ()
-        return super()._arguments() | {"max_tokens": max_tokens}
-
-    def _decode(self, values: Values) -> None:
-        BinPackStream.__init__(self, **values["arguments"])
-        super()._decode(values)
+        require_choice("oversize", oversize, ("error", "alone", "skip", "split"))
+        max_tokens = require_positive("max_tokens", max_tokens)
+        super().__init__(source, max_tokens, key, axis, buffer_size, seed, oversize, cost)

@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
+from seqbatch._loading.position import Position, Saved
+
 _WATCHED = 64  # workers whose samples are compared
+
+
+def worker_place() -> tuple[int, int]:
+    """This worker and their number. One worker gives the same batches as none."""
+    worker = get_worker_info()
+    return (worker.id, worker.num_workers) if worker else (0, 1)
 
 
 class SharedState:
@@ -36,12 +44,10 @@ class SharedState:
         self._passes = values["passes"]
         self._mark = values["mark"]
 
-    @property
-    def epoch(self) -> int:
-        return int(self._slots[0]) >> 32
-
-    def has_begun(self) -> bool:
-        return int(self._slots[0]) % 2**32 != 0
+    def position(self, resumed: Saved | None) -> Position[Saved]:
+        """Workers move the epoch on for all copies. Each copy has its own resumed place."""
+        epoch, mark = divmod(int(self._slots[0]), 2**32)
+        return Position(epoch, mark != 0, resumed)
 
     def is_read_elsewhere(self) -> bool:
         return self._view.item(0) % 2**32 not in (0, self._mark)
@@ -55,24 +61,23 @@ class SharedState:
             raise ValueError(f"epoch must be under 2**31, but is {epoch}.")
         self._slots[0] = epoch << 32
 
-    def begin_pass(self) -> int:
-        """The epoch of the pass that starts now: the one set, or else the next."""
+    def begin_pass(self, resumed: Saved | None) -> Position[Saved]:
+        """The position of the pass that starts now."""
         self._passes += 1
         worker = get_worker_info()
         # All workers of a pass share a base seed. Persistent ones keep it, but count their passes.
         name = (worker.seed - worker.id if worker else None, self._passes)
         self._mark = zlib.crc32(repr(name).encode()) or 1
         epoch, mark = divmod(int(self._slots[0]), 2**32)
-        if mark not in (0, self._mark):  # an earlier pass has taken this epoch
-            epoch += 1
-        self.take_epoch(epoch)
-        return epoch
+        # Another worker of this very pass may have taken its epoch already.
+        position = Position(epoch, mark not in (0, self._mark), resumed).begin()
+        self.take_epoch(position.epoch)
+        return position
 
-    def is_shared(self, kind: int, worker: int, summary: Any) -> bool:
-        """Post this worker's summary of one of two kinds, and see if another has posted it."""
-        if worker >= _WATCHED:
-            return False
-        posted = self._slots[1 + kind :: 2]
-        digest = zlib.crc32(repr(summary).encode(), self._mark) or 1
-        posted[worker] = digest
-        return int((posted == digest).sum()) > 1
+    def post(self, row: int, digest: int) -> list[int]:
+        """Post this worker's digest in one of two rows. It gives that row, with 0 for none."""
+        worker, workers = worker_place()
+        posted = self._view[1 + row :: 2][:workers]
+        if worker < _WATCHED:
+            posted[worker] = digest ^ self._mark  # so that it equals none of an earlier pass
+        return list(posted)

@@ -1,0 +1,45 @@
+import accelerate
+import pytest
+from accelerate import data_loader
+from support import flat, spread_lengths
+from torch.utils.data import DataLoader
+
+from seqbatch import BucketSampler
+from seqbatch._frameworks.accelerate import has_accelerator
+
+pytestmark = pytest.mark.slow
+
+CLASSES = (
+    *("BatchSamplerShard", "SkipBatchSampler"),
+    *("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"),
+)
+
+
+def shards(kind):
+    """The loaders of two ranks. Planned for one, their 9 batches would be filled up to 10."""
+    samplers = (BucketSampler(spread_lengths(90), 10) for _ in range(2))
+    halves = (kind(one, 2, rank, even_batches=False) for rank, one in enumerate(samplers))
+    return [DataLoader(range(90), batch_sampler=half, collate_fn=list) for half in halves]
+
+
+def test_the_installed_version_has_each_name():
+    assert all(isinstance(getattr(data_loader, name), type) for name in CLASSES)
+    shard = shards(data_loader.BatchSamplerShard)[1].batch_sampler
+    assert (shard.process_index, shard.num_processes) == (1, 2)
+    assert data_loader.SkipBatchSampler([], 3).skip_batches == 3
+    assert has_accelerator() == accelerate.state.is_initialized()
+
+
+def test_the_shard_class_is_known_whatever_it_calls_itself(monkeypatch):
+    monkeypatch.setattr(data_loader.BatchSamplerShard, "__name__", "Renamed")
+    one, other = map(list, shards(data_loader.BatchSamplerShard))
+    assert len(one) == len(other)
+    assert sorted(flat(one + other)) == list(range(90))
+
+
+def test_a_shard_class_that_we_do_not_know_is_refused(monkeypatch):
+    kind = data_loader.BatchSamplerShard
+    monkeypatch.setattr(kind, "__name__", "Renamed")
+    monkeypatch.delattr(data_loader, "BatchSamplerShard")
+    with pytest.raises(RuntimeError, match=r"accelerate \(its Renamed reads.*Upgrade seqbatch"):
+        list(shards(kind)[0])
