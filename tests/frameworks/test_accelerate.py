@@ -30,16 +30,21 @@ def test_the_installed_version_has_each_name():
     assert has_accelerator() == accelerate.state.is_initialized()
 
 
-def test_the_shard_class_is_known_whatever_it_calls_itself(monkeypatch):
-    monkeypatch.setattr(data_loader.BatchSamplerShard, "__name__", "Renamed")
-    one, other = map(list, shards(data_loader.BatchSamplerShard))
+@pytest.fixture
+def renamed():
+    kind = data_loader.BatchSamplerShard
+    kind.__name__ = "Renamed"
+    yield kind
+    kind.__name__ = "BatchSamplerShard"
+
+
+def test_the_shard_class_is_known_whatever_it_calls_itself(renamed):
+    one, other = map(list, shards(renamed))
     assert len(one) == len(other)
     assert sorted(flat(one + other)) == list(range(90))
 
 
-def test_a_shard_class_that_we_do_not_know_is_refused(monkeypatch):
-    kind = data_loader.BatchSamplerShard
-    monkeypatch.setattr(kind, "__name__", "Renamed")
+def test_a_shard_class_that_we_do_not_know_is_refused(renamed, monkeypatch):
     monkeypatch.delattr(data_loader, "BatchSamplerShard")
     with pytest.raises(RuntimeError, match=r"accelerate \(its Renamed reads.*Upgrade seqbatch"):
-        list(shards(kind)[0])
+        list(shards(renamed)[0])

@@ -1,10 +1,11 @@
 import importlib
+from types import SimpleNamespace
 
-import lightning
 import pytest
 from frameworks.job_lightning import Recording, fit
 
 from seqbatch import even_steps
+from seqbatch._frameworks import dataloader
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 
@@ -24,7 +25,9 @@ class Even(Recording):
 
 
 def test_a_loop_that_we_do_not_know_is_refused_where_its_epoch_is_needed(tmp_path, monkeypatch):
-    monkeypatch.delattr(lightning.pytorch.loops, "_FitLoop")
+    # Lightning itself needs the name, so it is hidden only from us.
+    modules = {"lightning.pytorch": SimpleNamespace(loops=SimpleNamespace())}
+    monkeypatch.setattr(dataloader, "sys", SimpleNamespace(modules=modules))
     assert fit(Recording(), tmp_path)
     with pytest.raises(RuntimeError, match=r"this version of lightning.*_FitLoop"):
         fit(Even(), tmp_path / "even")
