@@ -1,5 +1,6 @@
 """`help`, an editor and the manual's reference all show what these tests hold true."""
 
+import dataclasses
 import inspect
 import re
 import typing
@@ -7,18 +8,14 @@ import typing
 import pytest
 
 import seqbatch
-from seqbatch import BinPackSampler, BucketSampler, BucketStream, hf
+from seqbatch import BinPackSampler, BucketSampler, BucketStream, StepSampler, hf, plan_batches
 from seqbatch._audio.options import FeatureOptions
+from seqbatch._plan.options import PlanOptions
 from seqbatch.audio import AudioDataset, mfcc
 
 MODULES = (seqbatch, seqbatch.audio, seqbatch.bench, seqbatch.hf)
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
-MADE_BY_US = (
-    "BatchPlan",
-    "Result",
-    "Row",
-    "SeqbatchWarning",
-)  # so their constructors are not for users
+MADE_BY_US = ("Result", "Row", "SeqbatchWarning")  # so their constructors are not for users
 
 
 def members(kind):
@@ -62,11 +59,34 @@ def keywords(value):
     return set(typed_dict.__annotations__)
 
 
+def shared(value):
+    """The arguments in a paragraph such as "`seed` and `cost` are as in `BucketSampler`."."""
+    listing = r"\n\n((?:`\w+`,?\s|and\s)+)are\sas\sin\s`(\w+)`"
+    found = re.search(listing, inspect.getdoc(value))
+    if not found:
+        return []
+    names = re.findall(r"`(\w+)`", found[1])
+    assert set(names) <= set(described(PUBLIC[found[2]], "Args"))
+    return names
+
+
+def left_to_others(value):
+    """The keys of its `**options` that a class describes, which their own entry names."""
+    if not keywords(value):
+        return set()
+    entry = rf"^    {parameters(value)[-1].name}: .*(\n {{8}}.*)*"
+    text = re.search(entry, inspect.getdoc(value), re.MULTILINE)[0]
+    classes = [PUBLIC[name] for name in re.findall(r"`(\w+)`", text) if name in PUBLIC]
+    elsewhere = {name for kind in classes for name in described(kind, "Args") + shared(kind)}
+    return keywords(value) & elsewhere
+
+
 @pytest.mark.parametrize("name", CALLED)
 def test_a_docstring_describes_each_argument_and_no_other(name):
     value = CALLED[name]
     arguments = {one.name for one in parameters(value)} | keywords(value)
-    assert sorted(described(value, "Args")) == sorted(arguments)
+    own = described(value, "Args") + shared(value)
+    assert sorted([*own, *left_to_others(value) - set(own)]) == sorted(arguments)
 
 
 @pytest.mark.parametrize("name", CALLED)
@@ -102,6 +122,21 @@ def names_of(value):
 def test_from_dataset_lists_the_options_that_its_sampler_takes(sampler):
     passed_on = names_of(sampler) - names_of(sampler.from_dataset) - {"lengths"}
     assert keywords(sampler.from_dataset) == passed_on
+
+
+@pytest.mark.parametrize("value", [BucketSampler, BinPackSampler, StepSampler, plan_batches])
+def test_a_signature_shows_the_planners_defaults(value):
+    planners = {option.name: option.default for option in dataclasses.fields(PlanOptions)}
+    for one in parameters(value):
+        if one.name in planners and one.default is not one.empty:
+            assert one.default == planners[one.name], one.name
+
+
+def test_the_bucket_sampler_and_plan_batches_take_every_option_of_a_plan():
+    assert names_of(BucketSampler) - names_of(PlanOptions) == {
+        *("lengths", "weights", "keep_apart", "cost", "rank", "world_size")
+    }
+    assert names_of(PlanOptions) <= names_of(BucketSampler) == names_of(plan_batches) - {"epoch"}
 
 
 def test_batch_by_length_lists_the_options_that_it_passes_on():

@@ -8,7 +8,7 @@ from seqbatch._plan.drawn import DrawnSchedule
 from seqbatch._plan.fixed import FixedSchedule
 from seqbatch._plan.heaviest import HeaviestFirst
 from seqbatch._plan.lengths import as_lengths
-from seqbatch._plan.options import make_plan_options
+from seqbatch._plan.options import options_among
 from seqbatch._plan.planner import Planner, make_planner
 from seqbatch._plan.result import BatchPlan
 from seqbatch._plan.schedule import Schedule, plan_of
@@ -46,27 +46,13 @@ def plan_batches(
 
     It never looks for a process group: to shard, pass both `rank` and `world_size`.
 
+    `batch_size`, `max_tokens`, `bucket_size`, `num_buckets`, `boundaries`, `shuffle`, `seed`,
+    `drop_last`, `oversize`, `sort_within_batch`, `weights`, `epoch_size`, `keep_apart`, `cost`,
+    `min_batch_size`, `shapes` and `heaviest_first` are as in `BucketSampler`.
+
     Args:
         lengths: shape (N,), or (N, k) for pairs; integers or floats.
-        batch_size: the most samples in a batch.
         epoch: the one to plan, from 0.
-        max_tokens: the most that count × longest may be; for pairs, one cap or one per column.
-        bucket_size: the mean number of samples in a bucket, from `batch_size` (a full sort) to N
-            (plain shuffling). The default gives about √(batches) buckets.
-        num_buckets: the same setting, as a number of buckets.
-        boundaries: instead, hard inclusive upper lengths, with an open last bucket.
-        shuffle: False gives one sorted order, longest first, for evaluation.
-        seed: with the epoch, it decides the order. Use the same on every rank.
-        drop_last: leave out N mod (batch_size × world size) random samples in each epoch.
-        oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a "skip".
-        sort_within_batch: list each batch longest first, as `pack_padded_sequence` expects.
-        weights: how often each sample is drawn, in proportion. See `balanced_weights`.
-        epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
-        keep_apart: an id for each sample. Samples with one id never share a batch, nor do copies.
-        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
-        min_batch_size: the fewest samples in a batch. `drop_last` leaves out those that cannot.
-        shapes: the most different shapes that a rank's batches have.
-        heaviest_first: begin each epoch with the steps that need most memory.
         rank: the process whose share to plan.
         world_size: the number of processes.
 
@@ -75,22 +61,7 @@ def plan_batches(
         >>> sorted(sorted(batch) for batch in plan)
         [[0, 2], [1, 3]]
     """
-    options = make_plan_options(
-        batch_size,
-        max_tokens=max_tokens,
-        bucket_size=bucket_size,
-        num_buckets=num_buckets,
-        boundaries=boundaries,
-        shuffle=shuffle,
-        seed=seed,
-        drop_last=drop_last,
-        oversize=oversize,
-        sort_within_batch=sort_within_batch,
-        epoch_size=epoch_size,
-        min_batch_size=min_batch_size,
-        shapes=shapes,
-        heaviest_first=heaviest_first,
-    )
+    options = options_among(locals())
     rank, world_size = check_rank(rank, world_size)
     if (rank is None) != (world_size is None):
         raise ValueError("plan_batches needs both rank and world_size, or neither of them.")

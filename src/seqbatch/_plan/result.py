@@ -15,6 +15,11 @@ from seqbatch._plan.batches import Batches
 class BatchPlan(Pickled):
     """The batches of one epoch, in order. Get one from `plan_batches` or `sampler.plan()`.
 
+    Args:
+        batches: the planner's record of the batches: their indices end to end, and their edges.
+        lengths: every sample's, of shape (N, k), against which `padding` is measured.
+        widths: under `shapes`, the width that each batch is padded to. By default, its longest.
+
     Examples:
         >>> from seqbatch import plan_batches
         >>> plan = plan_batches([2, 9, 3, 8], batch_size=2, shuffle=False)

@@ -10,32 +10,28 @@ from typing_extensions import Unpack
 from seqbatch._base.arguments import require_positive
 from seqbatch._loading.samplers.base import EpochSampler
 from seqbatch._plan.lengths import as_lengths
-from seqbatch._plan.options import make_plan_options
+from seqbatch._plan.options import options_among
 from seqbatch._plan.planner import make_planner
 from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
 from seqbatch._samples.scan.measure import Key, Measurer
 from seqbatch._samples.scan.scan import find_lengths, scan_lengths
 
 
-class BinPackKeywords(TypedDict, total=False):
-    """The types of `from_dataset`'s `**options`, for editors and type checkers."""
+class CommonKeywords(TypedDict, total=False):
+    """The types of the `**options` that go to either sampler, for editors and type checkers."""
 
     shuffle: bool
     seed: int
-    oversize: Oversize
     weights: Any
     epoch_size: int | None
     keep_apart: Any
     cost: CostFunction
     heaviest_first: bool
-    rank: int | None
-    world_size: int | None
 
 
-class BucketKeywords(BinPackKeywords, total=False):
-    """The same for `BucketSampler`, which has more options."""
+class BatchingKeywords(CommonKeywords, total=False):
+    """With those that `BucketSampler` alone takes. It leaves out the caps and the ranks."""
 
-    max_tokens: MaxTokens
     bucket_size: int | None
     num_buckets: int | None
     boundaries: Sequence[float] | None
@@ -43,6 +39,20 @@ class BucketKeywords(BinPackKeywords, total=False):
     sort_within_batch: bool
     min_batch_size: int
     shapes: int | None
+
+
+class BinPackKeywords(CommonKeywords, total=False):
+    """For `BinPackSampler.from_dataset`."""
+
+    oversize: Oversize
+    rank: int | None
+    world_size: int | None
+
+
+class BucketKeywords(BatchingKeywords, BinPackKeywords, total=False):
+    """For `BucketSampler.from_dataset`."""
+
+    max_tokens: MaxTokens
 
 
 class BucketSampler(EpochSampler):
@@ -103,22 +113,7 @@ class BucketSampler(EpochSampler):
         world_size: int | None = None,
     ) -> None:
         lengths = as_lengths(lengths)
-        options = make_plan_options(
-            batch_size,
-            max_tokens=max_tokens,
-            bucket_size=bucket_size,
-            num_buckets=num_buckets,
-            boundaries=boundaries,
-            shuffle=shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            oversize=oversize,
-            sort_within_batch=sort_within_batch,
-            epoch_size=epoch_size,
-            min_batch_size=min_batch_size,
-            shapes=shapes,
-            heaviest_first=heaviest_first,
-        )
+        options = options_among(locals())
         planner = make_planner(lengths, options, weights=weights, keep_apart=keep_apart, cost=cost)
         super().__init__(planner, rank, world_size)
 
@@ -152,30 +147,7 @@ class BucketSampler(EpochSampler):
             cache: a file that keeps the lengths.
             cache_key: a name for this data, by which the cache goes instead of by its attributes.
             num_workers: processes that read the samples.
-            options: the sampler's other arguments.
-            max_tokens: the most that count × longest may be; for pairs, one cap or one per column.
-            bucket_size: the mean number of samples in a bucket, from `batch_size` (a full sort) to
-                N (plain shuffling). The default gives about √(batches) buckets.
-            num_buckets: the same setting, as a number of buckets.
-            boundaries: instead, hard inclusive upper lengths, with an open last bucket.
-            shuffle: False gives one sorted order, longest first, for evaluation.
-            seed: with the epoch, it decides the order. Use the same on every rank.
-            drop_last: leave out N mod (batch_size × world size) random samples in each epoch.
-            oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a
-                "skip".
-            sort_within_batch: list each batch longest first, as `pack_padded_sequence` expects.
-            weights: how often each sample is drawn, in proportion. See `balanced_weights`.
-            epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
-            keep_apart: an id for each sample. Samples with one id never share a batch, nor do
-                copies.
-            cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
-            min_batch_size: the fewest samples in a batch. `drop_last` leaves out those that cannot.
-            shapes: the most different shapes that a rank's batches have, for `torch.compile` and
-                the like. Give `sampler.shapes` to the collator.
-            heaviest_first: begin each epoch with the steps that need most memory.
-            rank: this process's, by default that of `torch.distributed`.
-            world_size: the number of processes, by default that of `torch.distributed`. 1 never
-                shards.
+            options: any other arguments of `BucketSampler`, which describes them.
 
         Examples:
             >>> len(BucketSampler.from_dataset([[1, 2, 3], [4], [5, 6]], batch_size=2))
@@ -193,21 +165,15 @@ class BinPackSampler(EpochSampler):
     """A `batch_sampler` that fills each batch until the *sum* of its lengths nears `max_tokens`.
 
     It is for collators that do not pad, such as `seqbatch.hf.FlatCollator`. Epochs, ranks and
-    resuming are as in `BucketSampler`.
+    resuming work as they do for `BucketSampler`.
+
+    `seed`, `oversize`, `weights`, `epoch_size`, `keep_apart`, `cost`, `heaviest_first`, `rank` and
+    `world_size` are as in `BucketSampler`.
 
     Args:
         lengths: shape (N,); integers or floats.
         max_tokens: the most that a batch's lengths may sum to.
         shuffle: False gives one fixed order, for evaluation.
-        seed: with the epoch, it decides the order. Use the same on every rank.
-        oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a "skip".
-        weights: how often each sample is drawn, in proportion. See `balanced_weights`.
-        epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
-        keep_apart: an id for each sample. Samples with one id never share a batch, nor do copies.
-        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
-        heaviest_first: begin each epoch with the steps that need most memory.
-        rank: this process's, by default that of `torch.distributed`.
-        world_size: the number of processes, by default that of `torch.distributed`. 1 never shards.
 
     Examples:
         >>> sorted(sorted(batch) for batch in BinPackSampler([7, 3, 6, 4], max_tokens=10))
@@ -230,22 +196,11 @@ class BinPackSampler(EpochSampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        budget = require_positive("max_tokens", max_tokens)
-        options = make_plan_options(
-            max_tokens=budget,
-            shuffle=shuffle,
-            seed=seed,
-            oversize=oversize,
-            epoch_size=epoch_size,
-            heaviest_first=heaviest_first,
-        )
+        require_positive("max_tokens", max_tokens)  # which may be neither None nor a pair here
+        options = options_among(locals())
+        lengths = as_lengths(lengths)
         planner = make_planner(
-            as_lengths(lengths),
-            options,
-            packed=True,
-            weights=weights,
-            keep_apart=keep_apart,
-            cost=cost,
+            lengths, options, packed=True, weights=weights, keep_apart=keep_apart, cost=cost
         )
         super().__init__(planner, rank, world_size)
 
@@ -273,20 +228,7 @@ class BinPackSampler(EpochSampler):
             cache: a file that keeps the lengths.
             cache_key: a name for this data, by which the cache goes instead of by its attributes.
             num_workers: processes that read the samples.
-            options: the sampler's other arguments.
-            shuffle: False gives one fixed order, for evaluation.
-            seed: with the epoch, it decides the order. Use the same on every rank.
-            oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a
-                "skip".
-            weights: how often each sample is drawn, in proportion. See `balanced_weights`.
-            epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
-            keep_apart: an id for each sample. Samples with one id never share a batch, nor do
-                copies.
-            cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
-            heaviest_first: begin each epoch with the steps that need most memory.
-            rank: this process's, by default that of `torch.distributed`.
-            world_size: the number of processes, by default that of `torch.distributed`. 1 never
-                shards.
+            options: any other arguments of `BinPackSampler`, which describes them.
 
         Examples:
             >>> len(BinPackSampler.from_dataset([[1, 2, 3], [4], [5, 6]], max_tokens=3))
@@ -307,5 +249,4 @@ def _check_early(sampler: Any, **arguments: Any) -> None:
             f"{sampler.__name__}.from_dataset has no argument {unknown[0]!r}. It takes: "
             f"{', '.join(known)}."
         )
-    checked = signature(make_plan_options).parameters
-    make_plan_options(**{name: value for name, value in arguments.items() if name in checked})
+    options_among(arguments)
