@@ -1,4 +1,4 @@
-from functools import reduce
+from functools import cache, reduce
 from itertools import permutations
 from operator import add
 
@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import flat, spread_lengths
 
-from seqbatch import BinPackSampler
-from seqbatch._plan import fit
+from seqbatch import BinPackSampler, SeqbatchWarning
 from seqbatch._plan.batches import Batches
-from seqbatch._plan.bins.fill import KERNEL, fill, fill_by
+from seqbatch._plan.bins import compiled_loop, fill, fill_by
+from seqbatch._plan.drawn import fit
 
 
 def plain_fill(values, budget, queue, reserve):
@@ -62,8 +62,7 @@ def test_what_cannot_be_packed_is_explained():
         BinPackSampler([3, 11], max_tokens=10)
     with pytest.raises(ValueError, match="Pass their sum"):
         BinPackSampler([[3, 1]], max_tokens=10)
-    with pytest.warns(UserWarning, match="its own"):
-        assert [1] in list(BinPackSampler([3, 11, 0], max_tokens=10, oversize="alone"))
+    assert [1] in list(BinPackSampler([3, 11, 0], max_tokens=10, oversize="alone"))
 
 
 def test_a_bin_of_floats_fits_in_whatever_order_it_is_summed():
@@ -90,13 +89,25 @@ def test_the_kernel_fills_the_very_same_bins(needs_numba, lengths, unit, budget,
     values = np.sort(np.array(lengths, np.uint16)) * unit
     shuffled = np.random.default_rng(budget).permutation(0 if reserve is None else len(values))
     case = values, budget * unit, shuffled, reserve or 0
-    np.testing.assert_equal(fill_by(KERNEL.worker, *case), fill_by(None, *case))
+    assert compiled_loop() is not None
+    np.testing.assert_equal(fill_by(compiled_loop(), *case), fill_by(None, *case))
 
 
 def test_a_sampler_has_the_same_plan_with_the_kernel(monkeypatch, needs_numba):
     lengths = np.random.default_rng(0).integers(1, 500, 3000)
     expected = list(BinPackSampler(lengths, max_tokens=1000))
-    monkeypatch.setattr("seqbatch._plan.bins.fill._LEAST_FOR_KERNEL", 1)
-    assert KERNEL.why_not() is None
-    monkeypatch.setattr("seqbatch._plan.bins.fill.fill_bins", None)
+    monkeypatch.setattr("seqbatch._plan.bins._LEAST_TO_COMPILE", 1)
+    assert compiled_loop() is not None
+    monkeypatch.setattr("seqbatch._plan.bins._fill_bins", None)
     assert list(BinPackSampler(lengths, max_tokens=1000)) == expected
+
+
+def test_a_compiler_that_fails_costs_a_warning(monkeypatch, needs_numba):
+    lengths = spread_lengths(200)
+    expected = list(BinPackSampler(lengths, max_tokens=1000))
+    monkeypatch.setattr("seqbatch._plan.bins._LEAST_TO_COMPILE", 1)
+    monkeypatch.setattr("seqbatch._plan.bins.compiled_loop", cache(compiled_loop.__wrapped__))
+    monkeypatch.delattr("numba.njit")
+    with pytest.warns(SeqbatchWarning, match="bin-packing kernel could not be built") as warned:
+        assert list(BinPackSampler(lengths, max_tokens=1000)) == expected
+    assert len(warned) == 1

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import flat, python, spread_lengths
 
-from seqbatch import BucketSampler, plan_batches
+from seqbatch import BinPackSampler, BucketSampler, SeqbatchWarning, plan_batches
+from seqbatch._plan.schedule import RepeatedSamplesWarning
 
 BUCKETS = st.one_of(
     st.just({}),
@@ -127,13 +128,28 @@ def test_len_holds_in_every_epoch_under_max_tokens():
 def test_an_oversize_sample_is_refused_kept_alone_or_skipped():
     with pytest.raises(ValueError, match=r"sample 1 has length 11, over max_tokens=10\b"):
         BucketSampler([3, 11, 4], max_tokens=10)
-    with pytest.warns(UserWarning, match="batch of its own"):
-        assert [1] in list(BucketSampler([3, 11, 4, 0], max_tokens=10, oversize="alone"))
-    with pytest.warns(UserWarning, match="skipped"):
-        assert sorted(flat(BucketSampler([3, 11, 4], max_tokens=10, oversize="skip"))) == [0, 2]
-    with pytest.warns(UserWarning, match="skipped"):
-        empty = plan_batches([11], max_tokens=10, oversize="skip")
+    assert [1] in list(BucketSampler([3, 11, 4, 0], max_tokens=10, oversize="alone"))
+    assert sorted(flat(BucketSampler([3, 11, 4], max_tokens=10, oversize="skip"))) == [0, 2]
+    empty = plan_batches([11], max_tokens=10, oversize="skip")
     assert (list(empty), empty.padding, empty.repeat_rate(empty)) == ([], 0.0, 0.0)
+
+
+@pytest.mark.parametrize("sampler", [BucketSampler, BinPackSampler])
+@pytest.mark.parametrize(("oversize", "fate"), [("alone", "batch of its own"), ("skip", "skipped")])
+def test_the_oversize_that_was_asked_for_is_logged(caplog, recwarn, sampler, oversize, fate):
+    caplog.set_level("INFO", "seqbatch")
+    list(sampler([3, 11, 4], max_tokens=10, oversize=oversize))
+    [message] = [message for message in caplog.messages if "max_tokens" in message]
+    assert message.startswith("sample 1 has length 11, over max_tokens=10.")
+    assert fate in message
+    assert not recwarn
+
+
+@pytest.mark.parametrize("options", [{}, {"shapes": 2}])
+def test_repeated_samples_have_a_warning_of_their_own_class(options):
+    with pytest.warns(RepeatedSamplesWarning, match="1 sample will be repeated in each epoch"):
+        plan_batches([1, 2, 3], 1, rank=0, world_size=2, **options)
+    assert issubclass(RepeatedSamplesWarning, SeqbatchWarning)
 
 
 @given(st.integers(1, 90), st.integers(1, 8), st.integers(1, 3), BUCKETS, st.booleans())

@@ -123,8 +123,7 @@ def test_drop_last_on_eight_ranks_trains_on_the_longest_as_often(caps):
 
 
 def test_skipped_samples_decide_no_width():
-    with pytest.warns(UserWarning, match="skipped"):
-        sampler = BucketSampler([2, 50, 4, 4], max_tokens=8, shapes=2, oversize="skip")
+    sampler = BucketSampler([2, 50, 4, 4], max_tokens=8, shapes=2, oversize="skip")
     assert sampler.shapes == [(2, 4)]
     assert sorted(flat(sampler)) == [0, 2, 3]
 

@@ -187,7 +187,6 @@ def test_batches_are_cut_to_hold_the_minimum():
         ({"min_batch_size": 2, "batch_size": 3, "rank": 0, "world_size": 2}, "on 2 ranks"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*skipped")
 def test_bad_arguments_say_what_to_do(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         BucketSampler([2, 3, 5], **{"batch_size": 2, "world_size": 1, **options})

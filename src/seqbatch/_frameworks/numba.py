@@ -1,6 +1,16 @@
-"""Numba's target and machine code. `Kernel` falls back on other code if any of this raises."""
+"""Numba's compiler and machine code. `Kernel` falls back on other code if any of this raises."""
 
 from typing import Any
+
+# Options of `numba.njit` that save compiling ways in from Python and C, which a kernel never uses.
+WITHOUT_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def instruction_helpers() -> Any:
+    """`cgutils`, Numba's module of helpers for writing LLVM instructions."""
+    from numba.core import cgutils
+
+    return cgutils
 
 
 def describe_target() -> tuple[str, str, str]:

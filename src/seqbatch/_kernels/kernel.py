@@ -80,13 +80,7 @@ class Kernel:
             path = cache_path(name, self._source_files())
             self._worker = load_worker(path) or self._compile(path)
         except Exception as error:  # a compiler, or a Numba that we do not know, raises all sorts
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            self._failure = f"could not be built with {host.versions()} ({cause})"
-            warn_once(
-                f"the {self._subject} kernel",
-                f"seqbatch's {self._subject} kernel {self._failure}, so slower code gives the "
-                "same results. Try another version of Numba, or upgrade seqbatch.",
-            )
+            self._failure = warn_of_failure(self._subject, error)
 
     def _source_files(self) -> list[Path]:
         top = Path(__file__).parent.parent.parent
@@ -108,6 +102,18 @@ class Kernel:
             pool.submit(self._check, worker).result()
         save_code(path, function.native_name, code)
         return worker
+
+
+def warn_of_failure(subject: str, error: Exception) -> str:
+    """Returns the end of a sentence that says why that kernel cannot run."""
+    cause = f"{type(error).__name__}: {error}".splitlines()[0]
+    failure = f"could not be built with {host.versions()} ({cause})"
+    warn_once(
+        f"the {subject} kernel",
+        f"seqbatch's {subject} kernel {failure}, so slower code gives the same results. Try "
+        "another version of Numba, or upgrade seqbatch.",
+    )
+    return failure
 
 
 def require_close(found: Any, expected: Any, tolerance: float) -> None:

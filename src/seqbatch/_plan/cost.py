@@ -1,5 +1,6 @@
-"""What a batch costs, which `max_tokens` caps and by which ranks are balanced."""
+"""What a batch costs, and what `batch_size` and `max_tokens` allow each sample."""
 
+import logging
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,16 +9,21 @@ from typing import Any
 import numpy as np
 
 from seqbatch._base.arguments import Array
+from seqbatch._base.messages import counted, first_few
 from seqbatch._plan.batches import Batches
-from seqbatch._plan.caps import column_budgets, largest_batch, sample_caps
-from seqbatch._plan.lengths import MAX_LENGTH, as_lengths, public_lengths
+from seqbatch._plan.lengths import MAX_LENGTH, MAX_SAMPLES, as_lengths, public_lengths
 from seqbatch._plan.options import PlanOptions
 
+_log = logging.getLogger("seqbatch")
+
+_BLOCK = 1 << 16  # bounds the float64 temporaries
 _PROBES = 10_000  # pairs on which the cost of a longer column is tried
 
 
 @dataclass(frozen=True)
 class Cost:
+    """`max_tokens` caps it, and ranks are balanced by it."""
+
     table: Array  # (N, k): each sample's own cost
     options: PlanOptions
     is_sum: bool = False  # a bin costs its sum, and a padded batch count × longest
@@ -32,10 +38,11 @@ class Cost:
     @cached_property
     def caps(self) -> Array | int:
         """The size of the largest padded batch that each sample, or every one, may be in."""
-        most = largest_batch(len(self.table), self.options)
-        if self.options.max_tokens is None:
-            return most
-        return sample_caps(self.table, self.options, most)
+        options = self.options
+        # Past the size of an epoch, a cap makes no difference.
+        most = max(len(self.table), options.epoch_size or 0, options.min_batch_size)
+        most = min(options.batch_size or most, most)
+        return most if options.max_tokens is None else sample_caps(self.table, options, most)
 
     @cached_property
     def keys(self) -> Array:
@@ -52,6 +59,82 @@ class Cost:
             return math.floor(budget)
         # The sum must fit in whatever order it is taken.
         return budget * (1 - 1e-10) if (self.table % 2**-10).any() else budget
+
+
+def column_budgets(options: PlanOptions, columns: int) -> list[tuple[int, float]]:
+    """The (column, max_tokens) pairs that apply."""
+    budgets = options.max_tokens or (None,)
+    if len(budgets) not in (1, columns):
+        raise ValueError(
+            f"max_tokens has {len(budgets)} entries, but lengths has {counted(columns, 'column')}. "
+            "Pass one number, or one for each column (None for no cap)."
+        )
+    budgets = budgets * columns if len(budgets) == 1 else budgets
+    return [(column, budget) for column, budget in enumerate(budgets) if budget is not None]
+
+
+def eligible_samples(
+    lengths: Array, options: PlanOptions, wanted: Array | None = None, noun: str = "length"
+) -> Array | None:
+    """Apply `oversize` to the `wanted` samples. Returns a mask of those left, or None for all."""
+    over = np.zeros(len(lengths), bool)
+    first = ""
+    for column, budget in column_budgets(options, lengths.shape[1]):
+        here = lengths[:, column] > np.float64(budget)
+        if wanted is not None:
+            here &= wanted
+        if here.any() and not first:
+            index = int(here.argmax())
+            where = f" in column {column}" if lengths.shape[1] > 1 else ""
+            first = f"sample {index} has {noun} {lengths[index, column]}{where}, over "
+            first += f"max_tokens={budget}"
+        over |= here
+    if not first:
+        return wanted
+    indices = np.flatnonzero(over)
+    if len(indices) > 1:
+        first += f" ({len(indices):,} samples are over: {first_few(indices)})"
+    apply_oversize(first, options)
+    if options.oversize == "alone":
+        return wanted
+    return ~over if wanted is None else wanted & ~over
+
+
+def apply_oversize(cause: str, options: PlanOptions) -> None:
+    """Refuse samples over the cap, or log what the user chose to have done with them."""
+    if options.oversize == "error":
+        raise ValueError(
+            f'{cause}. Raise max_tokens, or pass oversize="alone" to give each such sample a batch '
+            'of its own or oversize="skip" to leave them out.'
+        )
+    if options.oversize == "alone":
+        _log.info("%s. Each such sample gets a batch of its own, which is over the cap.", cause)
+    else:
+        _log.info("%s. Such samples are skipped in every epoch.", cause)
+
+
+def sample_caps(lengths: Array, options: PlanOptions, most: int) -> Array:
+    """For each sample, the size of the largest batch that it may be in, from 1 to `most`."""
+    most = min(most, MAX_SAMPLES)
+    caps = np.full(len(lengths), most, np.int32)
+    for column, budget in column_budgets(options, lengths.shape[1]):
+        for start in range(0, len(lengths), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            fits = _fits(lengths[block, column], budget, most)
+            caps[block] = np.clip(fits, 1, caps[block])
+    return caps
+
+
+def _fits(lengths: Array, budget: float, most: int) -> Array:
+    if lengths.dtype.kind != "f":
+        exact = min(math.floor(budget), MAX_LENGTH * 512) // np.maximum(lengths, 1).astype(np.int64)
+        return np.where(lengths == 0, most, exact)
+    with np.errstate(divide="ignore", over="ignore"):
+        fits: Array = np.minimum(np.floor(budget / lengths), most)
+    # The promise is about the product, which can round the other way from the quotient.
+    fits[(fits + 1) * lengths <= budget] += 1
+    fits[fits * lengths > budget] -= 1
+    return fits
 
 
 def require_cost_function(cost: Any, options: PlanOptions) -> None:

@@ -1,7 +1,6 @@
 """The schedule of fixed shapes: each full step has one of them on every rank."""
 
 from bisect import bisect_right
-from dataclasses import replace
 
 import numpy as np
 from numpy.random import Generator
@@ -9,12 +8,11 @@ from numpy.random import Generator
 from seqbatch._base.arguments import Array
 from seqbatch._base.messages import warn
 from seqbatch._plan.batches import Batches
-from seqbatch._plan.deal import Epoch
 from seqbatch._plan.planner import Planner
-from seqbatch._plan.schedule import LatestEpoch, warn_of_repeats
+from seqbatch._plan.schedule import Epoch, Schedule
 
 
-class FixedSchedule:
+class FixedSchedule(Schedule):
     """Samples are put in order of the narrowest shape that holds them, and that order is cut.
 
     So those that do not fill a step move up to the next width. What is left at the widest is the
@@ -22,11 +20,10 @@ class FixedSchedule:
     """
 
     def __init__(self, planner: Planner, world_size: int) -> None:
-        self.planner = replace(planner, world_size=world_size)
+        super().__init__(planner, world_size)
         shapes = planner.shapes or []
         self._counts, self._widths = np.array(shapes, np.int64).reshape(-1, 2).T
         self._step_sizes: list[int] = (self._counts * world_size).tolist()
-        self._latest = LatestEpoch(planner.options.shuffle)
         lengths = planner.lengths[:, 0]
         self._sorted = np.argsort(lengths, kind="stable").astype(np.int32)
         if (eligible := planner.selection.eligible) is not None:
@@ -45,9 +42,6 @@ class FixedSchedule:
     def __len__(self) -> int:
         return self._length
 
-    def epoch(self, number: int, done: Array | None = None) -> Epoch:
-        return self._latest.get(number, done, self._plan)
-
     def _steps(self, ends: Array, when: str | None) -> tuple[list[int], int]:
         """The full steps of each shape, and the samples in the short step."""
         if self.planner.options.drop_last:
@@ -60,7 +54,7 @@ class FixedSchedule:
         draws = int(ends.max(initial=0))
         short = draws - placed
         if when and short:
-            warn_of_repeats(self.planner, placed + self.planner.world_size, draws, when)
+            self._warn_of_repeats(placed + self.planner.world_size, draws, when)
         return steps, short
 
     def _plan(self, number: int, done: Array | None) -> Epoch:

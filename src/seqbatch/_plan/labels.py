@@ -1,4 +1,4 @@
-"""Labels of any kind as numbers, and the weights that balance them."""
+"""Weights and labels of any kind as checked arrays, and the weights that balance labels."""
 
 import numbers
 import reprlib
@@ -119,3 +119,27 @@ def check_count(name: str, values: Array, samples: int) -> None:
         raise ValueError(
             f"{name} has {found}, but there are {samples:,} lengths. Pass one for each sample."
         )
+
+
+def as_weights(weights: Any, samples: int) -> Array:
+    """A float64 copy whose largest is 1."""
+    weights = weights.detach().cpu().double() if hasattr(weights, "detach") else weights
+    try:
+        array = np.asarray(weights)
+        array = (array if array.dtype.kind in "biufO" else np.array(["?"])).astype(np.float64)
+    except (TypeError, ValueError):
+        raise TypeError(
+            "weights must be a list or array of numbers. To make them from labels, use "
+            "seqbatch.balanced_weights(labels)."
+        ) from None
+    check_count("weights", array, samples)
+    largest = array.max()
+    if not (array.min() >= 0 and largest < np.inf):
+        index = int(np.argmin((array >= 0) & (array < np.inf)))
+        raise ValueError(
+            f"weights must be finite and not negative, but sample {index} has {array[index]}."
+        )
+    if largest == 0:
+        raise ValueError("weights are all zero, so no sample could be drawn. Raise at least one.")
+    array /= largest
+    return array

@@ -2,32 +2,61 @@
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
 from seqbatch._base.arguments import Array
-from seqbatch._plan.batches import Batches
-from seqbatch._plan.bins.batcher import BinBatcher
+from seqbatch._plan.bins import BinBatcher
 from seqbatch._plan.buckets.batcher import BucketBatcher
-from seqbatch._plan.caps import eligible_samples
-from seqbatch._plan.cost import Cost, users_costs
-from seqbatch._plan.labels import check_count, number_labels
+from seqbatch._plan.cost import Cost, eligible_samples, users_costs
+from seqbatch._plan.labels import as_weights, check_count, number_labels
 from seqbatch._plan.minimum import Minimum
 from seqbatch._plan.options import PlanOptions, refuse_beside_shapes
-from seqbatch._plan.randomness import RandomStreams
-from seqbatch._plan.select import Counts, Selection
+from seqbatch._plan.selection import Dues, Selection, WeightedSelection, work_out_dues
 from seqbatch._plan.shapes import Shapes, choose_shapes
-from seqbatch._plan.weighted import Dues, WeightedSelection, as_weights, work_out_dues
 
 
-class Batcher(Protocol):
-    has_constant_count: bool  # every draw has the same number of batches
+@dataclass(frozen=True)
+class RandomStreams:
+    """Each stream depends on the seed and its own key, and on no other stream's draws.
 
-    def draw(
-        self, rng: Generator, shift: float, selected: Counts = None, tightness: float = 1
-    ) -> Batches: ...
+    The keys decide every released batch, so they never change.
+    """
+
+    seed: int
+
+    def first_shift(self) -> Generator:
+        """Where the buckets' cuts start to move from."""
+        return self._stream()
+
+    def dues(self) -> Generator:
+        """The order in which weighted samples take their turns."""
+        return self._stream(0, 0, 0)
+
+    def order(self, epoch: int) -> Generator:
+        """An epoch's order of steps, and its batches' ranks."""
+        return self._stream(epoch)
+
+    def attempt(self, epoch: int, number: int) -> Generator:
+        """One draw of an epoch's batches."""
+        return self._stream(epoch, number)
+
+    def apart_in_bounds(self, epoch: int) -> Generator:
+        """Keeping sets apart, once the draws have been put into the bounding batches."""
+        return self._stream(epoch, 0, 1)
+
+    def repeats_in_rest(self, epoch: int) -> Generator:
+        """The samples that come again, to fill the rest of a resumed epoch."""
+        return self._stream(epoch, 0, 2)
+
+    def apart_at_last(self, epoch: int) -> Generator:
+        """Keeping sets apart in an epoch's final batches."""
+        return self._stream(epoch, 0, 3)
+
+    def _stream(self, *key: int) -> Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
 
 @dataclass(frozen=True)
@@ -42,7 +71,8 @@ class Planner:
     world_size: int = 1
 
     @cached_property
-    def batcher(self) -> Batcher:
+    def batcher(self) -> BinBatcher | BucketBatcher:
+        """Either can `draw` batches, and says whether every draw has the same number of them."""
         if self.cost.is_sum:
             return BinBatcher(self.cost, self.selection)
         return BucketBatcher(self.lengths, self.cost, self.selection)

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from seqbatch._base.arguments import Array, optional_int, require_int
-from seqbatch._plan.drawn import DrawnSchedule
+from seqbatch._plan.drawn.schedule import DrawnSchedule
 from seqbatch._plan.fixed import FixedSchedule
-from seqbatch._plan.heaviest import HeaviestFirst
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import options_among
 from seqbatch._plan.planner import Planner, make_planner
 from seqbatch._plan.result import BatchPlan
-from seqbatch._plan.schedule import Schedule, plan_of
+from seqbatch._plan.schedule import HeaviestFirst, Schedule, plan_of
 
 MaxTokens = float | Sequence[float | None] | None
 CostFunction = Callable[[Array], Any] | None

@@ -1,47 +1,120 @@
 """What a sampler needs of a way to plan epochs, and what all those ways share."""
 
-from collections.abc import Callable
-from typing import Protocol
+import zlib
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._base.messages import counted, warn
+from seqbatch._base.messages import SeqbatchWarning, counted, warn
 from seqbatch._plan.batches import Batches
-from seqbatch._plan.deal import Epoch
 from seqbatch._plan.planner import Planner
 from seqbatch._plan.result import BatchPlan
 
 
-class Schedule(Protocol):
-    """Every epoch on the planner's `world_size` ranks, as a function of the epoch's number."""
+class RepeatedSamplesWarning(SeqbatchWarning):
+    """Some samples come twice, so that every rank gets the same number of batches."""
 
-    planner: Planner
+
+@dataclass(frozen=True)
+class Epoch:
+    """All ranks' work: at step `s`, rank `r` takes batch `table[s, r]`."""
+
+    batches: Batches
+    table: Array
+    widths: Array | None = None  # of each batch, where they are planned
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @cached_property
+    def digest(self) -> int:
+        digest = 0
+        for part in (self.batches.indices, self.batches.edges, self.table):
+            digest = zlib.crc32(np.ascontiguousarray(part, "<i4").data, digest)
+        return digest
+
+    def samples_before(self, step: int) -> Array:
+        chosen = np.zeros(len(self.batches), bool)
+        chosen[self.table[:step]] = True
+        samples: Array = self.batches.indices[np.repeat(chosen, self.batches.sizes)]
+        return samples
+
+
+class Schedule:
+    """Every epoch on `world_size` ranks, as a function of the epoch's number."""
+
+    def __init__(self, planner: Planner, world_size: int) -> None:
+        self.planner = replace(planner, world_size=world_size)
+        self._latest: dict[int, Epoch] = {}  # which `len`, `plan` and a state all ask for
 
     def __len__(self) -> int:
         """The steps in every whole epoch."""
+        raise NotImplementedError
+
+    def _plan(self, number: int, done: Array | None) -> Epoch:
+        raise NotImplementedError
 
     def epoch(self, number: int, done: Array | None = None) -> Epoch:
         """A whole epoch, or what `done` leaves of it."""
-
-
-class LatestEpoch:
-    """Keeps a schedule's last whole epoch, which `len`, `plan` and a state all ask for."""
-
-    def __init__(self, shuffles: bool) -> None:
-        self._shuffles = shuffles
-        self._kept: dict[int, Epoch] = {}
-
-    def get(
-        self, number: int, done: Array | None, plan: Callable[[int, Array | None], Epoch]
-    ) -> Epoch:
-        number = number if self._shuffles else 0
+        number = number if self.planner.options.shuffle else 0
         if done is not None:
-            return plan(number, done)
-        if number not in self._kept:
-            self._kept.clear()  # first, so that two are never in memory
-            self._kept[number] = plan(number, None)
-        return self._kept[number]
+            return self._plan(number, done)
+        if number not in self._latest:
+            self._latest.clear()  # first, so that two are never in memory
+            self._latest[number] = self._plan(number, None)
+        return self._latest[number]
+
+    def _warn_of_repeats(self, given: int, draws: int, when: str) -> None:
+        if given > draws:
+            batches = "batches of min_batch_size" if self.planner.minimum.applies else "batches"
+            warn(
+                f"{counted(draws, 'sample')} cannot fill equal numbers of {batches} on "
+                f"{counted(self.planner.world_size, 'rank')}, so "
+                f"{counted(given - draws, 'sample')} will be repeated {when}. Allow larger "
+                "batches, or use fewer ranks.",
+                RepeatedSamplesWarning,
+            )
+
+
+class HeaviestFirst(Schedule):
+    """Another schedule's steps, of which the few that need most memory are moved to the front.
+
+    A lack of memory then shows at once.
+    """
+
+    def __init__(self, plain: Schedule) -> None:
+        super().__init__(plain.planner, plain.planner.world_size)
+        self.plain = plain
+
+    def __len__(self) -> int:
+        return len(self.plain)
+
+    def _plan(self, number: int, done: Array | None) -> Epoch:
+        epoch = self.plain.epoch(number, done)
+        if not len(epoch):
+            return epoch
+        tops = (size[epoch.table].max(axis=1).argmax() for size in _sizes(self.planner, epoch))
+        first = list(dict.fromkeys(tops))
+        table = np.concatenate([epoch.table[first], np.delete(epoch.table, first, axis=0)])
+        return replace(epoch, table=table)
+
+
+def in_the_other_order(schedule: Schedule) -> Schedule:
+    """With the heaviest steps first if it has them anywhere, and the other way round."""
+    return schedule.plain if isinstance(schedule, HeaviestFirst) else HeaviestFirst(schedule)
+
+
+def _sizes(planner: Planner, epoch: Epoch) -> list[Array]:
+    """What each batch's memory may grow with: its steps, their pairs, and its samples."""
+    batches = epoch.batches
+    counts = batches.sizes
+    if epoch.widths is not None:
+        widths = epoch.widths.astype(np.float64)
+        return [counts * widths, counts * widths**2, counts]
+    measure = batches.real_sizes if planner.cost.is_sum else batches.padded_sizes
+    return [measure(planner.lengths), measure(planner.lengths.astype(np.float64) ** 2), counts]
 
 
 def as_given(planner: Planner, epoch: Epoch, queue: Array) -> tuple[Batches, Array]:
@@ -58,13 +131,3 @@ def plan_of(schedule: Schedule, number: int, rank: int) -> BatchPlan:
     batches, queue = as_given(schedule.planner, epoch, own)
     widths = None if epoch.widths is None else epoch.widths[own]
     return BatchPlan(batches.take(queue), schedule.planner.lengths, widths)
-
-
-def warn_of_repeats(planner: Planner, given: int, draws: int, when: str) -> None:
-    if given > draws:
-        batches = "batches of min_batch_size" if planner.minimum.applies else "batches"
-        warn(
-            f"{counted(draws, 'sample')} cannot fill equal numbers of {batches} on "
-            f"{counted(planner.world_size, 'rank')}, so {counted(given - draws, 'sample')} will be "
-            f"repeated {when}. Allow larger batches, or use fewer ranks."
-        )

@@ -3,8 +3,7 @@
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._plan.caps import sample_caps
-from seqbatch._plan.cost import Cost
+from seqbatch._plan.cost import Cost, sample_caps
 from seqbatch._plan.lengths import MAX_SAMPLES
 
 Shapes = list[tuple[int, int]]

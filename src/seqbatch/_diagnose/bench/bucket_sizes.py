@@ -10,7 +10,7 @@ import numpy as np
 from seqbatch._base.arguments import require_int
 from seqbatch._diagnose.bench.result import Row
 from seqbatch._plan.buckets.batcher import BucketBatcher
-from seqbatch._plan.drawn import DrawnSchedule
+from seqbatch._plan.drawn.schedule import DrawnSchedule
 from seqbatch._plan.planner import Planner
 from seqbatch._plan.result import BatchPlan
 from seqbatch._plan.schedule import plan_of

@@ -8,12 +8,16 @@ import numba
 from numba import types
 from numba.extending import intrinsic
 
+from seqbatch._frameworks.numba import WITHOUT_WRAPPERS, instruction_helpers
+
+cgutils = instruction_helpers()
+
 Matrix = tuple[int, int, int]  # an address, and the floats to the next row and the next column
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MATRIX = types.UniTuple(types.int64, 3)
 _TYPES = {int: types.int64, bool: types.boolean, Matrix: MATRIX}
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS = {"error_model": "numpy", **WITHOUT_WRAPPERS}
 
 
 def type_of_job(job_type: Any) -> Any:

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from numba import types
-from numba.core import cgutils
 
-from seqbatch._kernels.code.jit import MATRIX, Matrix, inlined, instructions
+from seqbatch._kernels.code.jit import MATRIX, Matrix, cgutils, inlined, instructions
 from seqbatch._kernels.code.vector import (
     INTEGER,
     WIDTH,

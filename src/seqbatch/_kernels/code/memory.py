@@ -4,10 +4,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from seqbatch._kernels.arrays import WIDEST
-from seqbatch._kernels.code.jit import compiled, inlined, instructions
+from seqbatch._kernels.code.jit import cgutils, compiled, inlined, instructions
 from seqbatch._kernels.code.vector import INTEGER, WIDTH, emit_pointer, load, store
 
 

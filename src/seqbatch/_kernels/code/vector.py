@@ -5,11 +5,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
 from seqbatch._kernels import host
-from seqbatch._kernels.code.jit import instructions
+from seqbatch._kernels.code.jit import cgutils, instructions
 
 WIDTH = host.vector_width()
 

@@ -9,10 +9,9 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from seqbatch._kernels import host
-from seqbatch._kernels.code.jit import instructions, merged, type_of_job
+from seqbatch._kernels.code.jit import cgutils, instructions, merged, type_of_job
 from seqbatch._kernels.code.memory import read_integer
 from seqbatch._kernels.code.vector import INTEGER, emit_pointer
 

@@ -11,8 +11,7 @@ from seqbatch._loading.position import Position
 from seqbatch._loading.samplers.loader import Loader
 from seqbatch._loading.samplers.run import Run
 from seqbatch._loading.samplers.state import SamplerPlace
-from seqbatch._plan.heaviest import HeaviestFirst, in_the_other_order
-from seqbatch._plan.schedule import Schedule
+from seqbatch._plan.schedule import HeaviestFirst, Schedule, in_the_other_order
 
 
 @dataclass

@@ -13,9 +13,7 @@ from seqbatch._base.states import check_fields
 from seqbatch._loading.samplers import state as stored
 from seqbatch._loading.samplers.state import Identity, SamplerPlace
 from seqbatch._plan.batches import Batches
-from seqbatch._plan.deal import Epoch
-from seqbatch._plan.heaviest import in_the_other_order
-from seqbatch._plan.schedule import Schedule, as_given
+from seqbatch._plan.schedule import Epoch, Schedule, as_given, in_the_other_order
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from bisect import bisect_right
 from functools import lru_cache
 from typing import Any
 
-from seqbatch._plan.caps import apply_oversize, column_budgets
-from seqbatch._plan.cost import users_costs
+from seqbatch._plan.cost import apply_oversize, column_budgets, users_costs
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import PlanOptions
 from seqbatch._plan.planning import CostFunction

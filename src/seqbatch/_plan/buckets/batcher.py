@@ -16,7 +16,7 @@ from seqbatch._plan.buckets.bucketing import (
     SortedSamples,
 )
 from seqbatch._plan.cost import Cost
-from seqbatch._plan.select import Counts, Selection
+from seqbatch._plan.selection import Counts, Selection
 
 _TRIAL_SAMPLES = 20_000
 

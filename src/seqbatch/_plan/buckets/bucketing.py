@@ -4,8 +4,6 @@ Each `arrange` returns the order, shortest bucket first, and the edges that no b
 `shift`, from 0 to 1, says how far the cuts have moved in this epoch.
 """
 
-from typing import Protocol
-
 import numpy as np
 from numpy.random import Generator
 
@@ -14,12 +12,6 @@ from seqbatch._plan.buckets.cuts import optimise_cuts
 
 # NumPy shuffles pointer-sized integers twice as fast, in the same order, at the price of a copy.
 _WORTH_WIDENING = range(512, 2**18)
-
-
-class Bucketing(Protocol):
-    def arrange(
-        self, rng: Generator, selected: Array | None, shift: float
-    ) -> tuple[Array, Array]: ...
 
 
 class SortedSamples:
@@ -158,3 +150,6 @@ class PairGrid:
             if number % 2 and self._step == 1:
                 strip[:] = strip[::-1]  # snake order, so a batch that spans two strips pads little
         return order, _ends(order)
+
+
+Bucketing = FullSort | FixedBoundaries | ShiftingBuckets | PairGrid

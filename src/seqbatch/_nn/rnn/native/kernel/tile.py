@@ -5,9 +5,8 @@ from itertools import product
 from typing import Any
 
 from numba import types
-from numba.core import cgutils
 
-from seqbatch._kernels.code.jit import MATRIX, instructions
+from seqbatch._kernels.code.jit import MATRIX, cgutils, instructions
 from seqbatch._kernels.code.matrix import emit_locator
 from seqbatch._kernels.code.vector import (
     FLOATS,

@@ -10,8 +10,8 @@ from numpy.random import Generator
 
 from seqbatch._base.arguments import Array
 from seqbatch._plan.batches import Batches, place_among_equals, running_sums
+from seqbatch._plan.drawn.resize import fewest_batches
 from seqbatch._plan.planner import Planner
-from seqbatch._plan.resize import fewest_batches
 
 _AT_ONCE = 1 << 17  # draws, or offers, which bounds the memory
 _OFFERS = 4  # for each member in a round, and twice as many after each fruitless one

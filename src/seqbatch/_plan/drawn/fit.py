@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._plan.apart import separate
 from seqbatch._plan.batches import Batches, place_among_equals
-from seqbatch._plan.count import BatchCount, bounding_batches
-from seqbatch._plan.draw import Attempt, draw
+from seqbatch._plan.drawn.apart import separate
+from seqbatch._plan.drawn.draw import Attempt, BatchCount, bounding_batches, draw
 from seqbatch._plan.planner import Planner
 
 _TIGHTNESS = (1, 1, 1, 1.25, 1.6, 2.5)  # of each attempt

@@ -1,9 +1,6 @@
-"""Select each epoch's draws by weight, with systematic sampling.
+"""Which samples an epoch draws: each of them once, or by weight.
 
-A sample's due is its expected number of draws. It gets the floor of that, plus at most one: the
-fractional parts are summed cumulatively, and a sample gets the extra draw if its interval holds a
-point of the grid offset + 0, 1, 2, ... The offset moves by the golden ratio in each epoch, which
-keeps the counts near their dues over any run of epochs.
+`Counts` say how often each sample is drawn, or has been. A mask stands for counts of 0 and 1.
 """
 
 import hashlib
@@ -16,35 +13,60 @@ import numpy as np
 from numpy.random import Generator
 
 from seqbatch._base.arguments import Array
-from seqbatch._plan.labels import check_count
-from seqbatch._plan.select import GOLDEN_TURN, Counts, Selection
 
+Counts = Array | None  # None: each sample once
+# The golden ratio of a turn, in units of 2**-32, gives nearby epochs offsets that are far apart.
+GOLDEN_TURN = 0x9E3779B9
 _ONE = 32  # fractional bits: the sums are in fixed point, so that the bounds below are exact
 _FEW_WEIGHTS = 32
 
 
-def as_weights(weights: Any, samples: int) -> Array:
-    """A float64 copy whose largest is 1."""
-    weights = weights.detach().cpu().double() if hasattr(weights, "detach") else weights
-    try:
-        array = np.asarray(weights)
-        array = (array if array.dtype.kind in "biufO" else np.array(["?"])).astype(np.float64)
-    except (TypeError, ValueError):
-        raise TypeError(
-            "weights must be a list or array of numbers. To make them from labels, use "
-            "seqbatch.balanced_weights(labels)."
-        ) from None
-    check_count("weights", array, samples)
-    largest = array.max()
-    if not (array.min() >= 0 and largest < np.inf):
-        index = int(np.argmin((array >= 0) & (array < np.inf)))
-        raise ValueError(
-            f"weights must be finite and not negative, but sample {index} has {array[index]}."
-        )
-    if largest == 0:
-        raise ValueError("weights are all zero, so no sample could be drawn. Raise at least one.")
-    array /= largest
-    return array
+class Selection:
+    """Each eligible sample once, in every epoch."""
+
+    identity: dict[str, Any] | None = None  # of the weights, where there are any
+    has_copies = False
+
+    def __init__(self, samples: int, eligible: Array | None) -> None:
+        self.samples = samples
+        self.eligible = eligible
+        self.size = self.total(eligible)  # the draws in an epoch
+
+    def total(self, counts: Counts) -> int:
+        return self.samples if counts is None else int(counts.sum())
+
+    def indices(self, counts: Counts) -> Array:
+        everything = np.arange(self.samples, dtype=np.int32)
+        return everything if counts is None else np.repeat(everything, counts)
+
+    def counts(self, epoch: int) -> Counts:
+        return self.eligible
+
+    def bounding(self) -> Counts:
+        """Draws whose nth costliest, in each bucket, is at least as costly as any epoch's."""
+        return self.eligible
+
+    def fewest_in(self, buckets: Array) -> Array:
+        """The draws that every epoch has in each bucket. `buckets` has each sample's."""
+        return np.bincount(buckets, self.eligible).astype(np.int64)
+
+    def left(self, epoch: int, done: Array) -> Array:
+        left: Array = ~done if self.eligible is None else self.eligible & ~done
+        return left
+
+    def tally(self, before: Array | None, indices: Array) -> Array:
+        """What is done, once `indices` are too."""
+        done = np.zeros(self.samples, bool) if before is None else before.copy()
+        done[indices] = True
+        return done
+
+    def without(self, counts: Counts, dropped: int, rng: Generator) -> Array:
+        """Leave out that many random draws."""
+        kept = np.ones(self.samples, bool) if counts is None else counts.copy()
+        chosen = self.indices(kept)[rng.choice(self.total(counts), dropped, replace=False)]
+        samples, times = np.unique(chosen, return_counts=True)
+        kept[samples] = kept[samples] - times
+        return kept
 
 
 @dataclass(frozen=True)
@@ -84,6 +106,14 @@ def work_out_dues(
 
 
 class WeightedSelection(Selection):
+    """Each epoch's draws by weight, with systematic sampling.
+
+    A sample's due is its expected number of draws. It gets the floor of that, plus at most one: the
+    fractional parts are summed cumulatively, and a sample gets the extra draw if its interval holds
+    a point of the grid offset + 0, 1, 2, ... The offset moves by the golden ratio in each epoch,
+    which keeps the counts near their dues over any run of epochs.
+    """
+
     def __init__(
         self, dues: Dues, eligible: Array | None, keys: Array, buckets: Array | None
     ) -> None:

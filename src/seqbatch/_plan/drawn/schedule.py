@@ -1,34 +1,29 @@
-"""The schedule of buckets and of bins: draw batches, bring them to `len`, and deal them."""
+"""Draw batches, bring them to `len`, and deal them to the ranks."""
 
-from dataclasses import replace
 from functools import cached_property
+
+import numpy as np
+from numpy.random import Generator
 
 from seqbatch._base.arguments import Array
 from seqbatch._base.messages import warn
-from seqbatch._plan.apart import separate
 from seqbatch._plan.batches import Batches
-from seqbatch._plan.count import BatchCount, count_batches
-from seqbatch._plan.deal import Epoch, deal
-from seqbatch._plan.draw import Attempt, draw
-from seqbatch._plan.fit import fit_epoch, fit_rest
+from seqbatch._plan.drawn.apart import separate
+from seqbatch._plan.drawn.draw import Attempt, BatchCount, count_batches, draw
+from seqbatch._plan.drawn.fit import fit_epoch, fit_rest
+from seqbatch._plan.drawn.resize import even_out, split_to
 from seqbatch._plan.planner import Planner
-from seqbatch._plan.resize import split_to
-from seqbatch._plan.schedule import LatestEpoch, warn_of_repeats
-from seqbatch._plan.stragglers import even_out
+from seqbatch._plan.schedule import Epoch, Schedule
 
 
-class DrawnSchedule:
+class DrawnSchedule(Schedule):
     def __init__(self, planner: Planner, world_size: int) -> None:
-        self.planner = replace(planner, world_size=world_size)
+        super().__init__(planner, world_size)
         self._first_epoch: Batches | None = None  # as counting has drawn it already
-        self._latest = LatestEpoch(planner.options.shuffle)
         self._has_warned_of_sets = False
 
     def __len__(self) -> int:
         return self._target.count // self.planner.world_size
-
-    def epoch(self, number: int, done: Array | None = None) -> Epoch:
-        return self._latest.get(number, done, self._plan)
 
     def _plan(self, number: int, done: Array | None) -> Epoch:
         planner = self.planner
@@ -41,7 +36,7 @@ class DrawnSchedule:
         batches = fit_rest(planner, target, number, left)
         count = planner.whole_steps(len(batches))
         given = max(count, len(batches.indices))
-        warn_of_repeats(planner, given, planner.selection.total(left), "in the rest of this epoch")
+        self._warn_of_repeats(given, planner.selection.total(left), "in the rest of this epoch")
         return self._finish(number, batches, count)
 
     @cached_property
@@ -53,7 +48,7 @@ class DrawnSchedule:
                 "drop_last=True leaves no batch, as there are too few samples to fill one on each "
                 "rank. Lower batch_size or min_batch_size, or leave drop_last out."
             )
-        warn_of_repeats(self.planner, target.count, self.planner.epoch_size, "in each epoch")
+        self._warn_of_repeats(target.count, self.planner.epoch_size, "in each epoch")
         return target
 
     def _finish(self, number: int, batches: Batches, count: int) -> Epoch:
@@ -75,4 +70,17 @@ class DrawnSchedule:
                 f"{count:,} batches, so they are spread as evenly as can be. Use smaller batches, "
                 "flatter weights or fewer boundaries."
             )
-        return deal(planner, batches, rng)
+        return _deal(planner, batches, rng)
+
+
+def _deal(planner: Planner, batches: Batches, rng: Generator) -> Epoch:
+    """Give each rank a batch at each step, of about the same cost."""
+    if not planner.options.shuffle:
+        return Epoch(batches, np.arange(len(batches)).reshape(-1, planner.world_size))
+    order = rng.permutation(len(batches))
+    if planner.world_size == 1:
+        return Epoch(batches, order.reshape(-1, 1))
+    # A step lasts as long as its costliest batch, so batches of like cost go together.
+    order = order[np.argsort(planner.cost.of_batches(batches)[order], kind="stable")]
+    table = rng.permuted(order.reshape(-1, planner.world_size), axis=1)
+    return Epoch(batches, table[rng.permutation(len(table))])

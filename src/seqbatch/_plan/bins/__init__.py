@@ -1,1 +1,0 @@
-"""Bin packing: batches in which the sum of the lengths is capped."""

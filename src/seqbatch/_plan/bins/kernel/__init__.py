@@ -1,1 +1,0 @@
-"""The bin-packing kernel's code, which is imported only to compile it."""
