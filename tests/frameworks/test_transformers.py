@@ -1,5 +1,8 @@
 """The names and rules of transformers that we rely on."""
 
+import sys
+from types import SimpleNamespace
+
 import datasets
 import pytest
 import transformers
@@ -68,3 +71,9 @@ def test_a_stream_that_is_split_by_node_is_recognised():
     stream = datasets.Dataset.from_list(SAMPLES).to_iterable_dataset(2)
     assert not internals.is_split_by_node(stream)
     assert internals.is_split_by_node(split_dataset_by_node(stream, 0, 2))
+
+
+def test_a_trainer_without_a_name_is_refused_with_its_version(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(__version__="99.0"))
+    with pytest.raises(RuntimeError, match=r"_set_signature_columns_if_needed.*transformers 99\.0"):
+        internals.keep_columns(SimpleNamespace(), ["labels"])

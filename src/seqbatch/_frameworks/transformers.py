@@ -200,7 +200,7 @@ class Overrides:
         self._ours.clear()
 
 
-def wrap_saving(trainer: Any, overrides: Overrides, wrapper: Wrapper) -> None:
+def wrap_saving(overrides: Overrides, wrapper: Wrapper) -> None:
     """Every rank calls this method for each checkpoint, before `trainer.state` is written."""
     overrides.wrap("_save_checkpoint", wrapper)
 

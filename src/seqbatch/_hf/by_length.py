@@ -1,8 +1,7 @@
 """`batch_by_length`: choose the collators, measure the data, run the trial, and then install."""
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -20,30 +19,17 @@ from seqbatch._hf.trial import advice, collating
 from seqbatch._hf.trial.collating import Collators, choose_collators, makes_flat_batches
 from seqbatch._hf.trial.examples import Examples
 from seqbatch._hf.trial.running import undisturbed
-from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
+from seqbatch._loading.samplers.samplers import BatchingKeywords
+from seqbatch._plan.planning import MaxTokens, Oversize
 
 _SPREAD_SAMPLES = 16  # that choose the collator, before any length is known
 
 
-class TrainerKeywords(TypedDict, total=False):
+class TrainerKeywords(BatchingKeywords, total=False):
     """The types of `**sampler_options`, for editors and type checkers."""
 
     batch_size: int | None
-    bucket_size: int | None
-    num_buckets: int | None
-    boundaries: Sequence[float] | None
-    shuffle: bool
-    seed: int
-    drop_last: bool
     oversize: Oversize | Literal["split"]
-    sort_within_batch: bool
-    weights: Any
-    epoch_size: int | None
-    keep_apart: Any
-    cost: CostFunction
-    min_batch_size: int
-    shapes: int | None
-    heaviest_first: bool
     buffer_size: int
 
 
@@ -70,23 +56,9 @@ def batch_by_length(
         sampler_options: for the `BucketSampler`, or if packed the `BinPackSampler`. With a stream,
             they are for the `BucketStream` or `BinPackStream`.
         batch_size: the most samples in a padded batch, as a second cap.
-        bucket_size: the mean number of samples in a bucket, from `batch_size` (a full sort) to N
-            (plain shuffling). The default gives about √(batches) buckets.
-        num_buckets: the same setting, as a number of buckets.
-        boundaries: instead, hard inclusive upper lengths, with an open last bucket.
-        shuffle: False gives one sorted order, longest first, for evaluation.
         seed: by default the trainer's `data_seed` or `seed`.
-        drop_last: leave out N mod (batch_size × world size) random samples in each epoch.
         oversize: what a sample over `max_tokens` gets: an "error", a batch "alone", or a "skip". A
             packed stream can also "split" it.
-        sort_within_batch: list each batch longest first, as `pack_padded_sequence` expects.
-        weights: how often each sample is drawn, in proportion. See `balanced_weights`.
-        epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
-        keep_apart: an id for each sample. Samples with one id never share a batch, nor do copies.
-        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
-        min_batch_size: the fewest samples in a batch. `drop_last` leaves out those that cannot.
-        shapes: the most different shapes that the batches have, for `torch.compile` and the like.
-        heaviest_first: begin each epoch with the steps that need most memory.
         buffer_size: the most samples that a stream holds.
 
     Returns:

@@ -18,7 +18,7 @@ from seqbatch._samples.structure import (
     MAX_DEPTH,
     FieldPath,
     children,
-    kind_of,
+    kind_in_batch,
     tensors_in,
 )
 
@@ -63,9 +63,8 @@ def all_parts(
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, list):
-        return dict(enumerate(value))
-    return children(value, kind) if (kind := kind_of(value)) in CONTAINERS else {}
+    kind = kind_in_batch(value, ())
+    return children(value, kind) if kind in CONTAINERS else {}
 
 
 def _plain(value: Any) -> Tensor:

@@ -17,7 +17,7 @@ from seqbatch._diagnose.padding.comparison import Case, Comparison
 from seqbatch._diagnose.padding.real_parts import find_rows, size_of
 from seqbatch._diagnose.padding.report import PaddingReport
 from seqbatch._nn import modes
-from seqbatch._samples.structure import CONTAINERS, children, kind_of, rebuild
+from seqbatch._samples.structure import CONTAINERS, children, kind_in_batch, rebuild
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -76,9 +76,7 @@ def _widened(narrow: Any, wide: Any, longest: Any, rows: list[int]) -> Any:
         return narrow if wide.ndim else wide  # joined end to end, or one number for the batch
     if isinstance(wide, list | tuple) and len(wide) != len(narrow):  # an entry for each sample
         return narrow
-    if isinstance(wide, list):
-        return [_widened(*parts, rows) for parts in zip(narrow, wide, longest, strict=True)]
-    kind = kind_of(wide)
+    kind = kind_in_batch(wide, ())
     if kind not in CONTAINERS:
         return narrow if hasattr(wide, "__len__") else wide
     of_narrow = children(narrow, kind)

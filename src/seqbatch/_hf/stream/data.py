@@ -115,7 +115,7 @@ class StreamedData:
     def loader_maker(
         self, collator: Collate | None, columns: tuple[str, ...], overrides: Overrides
     ) -> Callable[[], Any]:
-        internals.wrap_saving(self._trainer, overrides, self._save_checkpoint)
+        internals.wrap_saving(overrides, self._save_checkpoint)
         internals.replace_skipping(self._trainer, overrides, self._resume)
         return partial(self._loader, collator, columns)
 

@@ -1,6 +1,5 @@
 """`map_batches` and `map_stream`."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from seqbatch._base.arguments import require_bool, require_int
-from seqbatch._base.messages import progress, warn
+from seqbatch._base.messages import ignoring, progress, warn
 from seqbatch._base.ranks import Ranks
 from seqbatch._batch.collate.collator import Collate, PadCollator
 from seqbatch._batch.padded.device import to_device
@@ -20,6 +19,7 @@ from seqbatch._loading.streams.oversize import Oversize
 from seqbatch._loading.streams.source import Source
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planning import MaxTokens, plan_batches
+from seqbatch._plan.schedule import RepeatedSamplesWarning
 from seqbatch._samples.reading import Rows, count_samples, start_loader
 from seqbatch._samples.scan.measure import Key, Measurer
 
@@ -72,8 +72,7 @@ def map_batches(
     options = _options(batch_size, max_tokens)
     options["rank"] = ranks.rank if ranks else 0
     options["world_size"] = ranks.size if ranks else 1
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* will be repeated")  # and dropped again below
+    with ignoring(RepeatedSamplesWarning):  # they are dropped again below
         samples = count_samples(dataset)
         if lengths is None:
             options.update(key=key, axis=axis, num_workers=num_workers)

@@ -1,5 +1,7 @@
 """Take a batch's result apart, into one for each sample."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +15,25 @@ from seqbatch._batch.padded.transfer import to_host
 from seqbatch._samples import structure
 from seqbatch._samples.values import has_parts
 
+_kind_at = partial(structure.kind_in_batch, whole=(list, Padded, PackedSequence))
 
-def split_rows(value: Any, count: int, path: structure.FieldPath = ()) -> list[Any]:
+
+def split_rows(result: Any, count: int) -> list[Any]:
+    fields = structure.walk(result, kind_at=_kind_at)
+    columns = [
+        _rows_of(value, count, path)
+        for path, kind, value in fields
+        if kind not in structure.CONTAINERS
+    ]
+    return [_filled(result, (column[row] for column in columns)) for row in range(count)]
+
+
+def _filled(result: Any, fields: Iterator[Any]) -> Any:
+    return structure.map_fields(result, lambda _: next(fields), _kind_at)
+
+
+def _rows_of(value: Any, count: int, path: structure.FieldPath) -> list[Any]:
     value = unpack(value) if isinstance(value, PackedSequence) else value
-    kind = structure.kind_of(value) if not isinstance(value, list | Padded) else None
-    if kind in structure.CONTAINERS and len(path) < structure.MAX_DEPTH:
-        fields = structure.children(value, kind).items()
-        columns = {name: split_rows(part, count, (*path, name)) for name, part in fields}
-        rows = ({name: column[row] for name, column in columns.items()} for row in range(count))
-        return [structure.rebuild(value, kind, row) for row in rows]
     if value is None and path:
         return [None] * count
     if isinstance(value, Padded | Tensor):

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._samples.arrow import ArrowRows, has_lengths, list_depth, measure_columns
+from seqbatch._frameworks.datasets import stored_rows
+from seqbatch._samples.arrow import (
+    ArrowRows,
+    BadLengthError,
+    has_lengths,
+    list_depth,
+    measure_columns,
+)
 from seqbatch._samples.scan.measure import Measurer
 
 _LOOKED_AT = 64  # rows
@@ -54,12 +61,26 @@ def _of_dataset(dataset: Any, measurer: Measurer, given: tuple[str, ...]) -> Arr
     if not _can_measure(schema, names):
         return None
     undecoded = dataset.with_format("arrow")  # `dataset.data` is not shuffled or selected
-    tables = undecoded.iter(math.ceil(_AT_ONCE / len(schema)))
-    lengths = measure_columns(tables, schema, names, len(dataset))
+    lengths = _of_stored_rows(dataset, names)
+    if lengths is None:
+        tables = undecoded.iter(math.ceil(_AT_ONCE / len(schema)))
+        lengths = measure_columns(tables, schema, names, len(dataset))
     if lengths.dtype.kind == "f" and form["type"] in _IN_FLOAT32:
         lengths = lengths.astype(np.float32)
     head = next(undecoded.iter(_LOOKED_AT)).select(_looked_at(shown, sequences, names))
     return _after_a_look(lengths, head, measurer, names)
+
+
+def _of_stored_rows(dataset: Any, names: Any) -> Array | None:
+    """For a shuffled dataset, this is some fifty times as fast as going through it in order."""
+    if (rows := stored_rows(dataset)) is None:
+        return None
+    table = dataset.data.table
+    try:
+        lengths: Array = measure_columns([table], table.schema, names, len(table))[rows]
+    except BadLengthError:  # perhaps in a row that was filtered out
+        return None
+    return lengths
 
 
 def _can_measure(schema: Any, names: Any) -> bool:
