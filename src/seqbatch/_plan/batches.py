@@ -12,7 +12,7 @@ from seqbatch._base.arguments import Array
 
 @dataclass(frozen=True)
 class Batches:
-    """Batch `i` is `indices[edges[i]:edges[i + 1]]`. None is empty."""
+    """Batch `i` is `indices[edges[i]:edges[i + 1]]`. Only an `Epoch`'s last may be empty."""
 
     indices: Array
     edges: Array

@@ -10,6 +10,7 @@ from seqbatch._base.messages import warn
 from seqbatch._plan.batches import Batches
 from seqbatch._plan.planner import Planner
 from seqbatch._plan.schedule import Epoch, Schedule
+from seqbatch._plan.widths import collated_widths, keep_one_for_each_rank, match_widths
 
 
 class FixedSchedule(Schedule):
@@ -24,6 +25,8 @@ class FixedSchedule(Schedule):
         shapes = planner.shapes or []
         self._counts, self._widths = np.array(shapes, np.int64).reshape(-1, 2).T
         self._step_sizes: list[int] = (self._counts * world_size).tolist()
+        share_a_count = len(set(self._step_sizes)) < len(shapes)
+        self._may_be_uneven = share_a_count and world_size > 1 and not planner.is_old
         lengths = planner.lengths[:, 0]
         self._sorted = np.argsort(lengths, kind="stable").astype(np.int32)
         if (eligible := planner.selection.eligible) is not None:
@@ -60,6 +63,7 @@ class FixedSchedule(Schedule):
     def _plan(self, number: int, done: Array | None) -> Epoch:
         options = self.planner.options
         rng = self.planner.random.order(number)
+        swaps = self.planner.random.one_width(number)
         order = self._sorted.copy()
         ends = self._ends
         if done is not None:
@@ -70,6 +74,8 @@ class FixedSchedule(Schedule):
         if options.drop_last:
             is_kept = np.ones(len(order), bool)
             is_kept[rng.choice(len(order), len(order) - placed, replace=False)] = False
+            if self._may_be_uneven:
+                keep_one_for_each_rank(is_kept, ends, self.planner.world_size, swaps)
             order, ends = _keep(order, ends, is_kept)
         if options.shuffle:
             for of_one_width in np.split(order, ends)[:-1]:
@@ -80,7 +86,19 @@ class FixedSchedule(Schedule):
         repeats = self.planner.world_size - short if short else 0
         if repeats > 0:
             order = np.concatenate([order, np.resize(rng.permutation(order), repeats)])
+        if self._may_be_uneven:
+            self._match_widths(order, slots, swaps)
         return self._cut(order, steps, len(order) - placed, rng)
+
+    def _match_widths(self, order: Array, slots: Array, rng: Generator) -> None:
+        """`slots` says where in `order` each shape's steps end."""
+        edges = np.concatenate([[0], slots])
+        for count in np.unique(self._counts):
+            shapes = np.flatnonzero(self._counts == count)
+            samples = order[edges[shapes[0]] : edges[shapes[-1] + 1]]
+            if len(shapes) > 1 and len(samples):
+                steps = samples.reshape(-1, self.planner.world_size, count)
+                match_widths(steps, self._widths[shapes], self.planner.lengths[:, 0], rng)
 
     def _cut(self, order: Array, steps: list[int], short: int, rng: Generator) -> Epoch:
         world_size = self.planner.world_size
@@ -95,7 +113,10 @@ class FixedSchedule(Schedule):
             table[: sum(steps)] = table[rng.permutation(sum(steps))]
         else:
             table = table[::-1]  # the longest first
-        return Epoch(Batches(order, np.concatenate([[0], sizes.cumsum()])), table, widths)
+        batches = Batches(order, np.concatenate([[0], sizes.cumsum()]))
+        if self._may_be_uneven:
+            widths = collated_widths(self.planner.shapes or [], batches, self.planner.lengths[:, 0])
+        return Epoch(batches, table, widths)
 
 
 def _steps_for_any_samples(ends: list[int], step_sizes: list[int]) -> list[int]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from seqbatch._base.arguments import Array, require_positive
 from seqbatch._base.messages import first_few
+from seqbatch._plan.arithmetic import PORTABLE
 from seqbatch._plan.lengths import as_lengths
 
 
@@ -41,7 +42,9 @@ def balanced_weights(
     sizes = np.bincount(codes, amounts).astype(float)
     parts = np.ones(len(names)) if shares is None else _parts(shares, names)
     if temperature is not None:
-        parts = (sizes / (sizes.max() or 1)) ** (1 / require_positive("temperature", temperature))
+        exponent = 1 / require_positive("temperature", temperature)
+        parts = np.zeros(len(names))
+        parts[sizes > 0] = PORTABLE.power(sizes[sizes > 0] / sizes.max(), exponent)
     if empty := [repr(names[at]) for at in np.flatnonzero((sizes == 0) & (parts > 0))]:
         raise ValueError(
             f"The samples labelled {first_few(empty)} all have length 0, so they cannot fill a "

@@ -60,6 +60,8 @@ class PlanOptions:
     min_batch_size: int = _option(1, require_int)
     shapes: int | None = _option(None, require_int, least=None)
     heaviest_first: bool = _option(False, require_bool)
+    # `StepSampler` alone has these, and its `batch_size` is that of a step on all ranks.
+    micro_batches: int | None = _option(None, require_int)
 
 
 def make_plan_options(batch_size: Any = None, **given: Any) -> PlanOptions:

@@ -1,6 +1,6 @@
 """All that an epoch's batches depend on. The steps of planning are functions of it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from seqbatch._base.arguments import Array
+from seqbatch._plan.arithmetic import NATIVE, PORTABLE, Arithmetic, NativeArithmetic
 from seqbatch._plan.bins import BinBatcher
 from seqbatch._plan.buckets.batcher import BucketBatcher
 from seqbatch._plan.cost import Cost, eligible_samples, users_costs
@@ -16,6 +17,10 @@ from seqbatch._plan.minimum import Minimum
 from seqbatch._plan.options import PlanOptions, refuse_beside_shapes
 from seqbatch._plan.selection import Dues, Selection, WeightedSelection, work_out_dues
 from seqbatch._plan.shapes import Shapes, choose_shapes
+
+# Without and with fixed shapes. A name must change whenever its batches do.
+PLANNERS = ("drawn-2", "shapes-2")
+OLD_PLANNERS = ("drawn", "shapes")
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,10 @@ class RandomStreams:
         """Keeping sets apart in an epoch's final batches."""
         return self._stream(epoch, 0, 3)
 
+    def one_width(self, epoch: int) -> Generator:
+        """The swaps that give each step of fixed shapes one width."""
+        return self._stream(epoch, 0, 4)
+
     def _stream(self, *key: int) -> Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
@@ -68,6 +77,8 @@ class Planner:
     minimum: Minimum
     sets: Array | None = None  # each sample's, under `keep_apart`; none spans two buckets
     shapes: Shapes | None = None  # the fixed ones, under `options.shapes`
+    weights: Array | None = None  # 0 for a sample that is left out
+    arithmetic: Arithmetic = PORTABLE
     world_size: int = 1
 
     @cached_property
@@ -75,7 +86,18 @@ class Planner:
         """Either can `draw` batches, and says whether every draw has the same number of them."""
         if self.cost.is_sum:
             return BinBatcher(self.cost, self.selection)
-        return BucketBatcher(self.lengths, self.cost, self.selection)
+        return BucketBatcher(self.lengths, self.cost, self.selection, self.arithmetic)
+
+    @property
+    def is_old(self) -> bool:
+        """Whether it makes the plans of releases up to 0.3.0, for their states and pickles."""
+        return isinstance(self.arithmetic, NativeArithmetic)
+
+    @property
+    def name(self) -> str:
+        """As states give it."""
+        drawn, shapes = OLD_PLANNERS if self.is_old else PLANNERS
+        return drawn if self.shapes is None else shapes
 
     @property
     def has_sets(self) -> bool:
@@ -127,6 +149,7 @@ def make_planner(
     weights: Any = None,
     keep_apart: Any = None,
     cost: Any = None,
+    arithmetic: Arithmetic = PORTABLE,
 ) -> Planner:
     if packed and lengths.shape[1] != 1:
         raise ValueError(
@@ -138,8 +161,24 @@ def make_planner(
     costs = Cost(lengths if cost is None else users_costs(cost, lengths, options), options, packed)
     minimum = _minimum(lengths, options)
     sets = None if keep_apart is None else _sets(keep_apart, len(lengths), minimum.buckets)
+    if weights is not None:
+        weights = as_weights(weights, len(lengths))
     eligible, dues = _select(costs, weights, minimum, "length" if cost is None else "cost")
-    return _assemble(lengths, costs, minimum, sets, eligible, dues)
+    return _assemble(lengths, costs, minimum, sets, eligible, dues, weights, arithmetic)
+
+
+def with_options(planner: Planner, options: PlanOptions, arithmetic: Arithmetic) -> Planner:
+    """A planner of the same lengths, costs, weights and ids."""
+    lengths = planner.lengths
+    if options == planner.options:
+        values = encode_planner(planner)
+        return decode_planner({**values, "is_portable": arithmetic is PORTABLE})
+    cost = replace(planner.cost, options=options)
+    minimum = _minimum(lengths, options)
+    sets = None if planner.sets is None else _within_buckets(planner.sets, minimum.buckets)
+    weights = None if planner.weights is None else planner.weights.copy()
+    eligible, dues = _select(cost, weights, minimum, "cost")
+    return _assemble(lengths, cost, minimum, sets, eligible, dues, weights, arithmetic)
 
 
 def encode_planner(planner: Planner) -> dict[str, Any]:
@@ -154,6 +193,8 @@ def encode_planner(planner: Planner) -> dict[str, Any]:
         "sets": planner.sets,
         "eligible": selection.eligible,
         "dues": vars(selection.dues) if isinstance(selection, WeightedSelection) else None,
+        "weights": planner.weights,
+        "is_portable": not planner.is_old,
     }
 
 
@@ -164,7 +205,11 @@ def decode_planner(values: dict[str, Any]) -> Planner:
     cost = Cost(table, options, values["fills_bins"])
     dues = values["dues"] and Dues(**values["dues"])
     minimum = _minimum(lengths, options)
-    return _assemble(lengths, cost, minimum, values["sets"], values["eligible"], dues)
+    arithmetic = PORTABLE if values.get("is_portable") else NATIVE
+    weights = values.get("weights")
+    return _assemble(
+        lengths, cost, minimum, values["sets"], values["eligible"], dues, weights, arithmetic
+    )
 
 
 def _assemble(
@@ -174,13 +219,19 @@ def _assemble(
     sets: Array | None,
     eligible: Array | None,
     dues: Dues | None,
+    weights: Array | None,
+    arithmetic: Arithmetic,
 ) -> Planner:
     if dues is None:
         selection = Selection(len(lengths), eligible)
     else:
         selection = WeightedSelection(dues, eligible, cost.keys, minimum.buckets)
-    shapes = None if cost.options.shapes is None else choose_shapes(lengths, cost, eligible)
-    return Planner(lengths, cost.options, cost, selection, minimum, sets, shapes)
+    shapes = None
+    if cost.options.shapes is not None:
+        shapes = choose_shapes(lengths, cost, eligible, arithmetic)
+    return Planner(
+        lengths, cost.options, cost, selection, minimum, sets, shapes, weights, arithmetic
+    )
 
 
 def _minimum(lengths: Array, options: PlanOptions) -> Minimum:
@@ -191,13 +242,16 @@ def _minimum(lengths: Array, options: PlanOptions) -> Minimum:
 
 
 def _select(
-    cost: Cost, weights: Any, minimum: Minimum, noun: str
+    cost: Cost, weights: Array | None, minimum: Minimum, noun: str
 ) -> tuple[Array | None, Dues | None]:
-    """A mask of the samples that may be drawn, or None for all, and under weights their dues."""
+    """A mask of the samples that may be drawn, or None for all, and under weights their dues.
+
+    It sets the weights of the other samples to 0.
+    """
     options = cost.options
     samples = len(cost.table)
-    if weights is not None or options.epoch_size is not None:
-        weights = np.ones(samples) if weights is None else as_weights(weights, samples)
+    if weights is None and options.epoch_size is not None:
+        weights = np.ones(samples)
     eligible = eligible_samples(cost.table, options, None if weights is None else weights > 0, noun)
     if minimum.applies:
         eligible = minimum.with_room_for_others(cost.caps, eligible)
@@ -214,6 +268,10 @@ def _select(
 def _sets(keep_apart: Any, samples: int, buckets: Array | None) -> Array:
     sets = number_labels("keep_apart", keep_apart)[0]
     check_count("keep_apart", sets, samples)
+    return _within_buckets(sets, buckets)
+
+
+def _within_buckets(sets: Array, buckets: Array | None) -> Array:
     if buckets is not None:
         sets = np.unique(sets.astype(np.int64) << 32 | buckets, return_inverse=True)[1]
     return sets.astype(np.int32)

@@ -11,6 +11,7 @@ from seqbatch._plan.options import options_among
 from seqbatch._plan.planner import Planner, make_planner
 from seqbatch._plan.result import BatchPlan
 from seqbatch._plan.schedule import HeaviestFirst, Schedule, plan_of
+from seqbatch._plan.steps import StepSchedule
 
 MaxTokens = float | Sequence[float | None] | None
 CostFunction = Callable[[Array], Any] | None
@@ -72,8 +73,10 @@ def plan_batches(
 
 
 def make_schedule(planner: Planner, world_size: int) -> Schedule:
-    kind = DrawnSchedule if planner.shapes is None else FixedSchedule
-    schedule: Schedule = kind(planner, world_size)
+    kind: type[Schedule] = DrawnSchedule if planner.shapes is None else FixedSchedule
+    if planner.options.micro_batches is not None:
+        kind = StepSchedule
+    schedule = kind(planner, world_size)
     return HeaviestFirst(schedule) if planner.options.heaviest_first else schedule
 
 

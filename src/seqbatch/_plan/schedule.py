@@ -1,6 +1,7 @@
 """What a sampler needs of a way to plan epochs, and what all those ways share."""
 
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,6 +25,7 @@ class Epoch:
     batches: Batches
     table: Array
     widths: Array | None = None  # of each batch, where they are planned
+    repeats: int = 0  # the samples that only fill the last step, where they come last in it
 
     def __len__(self) -> int:
         return len(self.table)
@@ -35,6 +37,10 @@ class Epoch:
             digest = zlib.crc32(np.ascontiguousarray(part, "<i4").data, digest)
         return digest
 
+    @property
+    def real_in_last_step(self) -> int:
+        return int(self.batches.sizes[self.table[-1:]].sum()) - self.repeats
+
     def samples_before(self, step: int) -> Array:
         chosen = np.zeros(len(self.batches), bool)
         chosen[self.table[:step]] = True
@@ -45,6 +51,8 @@ class Epoch:
 class Schedule:
     """Every epoch on `world_size` ranks, as a function of the epoch's number."""
 
+    name = "usual"  # in states, for whichever schedule the options choose
+
     def __init__(self, planner: Planner, world_size: int) -> None:
         self.planner = replace(planner, world_size=world_size)
         self._latest: dict[int, Epoch] = {}  # which `len`, `plan` and a state all ask for
@@ -52,6 +60,21 @@ class Schedule:
     def __len__(self) -> int:
         """The steps in every whole epoch."""
         raise NotImplementedError
+
+    def steps_of(self, rank: int) -> int:
+        """Those steps of a whole epoch in which this rank has a batch."""
+        return len(self)
+
+    def all_done(self, number: int) -> Array:
+        """The `done` that leaves nothing of an epoch."""
+        selection = self.planner.selection
+        counts = selection.counts(number if self.planner.options.shuffle else 0)
+        return selection.tally(None, selection.indices(counts))
+
+    def orders(self) -> Iterator["Schedule"]:
+        """This schedule, and then any other that has the same steps in another order."""
+        yield self
+        yield in_the_other_order(self)
 
     def _plan(self, number: int, done: Array | None) -> Epoch:
         raise NotImplementedError
@@ -117,8 +140,15 @@ def _sizes(planner: Planner, epoch: Epoch) -> list[Array]:
     return [measure(planner.lengths), measure(planner.lengths.astype(np.float64) ** 2), counts]
 
 
+def _without_empty(epoch: Epoch, queue: Array) -> Array:
+    """An empty batch stands for a step that a rank sits out."""
+    edges = epoch.batches.edges
+    return np.asarray(queue[edges[queue] < edges[queue + 1]])
+
+
 def as_given(planner: Planner, epoch: Epoch, queue: Array) -> tuple[Batches, Array]:
     """The batches numbered `queue` as users get them, and their numbers in the result."""
+    queue = _without_empty(epoch, queue)
     if not planner.options.sort_within_batch:
         return epoch.batches, queue
     # Only now, so that states do not depend on it.
@@ -127,7 +157,7 @@ def as_given(planner: Planner, epoch: Epoch, queue: Array) -> tuple[Batches, Arr
 
 def plan_of(schedule: Schedule, number: int, rank: int) -> BatchPlan:
     epoch = schedule.epoch(number)
-    own = epoch.table[:, rank]
+    own = _without_empty(epoch, epoch.table[:, rank])
     batches, queue = as_given(schedule.planner, epoch, own)
     widths = None if epoch.widths is None else epoch.widths[own]
     return BatchPlan(batches.take(queue), schedule.planner.lengths, widths)

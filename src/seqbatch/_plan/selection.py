@@ -71,7 +71,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Dues:
-    """How many of an epoch's draws each sample is due. The weights themselves are not kept."""
+    """How many of an epoch's draws each sample is due."""
 
     epoch_size: int
     sha256: str  # of the weights

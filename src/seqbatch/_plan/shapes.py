@@ -3,6 +3,7 @@
 import numpy as np
 
 from seqbatch._base.arguments import Array
+from seqbatch._plan.arithmetic import PORTABLE, Arithmetic
 from seqbatch._plan.cost import Cost, sample_caps
 from seqbatch._plan.lengths import MAX_SAMPLES
 
@@ -11,7 +12,9 @@ Shapes = list[tuple[int, int]]
 _CANDIDATES = 100  # widths of each of three kinds, and four more for each shape
 
 
-def choose_shapes(lengths: Array, cost: Cost, eligible: Array | None) -> Shapes:
+def choose_shapes(
+    lengths: Array, cost: Cost, eligible: Array | None, arithmetic: Arithmetic
+) -> Shapes:
     """Narrowest first. Without `drop_last`, one of `options.shapes` is kept for the short step."""
     options = cost.options
     assert options.shapes is not None
@@ -20,7 +23,8 @@ def choose_shapes(lengths: Array, cost: Cost, eligible: Array | None) -> Shapes:
     if not len(column):
         return []
     distinct, counts = _tally(column)
-    widths = best_widths(distinct, counts, options.shapes - (0 if options.drop_last else 1))
+    most = options.shapes - (0 if options.drop_last else 1)
+    widths = best_widths(distinct, counts, most, arithmetic)
     if options.max_tokens is None:
         return [(options.batch_size or 1, width) for width in widths]
     if cost.table is lengths:
@@ -59,14 +63,16 @@ def _tally(column: Array) -> tuple[Array, Array]:
     return np.flatnonzero(counts), counts[counts > 0]
 
 
-def best_widths(distinct: Array, counts: Array, most: int) -> list[int]:
+def best_widths(
+    distinct: Array, counts: Array, most: int, arithmetic: Arithmetic = PORTABLE
+) -> list[int]:
     """Up to `most` of the rising `distinct` lengths, by dynamic programming on the padded size.
 
     >>> best_widths(np.array([1, 2, 3, 9]), np.array([5, 5, 1, 1]), 2)
     [2, 9]
     """
     totals = counts.cumsum()
-    kept = _candidates(distinct, totals, _CANDIDATES + 4 * most)
+    kept = _candidates(distinct, totals, _CANDIDATES + 4 * most, arithmetic)
     widths = distinct[kept].astype(np.float64)
     totals = totals[kept]
     # The padded size of the samples that are longer than one width, and fit the next.
@@ -84,13 +90,13 @@ def best_widths(distinct: Array, counts: Array, most: int) -> list[int]:
     return [int(distinct[kept[place]]) for place in reversed(chosen)]
 
 
-def _candidates(distinct: Array, totals: Array, count: int) -> Array:
+def _candidates(distinct: Array, totals: Array, count: int, arithmetic: Arithmetic) -> Array:
     """Places among the lengths: all but 0, or if those are many, some spread in three ways."""
     first = int(distinct[0] == 0 and len(distinct) > 1)
     if len(distinct) <= 3 * count:
         return np.arange(first, len(distinct))
     ends = float(distinct[first]), float(distinct[-1])
-    spread = np.concatenate([np.linspace(*ends, count), np.geomspace(*ends, count)])
+    spread = np.concatenate([np.linspace(*ends, count), arithmetic.geomspace(*ends, count)])
     by_length = np.searchsorted(distinct, spread, "right") - 1
     by_rank = np.searchsorted(totals, np.linspace(0, totals[-1], count))
     return np.unique(np.concatenate([by_length, by_rank]).clip(first))

@@ -13,6 +13,7 @@ import numpy as np
 
 from seqbatch._base.arguments import Array
 from seqbatch._base.messages import counted, warn
+from seqbatch._plan.arithmetic import Arithmetic
 from seqbatch._plan.batches import Batches, even_edges
 from seqbatch._plan.planner import Planner
 from seqbatch._plan.schedule import Epoch, Schedule
@@ -27,8 +28,9 @@ _MOST_ROUNDS = 4
 class StepSchedule(Schedule):
     """The planner's `batch_size` is the step's size."""
 
-    def __init__(self, planner: Planner, world_size: int, micro_batches: int) -> None:
+    def __init__(self, planner: Planner, world_size: int) -> None:
         super().__init__(planner, world_size)
+        micro_batches = planner.options.micro_batches or 1
         self._micro_batches = micro_batches
         self._size = planner.options.batch_size or 1
         samples = len(planner.lengths)
@@ -96,14 +98,15 @@ class StepSchedule(Schedule):
         steps[:] = np.take_along_axis(steps, order, 1)
         costs = np.take_along_axis(costs, order, 1)
         groups = min(self._micro_batches, size // world_size) * world_size
-        cuts = _cut_steps(costs, groups, world_size)
+        arithmetic = self.planner.arithmetic
+        cuts = _cut_steps(costs, groups, world_size, arithmetic)
         # Batches of like cost go together, to the ranks in turn and back.
-        table = np.argsort(-_group_costs(costs, cuts), axis=1).reshape(count, -1, world_size)
+        table = arithmetic.argsort(-_group_costs(costs, cuts)).reshape(count, -1, world_size)
         table[:, 1::2] = table[:, 1::2, ::-1]
         return cuts, (table + groups * np.arange(count)[:, None, None]).reshape(-1, world_size)
 
 
-def _cut_steps(costs: Array, groups: int, world_size: int) -> Array:
+def _cut_steps(costs: Array, groups: int, world_size: int, arithmetic: Arithmetic) -> Array:
     costs = np.maximum(costs / np.maximum(costs[:, :1], 1e-300), 1e-9)
     cuts = _least_maximum(costs, groups)
     best = cuts
@@ -115,7 +118,7 @@ def _cut_steps(costs: Array, groups: int, world_size: int) -> Array:
         return np.where(is_first[:, None], one, other)
 
     for power in _POWERS:
-        cuts = _least_sum(costs, cuts, power, np.ones(cuts.shape))
+        cuts = _least_sum(costs, cuts, power, np.ones(cuts.shape), arithmetic)
         best = better(cuts, best)
     if world_size == 1:
         return best
@@ -125,8 +128,9 @@ def _cut_steps(costs: Array, groups: int, world_size: int) -> Array:
         cuts = start
         best = better(cuts, best)
         for power in _POWERS_IN_TURNS:
-            factors = _turn_costs(costs, cuts, world_size, power) ** (1 - power)
-            cuts = _least_sum(costs, cuts, power, factors)
+            turns = _turn_costs(costs, cuts, world_size, power, arithmetic)
+            factors = arithmetic.inverse_power(turns, power - 1)
+            cuts = _least_sum(costs, cuts, power, factors, arithmetic)
             best = better(cuts, best)
     return _move_single_cuts(costs, best, world_size)
 
@@ -140,12 +144,14 @@ def _slowest(costs: Array, cuts: Array, world_size: int) -> Array:
     return np.asarray(np.sort(_group_costs(costs, cuts))[:, ::-world_size].sum(axis=1))
 
 
-def _turn_costs(costs: Array, cuts: Array, world_size: int, power: float) -> Array:
+def _turn_costs(
+    costs: Array, cuts: Array, world_size: int, power: int, arithmetic: Arithmetic
+) -> Array:
     """For each group, the norm of those that run with it, which is near the costliest one's."""
     own = _group_costs(costs, cuts)
-    order = np.argsort(own)
+    order = arithmetic.argsort(own)
     turns = np.take_along_axis(own, order, 1).reshape(len(own), -1, world_size)
-    np.put_along_axis(own, order, np.linalg.norm(turns, power, 2).repeat(world_size, 1), 1)
+    np.put_along_axis(own, order, arithmetic.norm(turns, power).repeat(world_size, 1), 1)
     return own
 
 
@@ -175,12 +181,14 @@ def _least_maximum(costs: Array, groups: int, first_turn: int = 0) -> Array:
     return cut(high)
 
 
-def _least_sum(costs: Array, cuts: Array, power: float, factors: Array) -> Array:
+def _least_sum(
+    costs: Array, cuts: Array, power: int, factors: Array, arithmetic: Arithmetic
+) -> Array:
     """Minimise Σ factor × cost ** power, by dynamic programming on finer grids around the cuts."""
     size = costs.shape[1]
     groups = cuts.shape[1] - 1
-    weights = costs**power
-    sizes = np.arange(size + 1.0) ** power
+    weights = arithmetic.whole_power(costs, power)
+    sizes = arithmetic.whole_power(np.arange(size + 1.0), power)
     sizes[0] = np.inf  # no group is empty
     strides = [1 << shift for shift in range((size // groups // 2).bit_length(), -1, -1)]
     rows = np.arange(len(costs))

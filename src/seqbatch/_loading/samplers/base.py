@@ -180,7 +180,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return stored.Identity(
             stored.describe_lengths(planner.lengths),
             planner.selection.identity,
-            stored.FIRST_PLANNER if planner.shapes is None else "shapes",
+            planner.name,
         )
 
     def _set_epoch(self, epoch: int, is_through_loader: bool) -> None:

@@ -1,6 +1,7 @@
 """One pass over an epoch, from its start or from a saved place."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._base.messages import warn
-from seqbatch._base.states import check_fields
+from seqbatch._base.messages import ignoring
+from seqbatch._base.states import check_fields, checksum, damaged
 from seqbatch._loading.samplers import state as stored
 from seqbatch._loading.samplers.state import Identity, SamplerPlace
+from seqbatch._plan.arithmetic import NATIVE, PORTABLE
 from seqbatch._plan.batches import Batches
-from seqbatch._plan.schedule import Epoch, Schedule, as_given, in_the_other_order
+from seqbatch._plan.planner import OLD_PLANNERS, PLANNERS, with_options
+from seqbatch._plan.planning import make_schedule
+from seqbatch._plan.recipe import follow_recipe, recipe_of
+from seqbatch._plan.schedule import Epoch, Schedule, as_given
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,10 @@ class Run:
     @cached_property
     def before_text(self) -> str:
         return stored.write_done(self.before)
+
+    @cached_property
+    def recipe(self) -> str:
+        return json.dumps(recipe_of(self.schedule))
 
     @property
     def steps(self) -> int:
@@ -55,15 +64,12 @@ def run_from(schedule: Schedule, place: SamplerPlace) -> Run:
     Whether it can is decided by the samples alone, so no change of world size, options or planner
     goes unnoticed. An epoch ends in the order that it began in, with or without `heaviest_first`.
     """
-    planner = schedule.planner
     number = place.epoch
     done = place.done
     if place.finished:
-        selection = planner.selection
-        counts = selection.counts(number if planner.options.shuffle else 0)
-        done = selection.tally(None, selection.indices(counts))
+        done = schedule.all_done(number)
     else:
-        for ordered in (schedule, in_the_other_order(schedule)):
+        for ordered in schedule.orders():
             epoch = ordered.epoch(number, place.before)
             run = Run(ordered, number, epoch, min(place.steps, len(epoch)), place.before)
             again = run.done_at(place.steps)
@@ -72,11 +78,11 @@ def run_from(schedule: Schedule, place: SamplerPlace) -> Run:
     return Run(schedule, number, schedule.epoch(number, done), 0, done)
 
 
-def write_run(run: Run, steps: int, identity: Identity) -> dict[str, Any]:
+def write_run(run: Run, steps: int, identity: Identity, *, in_order: bool = True) -> dict[str, Any]:
     """An iterator's state, once it has given `steps`.
 
     StatefulDataLoader asks for it at every step. So it names the plan, where `state_after` lists
-    the samples.
+    the samples. `in_order` says whether the loader hands on the batches in the order given.
     """
     return {
         **identity.header(),
@@ -86,6 +92,8 @@ def write_run(run: Run, steps: int, identity: Identity) -> dict[str, Any]:
         "world_size": run.epoch.table.shape[1],
         "before": run.before_text,
         "plan": run.epoch.digest,
+        "recipe": run.recipe,
+        "in_order": in_order,
     }
 
 
@@ -96,21 +104,85 @@ def read_run(
     stored.check_header(state, identity)
     numbers = dict.fromkeys(("epoch", "steps", "world_size", "plan"), int)
     check_fields(state, {**numbers, "before": str})
-    if (planner := state.get("planner", stored.FIRST_PLANNER)) != identity.planner:
-        raise ValueError(
-            f"The loader's state is from the planner {planner!r:.40}, and this sampler has "
-            f"{identity.planner!r}. Resume with the same shapes and release, or save "
-            "sampler.state_after(steps), which any planner can continue."
-        )
     number = state["epoch"]
+    steps = state["steps"]
     before = identity.read_done(state["before"])
-    schedule = schedule_for(max(state["world_size"], 1))
-    for ordered in (schedule, in_the_other_order(schedule)):
-        run = Run(ordered, number, ordered.epoch(number, before), 0, before)
-        if run.epoch.digest == state["plan"]:
-            return run.place_at(state["steps"])
-    warn(
-        f"The loader's state is for other batches than these options give, so epoch {number} "
-        "starts again. To change options in mid-epoch, save sampler.state_after(steps) instead."
+    if steps == 0 and before is None:
+        return SamplerPlace(number)
+    with ignoring():  # these plans are not the ones that will run
+        schedule = _saved_schedule(state, schedule_for(max(state["world_size"], 1)))
+        runs = (Run(one, number, one.epoch(number, before), 0, before) for one in schedule.orders())
+        run = next((run for run in runs if run.epoch.digest == state["plan"]), None)
+    if run is None:
+        raise _unknown_samples(_likely_cause(state))
+    if not state.get("in_order", True) and 0 < steps < len(run.epoch):
+        raise ValueError(
+            "The loader's state is from the middle of an epoch under in_order=False, where the "
+            "batches used are not the first ones, so a resume would lose some samples and repeat "
+            "others. Use a checkpoint from the end of an epoch, or leave the loader's state out "
+            "and start an epoch with set_epoch. To save in mid-epoch, leave in_order=True."
+        )
+    return run.place_at(steps)
+
+
+def place_by_old_plan(schedule: Schedule, epoch: int, steps: int) -> SamplerPlace:
+    """The place after so many steps of the plan that release 0.3.0 made with these options."""
+    with ignoring():
+        old = _as_old(schedule)
+        return Run(old, epoch, old.epoch(epoch), 0, None).place_at(steps)
+
+
+def describe_options(schedule: Schedule) -> str:
+    """A short digest of the kind of schedule and of all options but the seed."""
+    planner = schedule.planner
+    described = recipe_of(schedule)
+    del described["options"]["seed"]
+    described["cost"] = planner.cost.table is not planner.lengths
+    described["keep_apart"] = planner.sets is not None
+    described["weights"] = planner.is_weighted
+    return f"{checksum(described):08x}"
+
+
+def _as_old(schedule: Schedule) -> Schedule:
+    planner = schedule.planner
+    return make_schedule(with_options(planner, planner.options, NATIVE), planner.world_size)
+
+
+def _saved_schedule(state: Mapping[str, Any], own: Schedule) -> Schedule:
+    """The schedule that wrote the state, as far as the state and the sampler's `own` tell."""
+    name = state.get("planner", stored.FIRST_PLANNER)
+    if name not in (*OLD_PLANNERS, *PLANNERS):
+        raise ValueError(
+            f"The loader's state is from the planner {name!r:.40}, which this seqbatch lacks. "
+            "If a newer release wrote it, upgrade seqbatch."
+        )
+    if "recipe" not in state:
+        return _as_old(own)
+    check_fields(state, {"recipe": str})
+    own_recipe = recipe_of(own)
+    if name == own.planner.name and state["recipe"] == json.dumps(own_recipe):
+        return own
+    try:
+        recipe = json.loads(state["recipe"])
+        if (sampler := recipe["sampler"]) == own_recipe["sampler"]:
+            return follow_recipe(recipe, own.planner, NATIVE if name in OLD_PLANNERS else PORTABLE)
+    except (KeyError, TypeError, json.JSONDecodeError):
+        raise damaged("its recipe cannot be read") from None
+    except ValueError as error:  # its options do not suit this sampler's costs
+        raise _unknown_samples(_likely_cause(state)) from error
+    raise _unknown_samples(f"It was saved by a {sampler}, and this is a {own_recipe['sampler']}")
+
+
+def _likely_cause(state: Mapping[str, Any]) -> str:
+    if "recipe" in state:
+        return "It was saved with another cost or keep_apart"
+    return "An earlier release saved it with other options, or on another kind of CPU"
+
+
+def _unknown_samples(cause: str) -> ValueError:
+    return ValueError(
+        "The loader's state counts batches that this sampler cannot plan again, so the samples "
+        f"that it has seen are unknown. {cause}. Resume as it was saved, and then save "
+        "sampler.state_after(steps), which any sampler can continue. Or leave the loader's state "
+        "out, and start an epoch with set_epoch."
     )
-    return run.place_at(0)

@@ -9,7 +9,6 @@ from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planner import make_planner
 from seqbatch._plan.planning import CostFunction
-from seqbatch._plan.schedule import Schedule
 from seqbatch._plan.steps import StepSchedule
 
 
@@ -38,8 +37,6 @@ class StepSampler(EpochSampler):
         [[0], [1, 2, 3], [6, 7], [4, 5]]
     """
 
-    _ENCODED = (*EpochSampler._ENCODED, "_micro_batches")
-
     def __init__(
         self,
         lengths: Any,
@@ -54,24 +51,28 @@ class StepSampler(EpochSampler):
         world_size: int | None = None,
     ) -> None:
         size = require_int("step_size", step_size)
-        self._micro_batches = require_int("micro_batches", micro_batches)
+        micro_batches = require_int("micro_batches", micro_batches)
         options = make_plan_options(
-            size, num_buckets=1, shuffle=shuffle, seed=seed, drop_last=drop_last
+            size,
+            micro_batches=micro_batches,
+            num_buckets=1,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
         )
         planner = make_planner(as_lengths(lengths), options, cost=cost)
-        if size < self._micro_batches:
-            StepSchedule(planner, 1, self._micro_batches)  # which explains it
+        if size < micro_batches:
+            StepSchedule(planner, 1)  # which explains it
         super().__init__(planner, rank, world_size)
 
-    def _encode(self) -> Values:
-        return {**super()._encode(), "micro_batches": self._micro_batches}
+    @property
+    def _micro_batches(self) -> int:
+        return self._planner.options.micro_batches or 1
 
     def _decode(self, values: Values) -> None:
-        self._micro_batches = values["micro_batches"]
+        if "micro_batches" in values:  # up to 0.3.0, they were not among the options
+            values["planner"]["options"]["micro_batches"] = values["micro_batches"]
         super()._decode(values)
-
-    def _schedule(self, world_size: int) -> Schedule:
-        return StepSchedule(self._planner, world_size, self._micro_batches)
 
     def state_after(self, steps: int) -> dict[str, Any]:
         """A JSON-able checkpoint, which is the same on every rank.

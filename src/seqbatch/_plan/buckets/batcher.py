@@ -6,6 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from seqbatch._base.arguments import Array
+from seqbatch._plan.arithmetic import Arithmetic
 from seqbatch._plan.batches import Batches, even_edges, greedy_edges
 from seqbatch._plan.buckets.bucketing import (
     Bucketing,
@@ -26,7 +27,10 @@ _Pairing = tuple[int | None, int | None, float]
 
 
 class BucketBatcher:
-    def __init__(self, lengths: Array, cost: Cost, selection: Selection) -> None:
+    def __init__(
+        self, lengths: Array, cost: Cost, selection: Selection, arithmetic: Arithmetic
+    ) -> None:
+        self._arithmetic = arithmetic
         self._lengths = lengths
         self._costs = cost.table
         self._caps = cost.caps
@@ -106,7 +110,13 @@ class BucketBatcher:
             return FullSort(SortedSamples(_key(self._costs, self._pairing[0]), self._eligible))
         count = min(count, self.fewest_batches)
         return _for_pairing(
-            self._pairing, self._costs, self._caps, count, self._eligible, self._typical
+            self._pairing,
+            self._costs,
+            self._caps,
+            count,
+            self._arithmetic,
+            self._eligible,
+            self._typical,
         )
 
     def _evaluation_ranking(self) -> SortedSamples:
@@ -130,7 +140,7 @@ class BucketBatcher:
         count = max(2, min(self._count, self.fewest_batches * len(chosen) // self._samples))
 
         def padding(pairing: _Pairing) -> float:
-            bucketing = _for_pairing(pairing, lengths, caps, count)
+            bucketing = _for_pairing(pairing, lengths, caps, count, self._arithmetic)
             drawn = [_cut(*bucketing.arrange(rng, None, shift), caps) for shift in (0.2, 0.5, 0.8)]
             return sum(len(batches) * batches.padded_sizes(lengths).sum() for batches in drawn)
 
@@ -152,15 +162,16 @@ def _for_pairing(
     lengths: Array,
     caps: Array | int,
     count: int,
+    arithmetic: Arithmetic,
     eligible: Counts = None,
     typical: Counts = None,
 ) -> Bucketing:
     first, second, fineness = pairing
     ranking = SortedSamples(_key(lengths, first), eligible, typical)
     if second is None:
-        return ShiftingBuckets(ranking, caps, count)
-    strips = ShiftingBuckets(ranking, caps, max(2, round(count**0.5 * fineness)))
-    return PairGrid(strips, _key(lengths, second), caps, count, typical)
+        return ShiftingBuckets(ranking, caps, count, arithmetic)
+    strips = ShiftingBuckets(ranking, caps, max(2, round(count**0.5 * fineness)), arithmetic)
+    return PairGrid(strips, _key(lengths, second), caps, count, typical, arithmetic)
 
 
 def _cut(

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from seqbatch._base.arguments import Array
+from seqbatch._plan.arithmetic import Arithmetic
 from seqbatch._plan.buckets.cuts import optimise_cuts
 
 # NumPy shuffles pointer-sized integers twice as fast, in the same order, at the price of a copy.
@@ -99,11 +100,13 @@ class FixedBoundaries:
 class ShiftingBuckets:
     """Buckets of one key, between optimised cuts that shift from epoch to epoch."""
 
-    def __init__(self, ranking: SortedSamples, caps: Array | int, count: int) -> None:
+    def __init__(
+        self, ranking: SortedSamples, caps: Array | int, count: int, arithmetic: Arithmetic
+    ) -> None:
         self._ranking = ranking
         self._step = caps if isinstance(caps, int) else 1
         indices, values = ranking.select(ranking.typical)
-        self._cuts = optimise_cuts(values, _caps_by_rank(caps, indices), count)
+        self._cuts = optimise_cuts(values, _caps_by_rank(caps, indices), count, arithmetic)
 
     def buckets(self, rng: Generator, selected: Array | None, shift: float) -> tuple[Array, Array]:
         order, values = self._ranking.select(selected)
@@ -126,6 +129,7 @@ class PairGrid:
         caps: Array | int,
         count: int,
         typical: Array | None,
+        arithmetic: Arithmetic,
     ) -> None:
         self._strips = strips
         self._key = key
@@ -133,7 +137,7 @@ class PairGrid:
         self._step = caps if isinstance(caps, int) else 1
         draws = np.repeat(np.arange(len(key)), 1 if typical is None else typical)
         self._cuts = optimise_cuts(
-            np.sort(key[draws]), _caps_by_rank(caps, draws), max(2, round(count**0.5))
+            np.sort(key[draws]), _caps_by_rank(caps, draws), max(2, round(count**0.5)), arithmetic
         )
 
     def arrange(self, rng: Generator, selected: Array | None, shift: float) -> tuple[Array, Array]:

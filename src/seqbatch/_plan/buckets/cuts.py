@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from seqbatch._base.arguments import Array
+from seqbatch._plan.arithmetic import PORTABLE, Arithmetic
 
 _MOST_OPTIMISED = 64  # more buckets than this subdivide the optimised ones
 _GRID = 256
@@ -65,8 +66,9 @@ def _snap(values: Array, step: int, ranks: Array, room: Array) -> Array:
 class _ExpectedPadding:
     """The expected padding of buckets, each shuffled and cut into batches."""
 
-    def __init__(self, values: Array, caps: Array | int) -> None:
+    def __init__(self, values: Array, caps: Array | int, arithmetic: Arithmetic = PORTABLE) -> None:
         self._caps = caps
+        self._arithmetic = arithmetic
         self._sums = np.zeros(len(values) + 2)
         weights = self._sums[1:-1]
         weights[:] = values
@@ -88,7 +90,7 @@ class _ExpectedPadding:
         count = stop - start
         size = np.maximum(self.batch_size(start, stop), 1)
         # How far below the bucket's top a batch's longest sample lies, at each stratum's edge.
-        depth = (count - size + 1) * -np.expm1(np.log1p(-_STRATA)[:, None] / size)
+        depth = (count - size + 1) * self._arithmetic.least_of(size, _STRATA)
         place = stop - depth
         rank = place.astype(np.int64)
         below = self._sums[rank]
@@ -99,7 +101,9 @@ class _ExpectedPadding:
         return padding
 
 
-def optimise_cuts(values: Array, caps: Array | int, count: int) -> Cuts:
+def optimise_cuts(
+    values: Array, caps: Array | int, count: int, arithmetic: Arithmetic = PORTABLE
+) -> Cuts:
     """At most `count` buckets over ascending `values`.
 
     `caps` is the batch size, or under `max_tokens` the batch size at each rank.
@@ -107,8 +111,9 @@ def optimise_cuts(values: Array, caps: Array | int, count: int) -> Cuts:
     step = caps if isinstance(caps, int) else 1
     if count == 1 or len(values) <= step:
         return Cuts(np.array([0.0, 1.0]), np.zeros(0, bool))
-    padding = _ExpectedPadding(values, caps)
-    ranks, worth = _best_ranks(_grid(values, step), padding, min(count, _MOST_OPTIMISED))
+    padding = _ExpectedPadding(values, caps, arithmetic)
+    grid = _grid(values, step, arithmetic)
+    ranks, worth = _best_ranks(grid, padding, min(count, _MOST_OPTIMISED))
     if count > _MOST_OPTIMISED:
         worth *= (_MOST_OPTIMISED / count) ** 2
         ranks = _subdivide(ranks, padding, count)
@@ -123,12 +128,12 @@ def optimise_cuts(values: Array, caps: Array | int, count: int) -> Cuts:
     return Cuts(free.fractions, rise <= _PIN_ABOVE * worth)
 
 
-def _grid(values: Array, step: int) -> Array:
+def _grid(values: Array, step: int, arithmetic: Arithmetic) -> Array:
     """The ranks where a cut may go: all of them, or a few hundred likely ones."""
     total = len(values)
     if total <= _GRID * step:
         return np.append(np.arange(0, total, step), total)
-    top = total - np.geomspace(1, total, _GRID // 16).astype(np.int64)
+    top = total - arithmetic.geomspace(1, total, _GRID // 16).astype(np.int64)
     fine = np.union1d(np.linspace(0, total - 1, 4 * _GRID).astype(np.int64), top)
     # With many buckets, the best density of cuts is the square root of the lengths' slope.
     density = np.sqrt(np.diff(values[fine].astype(np.float64)) * np.diff(fine))

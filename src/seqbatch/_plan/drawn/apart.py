@@ -55,6 +55,7 @@ class _Trades:
     def __init__(self, planner: Planner, batches: Batches) -> None:
         self.batches = Batches(batches.indices.copy(), batches.edges)
         self._cost = planner.cost
+        self._arithmetic = planner.arithmetic
         self._sizes = batches.sizes
         self._batch_of = np.repeat(np.arange(len(batches), dtype=np.int32), self._sizes)
         self.sets = self.batches.indices if planner.sets is None else planner.sets[batches.indices]
@@ -110,7 +111,8 @@ class _Trades:
         while len(surplus := self._surplus(crowded)) and fruitless < _PATIENCE:
             offers = max(min(_OFFERS << fruitless, _AT_ONCE // len(surplus)), 2)
             here = np.repeat(surplus, offers)
-            costliest = np.argsort(self._cost.keys[self.batches.indices[surplus]])[-_LONGEST:]
+            keys = self._cost.keys[self.batches.indices[surplus]]
+            costliest = self._arithmetic.argsort(keys)[-_LONGEST:]
             here = np.concatenate([here, np.repeat(surplus[costliest], _THEIR_OFFERS)])
             made = self._trade(*self._choose(here, self._partners(here, reach, rng)))
             if reach >= len(self._batch_of) and made <= len(surplus) // 100:
@@ -129,7 +131,8 @@ class _Trades:
 
     def _partners(self, here: Array, reach: float, rng: Generator) -> Array:
         """A random place for each, at a log-uniform distance, so that near ones are tried too."""
-        distance = np.ceil(self._nearest * (reach / self._nearest) ** rng.random(len(here)))
+        factors = self._arithmetic.power(reach / self._nearest, rng.random(len(here)))
+        distance = np.ceil(self._nearest * factors)
         start = here if self._rank is None else self._rank[here]
         there = abs(start + distance.astype(np.int64) * rng.choice([-1, 1], len(here)))
         last = len(self._batch_of) - 1

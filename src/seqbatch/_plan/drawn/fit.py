@@ -55,7 +55,7 @@ def _fit_into_bounds(planner: Planner, indices: Array) -> Batches:
     bounding = bounding_batches(planner)
     ranks = []
     for draws in (bounding.indices, indices):
-        order = np.argsort(planner.cost.keys[draws])[::-1]
+        order = planner.arithmetic.argsort(planner.cost.keys[draws])[::-1]
         buckets = planner.minimum.bucket_of(draws)
         rank = np.empty(len(draws), np.int64)
         rank[order] = place_among_equals(buckets[order])
