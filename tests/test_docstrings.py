@@ -127,6 +127,7 @@ def test_from_dataset_lists_the_options_that_its_sampler_takes(sampler):
 @pytest.mark.parametrize("value", [BucketSampler, BinPackSampler, StepSampler, plan_batches])
 def test_a_signature_shows_the_planners_defaults(value):
     planners = {option.name: option.default for option in dataclasses.fields(PlanOptions)}
+    planners["micro_batches"] = 1  # None stands for the other samplers
     for one in parameters(value):
         if one.name in planners and one.default is not one.empty:
             assert one.default == planners[one.name], one.name
@@ -136,7 +137,8 @@ def test_the_bucket_sampler_and_plan_batches_take_every_option_of_a_plan():
     assert names_of(BucketSampler) - names_of(PlanOptions) == {
         *("lengths", "weights", "keep_apart", "cost", "rank", "world_size")
     }
-    assert names_of(PlanOptions) <= names_of(BucketSampler) == names_of(plan_batches) - {"epoch"}
+    assert names_of(PlanOptions) - names_of(BucketSampler) == {"micro_batches"}
+    assert names_of(BucketSampler) == names_of(plan_batches) - {"epoch"}
 
 
 def test_batch_by_length_lists_the_options_that_it_passes_on():

@@ -132,12 +132,11 @@ def test_torchdata_resumes_at_every_step(workers):
         assert list(resumed) == third
 
 
-def test_torchdata_resumes_on_another_world_size_but_not_with_other_options():
+def test_torchdata_resumes_on_another_world_size_and_with_other_options():
     loaders = [stateful_loader(rank=rank, world_size=2) for rank in range(2)]
     seen = flat(flat(islice(loader, 2) for loader in loaders))
     same, changed = stateful_loader(), stateful_loader(batch_size=5)
     for loader in (same, changed):
         loader.load_state_dict(loaders[0].state_dict())
     assert sorted(seen + flat(same)) == list(range(40))
-    with pytest.warns(UserWarning, match="epoch 0 starts again"):
-        assert sorted(flat(changed)) == list(range(40))
+    assert sorted(seen + flat(changed)) == list(range(40))

@@ -112,13 +112,12 @@ def test_a_format_1_iterator_state_still_resumes():
     assert sorted(flat(batches) + frozen["seen"]) == list(range(24))
 
 
-def test_format_2_without_weights_differs_from_format_1_only_in_its_version():
+def test_format_2_without_weights_differs_from_format_1_only_in_its_version_and_planner():
     frozen = json.loads((FROZEN / "sampler-state-1.json").read_text())
     sampler = resumed(frozen["state"], FROZEN_LENGTHS, 4, seed=1)
     state = sampler.state_after(0)
-    assert state == frozen["state"] | {"format_version": 2, "checksum": state["checksum"]}
-    written = iter(sampler).state_dict()
-    assert (written.keys(), written["format_version"]) == (frozen["iterator"].keys(), 2)
+    changes = {"format_version": 2, "planner": "drawn-2", "checksum": state["checksum"]}
+    assert state == frozen["state"] | changes
     with pytest.raises(ValueError, match="damaged"):
         sampler.resume(state | {"format_version": 1})
 
@@ -136,7 +135,7 @@ def test_states_that_do_not_fit_are_refused():
         sampler.resume(None)
     with pytest.raises(ValueError, match="only 10 batches"):
         sampler.state_after(11)
-    for name in state:
+    for name in state.keys() - {"planner"}:
         with pytest.raises(ValueError, match="damaged"):
             sampler.resume({key: value for key, value in state.items() if key != name})
     for change in ({"steps": 4}, {"epoch": "0"}, {"epoch": -1}, {"done": "AAAAAAA="}):

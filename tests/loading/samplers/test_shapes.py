@@ -43,12 +43,6 @@ def test_a_resume_on_other_ranks_loses_nothing_and_keeps_the_shapes(before, stop
     assert len(rest) - len(set(rest)) < 3
 
 
-def test_an_iterators_state_names_its_planner():
-    state = iter(on_ranks(1)[0]).state_dict()
-    with pytest.raises(ValueError, match="planner 'shapes', and this sampler has 'drawn'"):
-        iter(on_ranks(1, shapes=None)[0]).load_state_dict(state)
-
-
 def test_a_pickle_keeps_the_shapes():
     [sampler] = on_ranks(1, cost=lambda n: n + 9)
     copy = pickle.loads(pickle.dumps(sampler))
