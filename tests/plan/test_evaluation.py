@@ -103,7 +103,7 @@ def test_in_index_order_splits_fixed_shapes_into_counts_that_the_collator_accept
 
 
 def test_in_index_order_refuses_a_sample_that_no_shape_holds():
-    with pytest.raises(ValueError, match="sample 1 has length 50.*Raise max_tokens"):
+    with pytest.raises(ValueError, match=r"sample 1 has length 50.*Raise max_tokens"):
         InIndexOrder(planner_of([2, 50], max_tokens=8, shapes=2, oversize="skip"), 2)
 
 

@@ -44,7 +44,9 @@ class _OneEpoch(Schedule):
         cost = planner.cost
         if planner.shapes is not None:
             counts, widths = np.array(planner.shapes, np.int64).reshape(-1, 2).T
-            return counts[np.searchsorted(widths, planner.lengths[indices, 0])].astype(np.int32)
+            return np.asarray(
+                counts[np.searchsorted(widths, planner.lengths[indices, 0])], np.int32
+            )
         if cost.is_sum:  # a bin that would fit if it were padded fits without that
             options = replace(options, max_tokens=(cost.budget,))
         most = options.batch_size or max(len(indices), options.min_batch_size)
