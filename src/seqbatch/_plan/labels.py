@@ -43,8 +43,9 @@ def balanced_weights(
     parts = np.ones(len(names)) if shares is None else _parts(shares, names)
     if temperature is not None:
         exponent = 1 / require_positive("temperature", temperature)
-        parts = np.zeros(len(names))
-        parts[sizes > 0] = PORTABLE.power(sizes[sizes > 0] / sizes.max(), exponent)
+        parts = sizes / (sizes.max() or 1)
+        if exponent != 1:  # where rounding would tell equal weights apart
+            parts[parts > 0] = PORTABLE.power(parts[parts > 0], exponent)
     if empty := [repr(names[at]) for at in np.flatnonzero((sizes == 0) & (parts > 0))]:
         raise ValueError(
             f"The samples labelled {first_few(empty)} all have length 0, so they cannot fill a "
