@@ -46,8 +46,8 @@ def main():
     losses = []
     with torch.no_grad():
         for batch in validation:
-            losses += accelerator.unwrap_model(model).each_loss(batch).tolist()
-    losses = held_out.gather(losses)  # in place of gather_for_metrics
+            each = accelerator.unwrap_model(model).each_loss(batch)
+            losses += accelerator.gather_for_metrics(each).tolist()
     accelerator.print(f"validation loss {sum(losses) / len(losses):.6f}")
     return sum(losses) / len(losses)
 

@@ -32,8 +32,6 @@ class Module(lightning.LightningModule):
         super().__init__()
         self.model = Copier()
         self.dataset = make_dataset()
-        self.losses = []
-        self.held_out = BucketSampler(scan_lengths(self.dataset[:31]), 4, shuffle=False)
 
     def train_dataloader(self):
         sampler = StepSampler(scan_lengths(self.dataset), 24, micro_batches=ACCUMULATE)
@@ -45,41 +43,31 @@ class Module(lightning.LightningModule):
         return ACCUMULATE * weight * loss  # as Lightning divides by it
 
     def val_dataloader(self):
-        return DataLoader(self.dataset, batch_sampler=self.held_out, collate_fn=PadCollator())
+        sampler = BucketSampler(scan_lengths(self.dataset[:31]), 4, shuffle=False)
+        return DataLoader(self.dataset, batch_sampler=sampler, collate_fn=PadCollator())
 
     def validation_step(self, batch):
-        each = self.model.each_loss(batch)
-        self.losses += each.tolist()
-        # Exact unless a sample is repeated. With an int, Lightning would round the ranks' counts.
-        self.log("running", each.mean(), sync_dist=True, batch_size=float(len(each)))
-
-    def on_validation_epoch_end(self):
-        losses = self.losses
-        self.losses = []
-        if not self.trainer.sanity_checking:  # which makes only a part of the pass
-            losses = self.held_out.gather(losses)
-            self.log("exact", sum(losses) / len(losses), sync_dist=True)
+        self.log("loss", self.model.each_loss(batch).mean(), sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1)
 
 
 def main(devices):
-    """Returns the logged validation losses."""
+    """Returns the logged validation loss."""
     torch.manual_seed(0)
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=devices,
         max_epochs=1,
         accumulate_grad_batches=ACCUMULATE,
-        use_distributed_sampler=False,
         logger=False,
         enable_checkpointing=False,
     )
     trainer.fit(Module())
-    losses = {name: value.item() for name, value in trainer.callback_metrics.items()}
-    trainer.print(losses)
-    return losses
+    loss = trainer.callback_metrics["loss"].item()
+    trainer.print(f"validation loss {loss:.6f}")
+    return loss
 
 
 if __name__ == "__main__":

@@ -25,8 +25,7 @@ class Module(lightning.LightningModule):
         write_shards(self.folder)
 
     def train_dataloader(self):
-        # Lightning reads one batch ahead of a loader without len.
-        return make_steps(self.folder, self.global_rank, self.trainer.world_size, prefetched=1)
+        return make_steps(self.folder, self.global_rank, self.trainer.world_size)
 
     def training_step(self, batch):
         return self.criterion(self.model(batch), batch["steps"])

@@ -13,7 +13,7 @@ from seqbatch import BucketSampler, PadCollator, UnbiasedLoss
 
 accelerator = Accelerator()
 dataset = make_dataset()
-sampler = BucketSampler.from_dataset(dataset, max_tokens=256)  # no rank or world_size
+sampler = BucketSampler.from_dataset(dataset, max_tokens=256)
 loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PadCollator())
 model = Copier()
 criterion = UnbiasedLoss(torch.nn.MSELoss())

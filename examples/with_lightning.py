@@ -1,4 +1,4 @@
-"""Lightning on one process or several, with the sampler's position in its checkpoints.
+"""Lightning on one process or several, which resumes exactly from any checkpoint.
 
 python examples/with_lightning.py [--devices 2] [--resume CHECKPOINT]
 """
@@ -21,34 +21,16 @@ class Module(lightning.LightningModule):
         self.dataset = make_dataset()
         self.num_workers = num_workers
         self.sampler = BucketSampler.from_dataset(self.dataset, batch_size=8)
-        self.steps = 0  # batches taken from the current iterator
 
     def train_dataloader(self):
         options = {"collate_fn": PadCollator(), "num_workers": self.num_workers}
         return DataLoader(self.dataset, batch_sampler=self.sampler, **options)
 
     def training_step(self, batch):
-        self.steps += 1
         return self.criterion(self.model(batch), batch["steps"])
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01)
-
-    def on_train_epoch_start(self):
-        self.steps = 0
-
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["sampler"] = self.sampler.state_after(self.steps)
-
-    def on_load_checkpoint(self, checkpoint):
-        self.sampler.resume(state := checkpoint["sampler"])
-        if not state["finished"]:
-            # On another number of devices, Lightning's count of this epoch's steps is wrong.
-            left = sum(1 for _ in self.sampler)
-            self.sampler.resume(state)
-            counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
-            shift = len(self.sampler) - left - counts["ready"]
-            counts.update({name: count + shift for name, count in counts.items()})
 
 
 if __name__ == "__main__":
@@ -56,12 +38,6 @@ if __name__ == "__main__":
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--resume")
     args = parser.parse_args()
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=args.devices,
-        max_epochs=3,
-        use_distributed_sampler=False,  # the sampler shards by itself
-        logger=False,
-    )
+    trainer = lightning.Trainer(accelerator="cpu", devices=args.devices, max_epochs=3, logger=False)
     trainer.fit(Module(), ckpt_path=args.resume)
     trainer.print(f"trained {trainer.global_step} steps")

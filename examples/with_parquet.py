@@ -33,13 +33,13 @@ def write_shards(folder):
         pyarrow.parquet.write_table(table, folder / f"shard-{number}.parquet")
 
 
-def make_steps(folder, rank, world_size, **options):
+def make_steps(folder, rank, world_size):
     """Each epoch after the first takes the shards in a new order."""
     source = datasets.IterableDataset.from_parquet(sorted(map(str, folder.glob("*.parquet"))))
     source = split_dataset_by_node(source, rank, world_size)
     stream = BucketStream(source, max_tokens=400, key="steps", buffer_size=24)  # usually 10,000
     loader = StatefulDataLoader(stream, batch_size=None, collate_fn=PadCollator(), num_workers=2)
-    return even_steps(loader, **options)
+    return even_steps(loader)
 
 
 def train(folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 import exact_lightning
 import lightning
 import with_lightning
+from loading.lightning import on_two_ranks
 
 from seqbatch import Padded
 
@@ -36,16 +37,11 @@ def fit(module, folder, resume=None, every=None, **options):
 
 
 if __name__ == "__main__":
-    folder, options = (
-        Path(sys.argv[1]),
-        {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False},
-    )
+    folder = Path(sys.argv[1])
+    options = {"devices": 2, "strategy": "ddp"}
     whole = fit(module := Recording(), folder, every=4, **options)
-    rank = module.global_rank
-    rest = fit(Recording(), folder, resume=8, **options)
+    rest = fit(Recording(), folder, resume=8, use_distributed_sampler=False, **options)
     grown = fit(Recording(), folder / "alone", resume=4, **options)
-    losses = exact_lightning.main(2)
-    try:
-        fit(Recording(), folder, devices=2, strategy="ddp")
-    except TypeError as error:
-        (folder / f"{rank}.json").write_text(json.dumps([whole, rest, grown, losses, str(error)]))
+    outcome = [whole, rest, grown, exact_lightning.main(2)]
+    (folder / f"{module.global_rank}.json").write_text(json.dumps(outcome))
+    on_two_ranks.check_all(folder)

@@ -25,7 +25,9 @@ def shards(kind):
 def test_the_installed_version_has_each_name():
     assert all(isinstance(getattr(data_loader, name), type) for name in CLASSES)
     shard = shards(data_loader.BatchSamplerShard)[1].batch_sampler
-    assert (shard.process_index, shard.num_processes) == (1, 2)
+    assert (shard.process_index, shard.num_processes, shard.even_batches) == (1, 2, False)
+    prepared = data_loader.DataLoaderShard(range(4))
+    assert (prepared.iteration, prepared.remainder) == (0, -1)
     assert data_loader.SkipBatchSampler([], 3).skip_batches == 3
     assert has_accelerator() == accelerate.state.is_initialized()
 

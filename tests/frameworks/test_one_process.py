@@ -16,48 +16,6 @@ pytestmark = [
 ]
 
 
-class WithoutHooks(Recording):
-    on_save_checkpoint = lightning.LightningModule.on_save_checkpoint
-    on_load_checkpoint = lightning.LightningModule.on_load_checkpoint
-
-
-class Stateful(WithoutHooks):
-    def train_dataloader(self):
-        options = {"collate_fn": PadCollator(), "num_workers": self.num_workers}
-        return StatefulDataLoader(self.dataset, batch_sampler=self.sampler, **options)
-
-
-def three_epochs():
-    sampler = Recording().sampler
-    return flat(sampler.plan(epoch) for epoch in range(3))
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_lightning_gives_three_orders_with_no_callback(tmp_path, workers):
-    assert fit(WithoutHooks(workers), tmp_path) == three_epochs()
-    if workers:
-        with pytest.warns(UserWarning, match="had begun epoch 0 when epoch 2"):
-            assert sorted(flat(fit(WithoutHooks(workers), tmp_path, resume=24))) == list(range(96))
-    else:
-        assert fit(WithoutHooks(), tmp_path, resume=12) == three_epochs()[12:]
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(
-    ("kind", "every", "stop"),
-    [(Recording, None, 12), (Recording, 5, 15), (Recording, 6, 24), (Stateful, 5, 15)],
-)
-def test_lightning_resumes_from_its_checkpoint(tmp_path, kind, workers, every, stop):
-    fit(kind(workers), tmp_path, every=every)
-    assert fit(kind(workers), tmp_path, resume=stop) == three_epochs()[stop:]
-
-
-def test_a_stateful_loader_saved_at_an_epochs_last_step_gets_a_warning(tmp_path):
-    fit(Stateful(), tmp_path, every=6)
-    with pytest.warns(UserWarning, match="state_after"):
-        fit(Stateful(), tmp_path, resume=24)
-
-
 class FixedShapes(Recording):
     def __init__(self):
         super().__init__()
@@ -78,26 +36,6 @@ def test_lightning_keeps_fixed_shapes_and_resumes_with_them(tmp_path):
     whole = fit(module, tmp_path, every=5)
     assert module.shapes == set(module.sampler.shapes)
     assert fit(FixedShapes(), tmp_path, resume=15) == whole[15:]
-
-
-class Uncorrected(Recording):
-    def on_load_checkpoint(self, checkpoint):
-        self.sampler.resume(checkpoint["sampler"])
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_lightning_with_fewer_steps_in_an_epoch_loses_nothing_or_warns(tmp_path, workers, recwarn):
-    def rest_of_the_job(kind, stop):
-        module = kind(workers)
-        module.sampler = BucketSampler.from_dataset(module.dataset, 16)
-        return flat(whole[:stop] + fit(module, tmp_path, resume=stop))
-
-    whole = fit(Recording(), tmp_path, every=4)
-    for kind, stop in [(Recording, 4), (Recording, 8), (Uncorrected, 8)]:
-        assert sorted(rest_of_the_job(kind, stop)) == sorted([*range(96)] * 3)
-    assert not [warning for warning in recwarn if "will train" in str(warning.message)]
-    with pytest.warns(UserWarning, match="only 2 of the 4 batches left in epoch 0"):
-        assert len(rest_of_the_job(Uncorrected, 4)) == 3 * 96 - 2 * 16
 
 
 def test_fabric_keeps_a_resumed_position_and_goes_on_from_its_epoch():
@@ -132,11 +70,37 @@ def test_torchdata_resumes_at_every_step(workers):
         assert list(resumed) == third
 
 
-def test_torchdata_resumes_on_another_world_size_and_with_other_options():
+def test_torchdata_resumes_on_another_world_size_and_with_another_batch_size():
     loaders = [stateful_loader(rank=rank, world_size=2) for rank in range(2)]
     seen = flat(flat(islice(loader, 2) for loader in loaders))
-    same, changed = stateful_loader(), stateful_loader(batch_size=5)
-    for loader in (same, changed):
+    for loader in (stateful_loader(), stateful_loader(batch_size=5)):
         loader.load_state_dict(loaders[0].state_dict())
-    assert sorted(seen + flat(same)) == list(range(40))
-    assert sorted(seen + flat(changed)) == list(range(40))
+        assert sorted(seen + flat(loader)) == list(range(40))
+
+
+class Wrapper:
+    def __init__(self):
+        self.inner = BucketSampler(LENGTHS, 4)
+
+    def __iter__(self):
+        yield from self.inner
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchdata_behind_a_wrapper_resumes_only_in_a_known_epoch(workers):
+    def wrapped():
+        options = {"num_workers": workers, "collate_fn": list}
+        return StatefulDataLoader(range(40), batch_sampler=Wrapper(), **options)
+
+    loader = wrapped()
+    list(loader)
+    batches = iter(loader)
+    next(batches)
+    unknown = wrapped()
+    known = wrapped()
+    for again in (unknown, known):
+        again.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match=r"sampler\.set_epoch\(epoch\)"):
+        list(unknown)
+    known.batch_sampler.inner.set_epoch(1)
+    assert list(known) == list(batches)

@@ -26,7 +26,7 @@ def test_a_killed_job_restarts_on_another_world_size(tmp_path):
 
 @pytest.fixture(scope="module")
 def loss_on_one_process():
-    return pytest.approx(exact_lightning.main(1)["exact"], abs=2e-6)
+    return pytest.approx(exact_lightning.main(1), abs=2e-6)
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +69,12 @@ def test_accelerate_keeps_the_cap(accelerated):
         ("resume_of_a_subclass", slice(2, 4)),
         ("loaders_state_and_epoch", slice(2, 4)),
         ("skip_first_batches", slice(2, 3)),
+        ("skip_and_then_set_epoch", slice(2, 3)),
+        ("save_state_and_skip", slice(1, 3)),
+        ("save_state_of_a_stateful_loader", slice(1, 3)),
+        ("epoch_set_on_the_sampler", slice(2, 4)),
+        ("rank_given_too", slice(0, 1)),
+        ("a_look_on_one_rank", slice(0, 2)),
     ],
 )
 def test_accelerate_gives_the_batches_of_a_plain_run_without_a_word(accelerated, scenario, epochs):
@@ -91,8 +97,13 @@ def test_the_recipe_for_accelerate_has_the_loss_of_one_process(accelerated, loss
 @pytest.mark.parametrize(
     ("scenario", "fix"),
     [
-        ("exact_recipe", "Collect results with sampler.gather"),
-        ("loaders_state", "loader.set_epoch(epoch)"),
+        ("loaders_state", "sampler.set_epoch(epoch)"),
+        ("skip_in_an_unknown_epoch", "sampler.set_epoch(epoch)"),
+        ("skip_other_batches", "sampler.state_after(steps)"),
+        ("resume_and_skip", "but not both"),
+        ("not_prepared", "accelerator.prepare(loader)"),
+        ("other_rank_given", "Leave out both"),
+        ("other_seeds", "the same seed"),
         ("dispatch", "dispatch_batches=False"),
         ("wrong_argument", "batch_sampler="),
     ],
@@ -101,19 +112,33 @@ def test_a_use_of_accelerate_that_would_lose_samples_names_its_fix(accelerated, 
     assert [fix in rank[scenario]["said"] for rank in accelerated] == [True, True]
 
 
-def test_lightning_ddp_shards_resumes_and_names_its_flag(tmp_path, loss_on_one_process):
+@pytest.mark.parametrize(
+    "scenario", ["gathered_by_tokens", "gathered_singly", "gathered_in_bins", "dispatched_evenly"]
+)
+def test_gather_for_metrics_gives_each_sample_once(accelerated, scenario):
+    [(mine, theirs)] = epochs_of(accelerated, scenario)
+    assert mine == theirs
+    assert sorted(mine) == list(range(100 if scenario == "dispatched_evenly" else 101))
+    assert accelerated[0][scenario]["said"] == ""
+
+
+def test_an_unprepared_loader_on_the_main_process_gives_each_sample_once(accelerated):
+    [(mine, theirs)] = epochs_of(accelerated, "evaluated_on_main")
+    assert (sorted(flat(mine)), theirs) == (list(range(101)), [])
+
+
+def test_lightning_ddp_shards_and_resumes(tmp_path, loss_on_one_process):
     alone = fit(Recording(), tmp_path / "alone", every=4)
     torchrun(2, HERE / "job_lightning.py", tmp_path)
     first, (other, other_rest, other_grown, *_) = results(tmp_path, "*.json")
-    one, rest, grown, losses, error = first
-    assert losses == dict.fromkeys(("running", "exact"), loss_on_one_process)
+    one, rest, grown, loss = first
+    assert loss == loss_on_one_process
     assert sorted(flat(alone[:4] + grown[:4] + other_grown[:4])) == list(range(96))
     assert (grown[4:], other_grown[4:]) == (one[6:], other[6:])
     epochs = [flat(one[start : start + 6] + other[start : start + 6]) for start in (0, 6, 12)]
     assert all(sorted(epoch) == list(range(96)) for epoch in epochs)
     assert len(set(map(tuple, epochs))) == 3
     assert (rest, other_rest) == (one[8:], other[8:])
-    assert "use_distributed_sampler=False" in error
 
 
 def test_the_distributed_examples_run(tmp_path):

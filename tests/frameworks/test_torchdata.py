@@ -21,7 +21,7 @@ def test_the_installed_version_has_each_name():
 
 
 def test_a_sampler_in_the_wrong_argument_is_noticed():
-    with pytest.warns(UserWarning, match="as sampler="):
+    with pytest.raises(TypeError, match="as sampler="):
         next(iter(StatefulDataLoader(torch.ones(8), sampler=BucketSampler([1] * 8, 2))))
 
 

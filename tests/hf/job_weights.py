@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from seqbatch import BucketSampler, UnbiasedLoss, hf
-from seqbatch._base.ranks import Ranks
 from seqbatch._hf.counts import Repeat
+from seqbatch._loading.ranks import Ranks
 
 # The positive half are the long ones, so under a cap on tokens they come in small batches.
 SAMPLES = [{"input_ids": [1] * (2 + 10 * (n % 2)), "labels": float(n % 2)} for n in range(96)]

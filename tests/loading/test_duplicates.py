@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from seqbatch import Pad
-from seqbatch._loading.duplicates import all_ranks_hold, digest_of, two_ranks_hold
+from seqbatch._loading.duplicates import all_ranks_hold, digest_of, sure_digest
 
 MAKERS = [
     lambda n: n,
@@ -19,6 +19,7 @@ MAKERS = [
     lambda n: torch.full((40,), n, dtype=torch.bfloat16, requires_grad=True),
     lambda n: Pad()([[1, n], [3]]),
     lambda n: (object(), n),
+    lambda n: SimpleNamespace(steps=np.full(3, n)),
     lambda n: {"ids": [0] * 500 + [n] * 500},
 ]
 
@@ -57,8 +58,7 @@ def test_all_ranks_must_agree_on_what_can_be_read():
     assert not on_ranks(all_ranks_hold, [1], [1], [2])
 
 
-def test_two_ranks_hold_the_same_only_if_all_of_it_can_be_read():
-    assert on_ranks(two_ranks_hold, [1], [2], [1])
-    assert not on_ranks(two_ranks_hold, [1], [2], None, None)
-    elsewhere = {"x": torch.ones(2, device="meta"), "task": "tagging"}
-    assert not on_ranks(two_ranks_hold, elsewhere, elsewhere)
+def test_a_digest_is_sure_only_if_all_of_a_batch_can_be_read():
+    assert sure_digest([1]) == sure_digest([1]) != sure_digest([2])
+    assert sure_digest({"x": torch.ones(2, device="meta"), "task": "tagging"}) is None
+    assert sure_digest(1) is None

@@ -2,7 +2,6 @@ import dataclasses
 
 import pytest
 
-from seqbatch import SeqbatchWarning
 from seqbatch._loading.position import Place, Position
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -33,14 +32,14 @@ def test_a_resumed_place_is_kept_by_its_own_epoch():
     assert next_pass(position.begin()) == (4, None)
 
 
-@pytest.mark.parametrize("place", [MIDWAY, FINISHED])
-@pytest.mark.parametrize("epoch", [0, 5])
-def test_another_epoch_discards_a_resumed_place_with_one_warning(place, epoch):
-    with pytest.warns(SeqbatchWarning, match=rf"set_epoch\({epoch}\) discards") as warned:
-        position = Position.resuming(place).set_epoch(epoch)
-    assert len(warned) == 1
-    assert next_pass(position) == (epoch, None)
-    assert next_pass(position.set_epoch(3)) == (3, None)
+@pytest.mark.parametrize(("place", "epoch"), [(MIDWAY, 0), (MIDWAY, 5), (FINISHED, 0)])
+def test_an_epoch_that_would_lose_or_repeat_samples_is_refused(place, epoch):
+    with pytest.raises(ValueError, match=rf"set_epoch\({epoch}\) would discard"):
+        Position.resuming(place).set_epoch(epoch)
+
+
+def test_any_later_epoch_may_follow_a_finished_one():
+    assert next_pass(Position.resuming(FINISHED).set_epoch(5)) == (5, None)
 
 
 def test_a_place_whose_pass_has_begun_is_left_without_a_warning():

@@ -14,7 +14,7 @@ import numpy as np
 
 _Values = dict[str, Any]
 
-_LOADER_FACTS = ("shard", "is_prepared", "dispatches", "rebatches", "skips", "in_order")
+_LOADER_FACTS = ("shard", "is_prepared", "dispatches", "skips", "in_order")
 
 
 def read_old_layout(kind: type, old: _Values) -> _Values | None:
@@ -30,9 +30,8 @@ def _fields(value: Any) -> Any:
 
 
 def _sampler(old: _Values) -> _Values:
-    setter = _fields(old.pop("sampler", None)) or {}
     rank, world_size = old.pop("_given")
-    for name in ("_placed", "_identity"):  # these are worked out again
+    for name in ("sampler", "_placed", "_identity", "_has_asked_for_set_epoch"):  # no longer kept
         old.pop(name, None)
     if "_batcher" in old:
         planner = _planner_1(old)
@@ -46,8 +45,6 @@ def _sampler(old: _Values) -> _Values:
         "rank": rank,
         "world_size": world_size,
         "shard": old.pop("_shard", None),
-        "was_told": setter.get("was_told", cursor["was_set"]),
-        "has_asked_for_set_epoch": old.pop("_has_asked_for_set_epoch", False),
         "plan_warnings": old.pop("_planned", {}),
     }
 
@@ -111,14 +108,11 @@ def _cursor_1(old: _Values) -> _Values:
         "epoch": old.pop("_epoch"),
         "started": started,
         "was_set": old.pop("_ever_set"),
-        "has_made_a_pass": started,
         "resumed": _fields(old.pop("_resumed")),
         "passes": [] if run is None else [_pass(run, {})],
         "current": None if run is None else 0,
         "resumed_passes": [],
         "count": None,
-        "ahead": 0,
-        "has_moved": False,
     }
 
 
@@ -127,8 +121,8 @@ def _cursor_2(cursor: _Values) -> _Values:
     resumed_passes = cursor["_resumed_passes"]
     passes = {id(one): vars(one) for one in (*resumed_passes, current) if one is not None}
     return {
-        **{name: cursor[name] for name in ("epoch", "started", "was_set", "has_made_a_pass")},
-        **{name: cursor[f"_{name}"] for name in ("count", "ahead", "has_moved")},
+        **{name: cursor[name] for name in ("epoch", "started", "was_set")},
+        "count": cursor["_count"],
         "resumed": _fields(cursor["_resumed"]),
         "passes": [_pass(one["run"], one) for one in passes.values()],
         "current": None if current is None else list(passes).index(id(current)),
@@ -170,10 +164,10 @@ def _stream(old: _Values) -> _Values:
 
 
 def _even_steps(old: _Values) -> _Values:
-    del old["_running"]
+    del old["_running"], old["_has_warned"]
     epoch = old.pop("_epoch")
     position = {"epoch": epoch, "has_begun": old.pop("_is_epoch_used"), "resumed": None}
-    names = ("loader", "repeats", "group", "is_epoch_waiting", "has_warned")
+    names = ("loader", "repeats", "group", "is_epoch_waiting")
     return {
         **{name: old.pop(f"_{name}") for name in names},
         "position": None if epoch is None else position,

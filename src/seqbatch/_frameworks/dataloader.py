@@ -7,20 +7,23 @@ imported.
 
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from functools import wraps
+from multiprocessing import current_process
 from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
-from torch.utils.data import BatchSampler, DataLoader, dataloader
+from torch.utils.data import BatchSampler, DataLoader, dataloader, get_worker_info
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FRAMEWORKS = (
-    *("torch", "torchdata", "accelerate"),
+    *("torch", "torchdata", "accelerate", "multiprocessing"),
     *("lightning", "lightning_fabric", "pytorch_lightning"),
 )
+_OF_WRAPPERS = ("__iter__", "__next__", "__len__", "<genexpr>", "<listcomp>")
 
 
 class Call(NamedTuple):
@@ -34,12 +37,13 @@ class Call(NamedTuple):
         return f"{self.module}.".startswith(f"{package}.")
 
 
-def callers(ours: object) -> list[Call]:
+def callers(ours: object, through_wrappers: bool = True) -> list[Call]:
     """The frameworks' frames, from the nearest up to the user's code.
 
     The methods of `ours`, a sampler or a stream, are passed over, also those of a user's subclass.
+    With `through_wrappers`, so is an iterable of the user's that wraps ours.
     """
-    calls = []
+    calls: list[Call] = []
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
@@ -47,20 +51,18 @@ def callers(ours: object) -> list[Call]:
         if package in _FRAMEWORKS:
             calls.append(Call(module, frame.f_code.co_name, frame.f_locals.get("self")))
         elif package != "seqbatch" and not _is_in_method(frame, ours):
-            break
+            is_wrapper = through_wrappers and not calls and frame.f_code.co_name in _OF_WRAPPERS
+            if not is_wrapper:
+                break
         frame = frame.f_back
     return calls
 
 
 def _is_in_method(frame: FrameType, owner: object) -> bool:
-    """Whether the frame runs a method of `owner`, or a generator expression over its iterator."""
     code = frame.f_code
-    if code.co_name != "<genexpr>" and not hasattr(type(owner), code.co_name):
+    if not (code.co_argcount and hasattr(type(owner), code.co_name)):
         return False  # reading a frame's variables would keep them alive
-    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-    return first is owner or (
-        code.co_name == "<genexpr>" and getattr(first, "_sampler", 0) is owner
-    )
+    return frame.f_locals.get(code.co_varnames[0]) is owner
 
 
 def nearest(calls: list[Call], package: str, class_path: str) -> Any:
@@ -87,7 +89,7 @@ def relying_on(library: str) -> Callable[[Function], Function]:
         def checked(*arguments: Any) -> Any:
             try:
                 return function(*arguments)
-            except (AttributeError, KeyError) as missing:
+            except (AttributeError, LookupError) as missing:
                 raise unknown_version(library, missing) from None
 
         return checked
@@ -99,7 +101,21 @@ def is_counting_passes(sampler: object) -> bool:
     """Whether `set_epoch` comes from a loader that is starting a pass, as accelerate's and
     Fabric's do. They pass their own count, which starts from 0 again after a restart.
     """
-    return any(call.function == "__iter__" for call in callers(sampler))
+    return any(call.function == "__iter__" for call in callers(sampler, through_wrappers=False))
+
+
+def has_loader(calls: list[Call]) -> bool:
+    return any(call.is_in("torch.utils.data") or call.is_in("torchdata") for call in calls)
+
+
+@relying_on("multiprocessing")
+def first_workers_number() -> int | None:
+    """In a DataLoader worker, a number that only the workers of the same iterator share.
+
+    Python numbers the processes that it starts, and a loader starts its workers in a row.
+    """
+    worker = get_worker_info()
+    return None if worker is None else current_process()._identity[-1] - worker.id
 
 
 def rebatches(calls: list[Call], sampler: object) -> bool:
@@ -108,19 +124,34 @@ def rebatches(calls: list[Call], sampler: object) -> bool:
     return any(isinstance(one, BatchSampler) and one.sampler is sampler for one in owners)
 
 
+def is_starting_a_worker(dataset: object) -> bool:
+    """Whether a loader is the one that is pickling its dataset."""
+    return loader_with_workers(callers(dataset)) is not None
+
+
 def loader_with_workers(calls: list[Call]) -> DataLoader[Any] | None:
     """Such a loader asks for its first batches as it starts, so it is on the stack then."""
     loaders = (call.owner for call in calls if isinstance(call.owner, DataLoader))
     return next((loader for loader in loaders if loader.num_workers), None)
 
 
-def prefetcher(calls: list[Call]) -> dict[str, Any]:
-    """The attributes of a loader's iterator. To hold the iterator would keep its workers alive."""
-    kind = getattr(dataloader, "_BaseDataLoaderIter", ())  # `batches_given` refuses, if it is asked
-    return next((vars(call.owner) for call in calls if isinstance(call.owner, kind)), {})
-
-
 @relying_on("torch")
-def batches_given(prefetcher: dict[str, Any]) -> int:
-    """The batches that have reached the user's loop."""
-    return int(prefetcher["_num_yielded"])
+def follow_loop(calls: list[Call], on_ask: Callable[[], None], on_end: Callable[[], None]) -> None:
+    """For a loader with workers, which reads its sampler ahead of the user's loop.
+
+    The functions are called when that loop asks for a batch, and when it finds that none is left.
+    """
+    kind = dataloader._BaseDataLoaderIter
+    iterator = [call.owner for call in calls if isinstance(call.owner, kind)][0]  # noqa: RUF015
+    inner: Any = type(iterator)._next_data
+    weakly = weakref.ref(iterator)  # to hold it would keep its workers alive
+
+    def next_data() -> Any:
+        on_ask()
+        try:
+            return inner(weakly())
+        except StopIteration:
+            on_end()
+            raise
+
+    vars(iterator)["_next_data"] = next_data

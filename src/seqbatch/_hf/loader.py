@@ -74,6 +74,8 @@ def sampler_loader(
     prepared = getattr(loader, "dataloader", loader)  # on a TPU, it is wrapped once more
     if hasattr(prepared, "set_sampler"):
         prepared.set_sampler(sampler.sampler)  # so that set_epoch still arrives after a resume
+    if hasattr(prepared.batch_sampler, "even_batches"):
+        prepared.batch_sampler.even_batches = False  # or an unshuffled epoch would end in repeats
     return loader
 
 

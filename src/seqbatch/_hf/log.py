@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._base.ranks import Ranks
 from seqbatch._frameworks.transformers import Hooks, data_parallel_size
 from seqbatch._hf.counts import Repeat, count_rows, count_slots
+from seqbatch._loading.ranks import Ranks, has_host_group
 
 
 class TrainingLog:
@@ -40,7 +40,9 @@ class TrainingLog:
                 if isinstance(batch, Mapping) and not isinstance(batch, Repeat):
                     counts += [float(n) for n in (count_rows(batch), *count_slots(batch))]
             # The ranks exchange counts here and not in `log`, which a user may call on one rank.
-            self._unanswered = Ranks(None).post(counts.tolist())
+            # A log line is no reason to connect them, so without weights this rank stands for all.
+            is_connected = has_host_group()
+            self._unanswered = Ranks(None).post([*counts]) if is_connected else lambda: counts[None]
         return batches, items
 
     def _settle(self) -> None:

@@ -79,12 +79,13 @@ def try_training(
     rows = 1  # that the collator makes of one sample: two for a pair of answers
     with suppress(Exception):  # training will report its own errors
         rows = int(count_rows({**collate_copies(collator, [given]), "position_ids": None})) or 1
-    hooks = [TrainingLog(trainer, rows).hooks()]
+    hooks: list[Hooks] = []
     find_shape = partial(find_loss_shape, trainer, collator, examples.few, shifts)
     is_flat = makes_flat_batches(collator, examples.few)
     if is_flat and try_flat_rows(trainer, collator, examples.rows):
         find_shape = partial(call_by_groups, trainer, find_shape)
         hooks.append({"batch": partial(call_by_groups, trainer)})
     hooks.append(LossWeights(trainer, find_shape).hooks())
+    hooks.append(TrainingLog(trainer, rows).hooks())  # last, so the weights have connected ranks
     advice.warn_of_unused_masks(dataset[0], given, collator)
     return hooks

@@ -1,30 +1,27 @@
 """Notice that ranks or DataLoader workers hold the same data, by comparing digests of it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from seqbatch._base.messages import warn
-from seqbatch._base.ranks import Ranks
-from seqbatch._loading.workers import SharedState, worker_place
-from seqbatch._samples.structure import CONTAINERS, FieldPath, walk
+from seqbatch._loading.ranks import Ranks
+from seqbatch._samples.structure import CONTAINERS, FieldPath, Kind, walk
 
-_FIRST = 64  # samples of each worker that are compared in order
-_TELLING = 8  # lengths that must agree before it is no coincidence
 _VALUES = 16  # of each array, by which a worker knows a sample
 _FIELDS = 64  # of a sample, likewise
 _PLAIN = (str, bytes, int, float, bool, type(None))
+_READABLE = (*_PLAIN, np.ndarray, torch.Tensor)
 
 
 def digest_of(value: Any, *, is_quick: bool = False) -> int:
     """A number for the contents of a sample or a batch, which is the same in every process.
 
-    It passes over unknown objects, and tensors that the host would wait for. With `is_quick`, it
-    reads only a few values of each field, so that its cost does not grow with their size.
+    Of an unknown object it reads the plain attributes. It passes over tensors that the host would
+    wait for. With `is_quick`, it reads a few values of each field, so its cost is bounded.
     """
     parts = islice(_contents(value, _VALUES), _FIELDS) if is_quick else _contents(value, None)
     digest = hashlib.sha256()
@@ -53,6 +50,9 @@ def _fields(value: Any, most: int | None, path: FieldPath) -> Iterator[Any]:
                 yield repr(items)
             else:
                 yield from _fields(tuple(items), most, place)
+        elif kind is Kind.OBJECT and not isinstance(field, _PLAIN) and hasattr(field, "__dict__"):
+            yield field  # which marks the digest as incomplete
+            yield from (one for one in vars(field).values() if isinstance(one, _READABLE))
         elif kind not in CONTAINERS:
             yield field
 
@@ -91,49 +91,32 @@ def all_ranks_hold(ranks: Ranks, value: Any) -> bool:
     return all_alike(ranks.objects(digest_of(value)))
 
 
-def two_ranks_hold(ranks: Ranks, value: Any) -> bool:
-    """Collective: whether two ranks are sure to have the same value. None is no value."""
-    is_known = value is not None and None not in _contents(value, None)
-    return any_alike(ranks.objects(digest_of(value) if is_known else None))
+def sure_digest(batch: Any) -> int | None:
+    """None where an equal digest would prove nothing: for a bare number, or an unreadable part."""
+    is_known = not isinstance(batch, _PLAIN) and None not in _contents(batch, _VALUES)
+    return digest_of(batch) if is_known else None
 
 
-class WorkerWatch:
-    """Compares workers' first samples at once, and for a source that shuffles, all at the end."""
+class Summary:
+    """Of some samples, whatever their order. It reads the contents only of the longest."""
 
-    def __init__(self, source: Any, shared: SharedState) -> None:
-        self._source = source
-        self._shared = shared
-        self._worker, self._workers = worker_place()
-        self._is_watching = self._workers > 1
-        self._first: list[tuple[Any, int]] = []  # (length, digest)
-        self._sum = 0  # of all the digests, whatever their order
+    def __init__(self) -> None:
+        self._lengths = 0
+        self._longest: Any = None
+        self._of_longest = 0
+        self._first: tuple[Any, int] | None = None
+        self._is_varied = False
 
-    def see(self, sample: Any, length: Any) -> None:
-        if self._is_watching:
-            digest = digest_of((length, sample), is_quick=True)
-            self._sum += digest
-            if len(self._first) < _FIRST:
-                self._first.append((length, digest))
+    def add(self, sample: Any, length: Any) -> None:
+        self._lengths += hash((length,))
+        if self._longest is None or length > self._longest:
+            self._longest = length
+            self._of_longest = 0
+        digest = digest_of(sample, is_quick=True) if length == self._longest else 0
+        self._of_longest += digest
+        self._first = self._first or (length, digest)
+        self._is_varied |= (length, digest) != self._first
 
-    def compare(self, *, is_over: bool) -> None:
-        if self._is_watching and self._first and self._is_duplicated(is_over):
-            self._is_watching = False
-            warn(
-                f"The {self._workers} DataLoader workers read the same samples from this "
-                f"{type(self._source).__name__}, so each is duplicated. Shard the source with "
-                "torch.utils.data.get_worker_info(), or use at most one worker."
-            )
-
-    def _is_duplicated(self, is_over: bool) -> bool:
-        if isinstance(self._source, Sequence) or not hasattr(self._source, "__iter__"):
-            return self._worker == 0
-        lengths, digests = zip(*self._first, strict=True)
-        # Samples that resemble each other may do so across shards too, and prove nothing.
-        are_distinct = 2 * len(set(digests)) > len(digests)
-        # Lengths agree even where samples are augmented at random.
-        are_telling = len(lengths) >= _TELLING and len(set(lengths)) > 1
-        summaries = [lengths if are_telling else digests] if are_telling or are_distinct else []
-        if is_over and are_distinct:
-            summaries.append(self._sum)
-        posted = [self._shared.post(row, digest_of(one)) for row, one in enumerate(summaries)]
-        return any(map(any_alike, posted))
+    def digest(self) -> int:
+        """0 for samples that are all alike, as other shards' may be so too."""
+        return digest_of((self._lengths, self._of_longest)) if self._is_varied else 0

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from seqbatch._base.messages import warn
-
 
 @dataclass(frozen=True)
 class Place:
@@ -39,12 +37,14 @@ class Position(Generic[Saved]):
         return self._place_in(self.next_epoch)
 
     def set_epoch(self, epoch: int) -> "Position[Saved]":
-        """The resumed place's own epoch keeps it, and any other discards it."""
+        """The resumed place's own epoch keeps it. Another is an error until its pass has begun."""
         place = self._place_in(epoch)
-        if self.resumed and not place and not self.has_begun and epoch != self.epoch:
-            warn(
-                f"set_epoch({epoch}) discards the position that was just resumed in epoch "
-                f"{self.epoch}. Start your loop at that epoch."
+        unused = None if place or self.has_begun else self.resumed
+        if unused and not (unused.finished and epoch > unused.epoch):
+            raise ValueError(
+                f"set_epoch({epoch}) would discard the position that was just resumed in epoch "
+                f"{self.epoch}, and so lose or repeat samples. Start your loop at that epoch, as "
+                "in range(sampler.epoch, epochs). To begin another epoch, do not load the state."
             )
         return Position(epoch, resumed=place)
 

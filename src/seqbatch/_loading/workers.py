@@ -1,14 +1,21 @@
 """What the copies of a stream in DataLoader workers must know of each other."""
 
 import zlib
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch.utils.data import get_worker_info
 
+from seqbatch._frameworks.dataloader import first_workers_number
 from seqbatch._loading.position import Position, Saved
 
-_WATCHED = 64  # workers whose samples are compared
+MAX_WORKERS = 256
+
+Topic = Literal["lengths", "contents", "second look", "share", "end"]
+
+_TOPICS = get_args(Topic)
+_MEMORY = 3  # numbers that each worker keeps for its successor in the next pass
+_COLUMNS = _MEMORY + 2 * len(_TOPICS)
 
 
 def worker_place() -> tuple[int, int]:
@@ -18,17 +25,23 @@ def worker_place() -> tuple[int, int]:
 
 
 class SharedState:
-    """The epoch and two digests of each worker's samples, in shared memory.
+    """The epoch, and a row of notes for each worker, in shared memory.
 
     Slot 0 packs the epoch with a mark of the pass that took it (0 for none yet). As one int64 it is
     read and written whole, so workers that start together agree without a lock.
     """
 
     def __init__(self) -> None:
-        self._slots = torch.zeros(1 + 2 * _WATCHED, dtype=torch.int64, device="cpu").share_memory_()
-        self._view = self._slots.numpy()  # which is many times quicker to read
+        slots = torch.zeros(1 + MAX_WORKERS * _COLUMNS, dtype=torch.int64, device="cpu")
+        self._use(slots.share_memory_())
         self._passes = 0
         self._mark = 0
+        self.is_of_one_worker = get_worker_info() is not None  # which has made the stream itself
+
+    def _use(self, slots: torch.Tensor) -> None:
+        self._slots = slots
+        self._view = slots.numpy()  # which is many times quicker to read
+        self._rows = self._view[1:].reshape(MAX_WORKERS, _COLUMNS)
 
     def encode(self) -> dict[str, Any]:
         """For a pickle. On its way to a spawned worker, the tensor stays the same memory."""
@@ -37,8 +50,7 @@ class SharedState:
     def decode(self, values: dict[str, Any]) -> None:
         slots = values["slots"]
         if slots.is_shared() and slots.shape == self._slots.shape:
-            self._slots = slots
-            self._view = slots.numpy()
+            self._use(slots)
         else:
             self._slots[0] = slots[0]  # a copy has workers of its own
         self._passes = values["passes"]
@@ -63,10 +75,11 @@ class SharedState:
 
     def begin_pass(self, resumed: Saved | None) -> Position[Saved]:
         """The position of the pass that starts now."""
+        if (workers := worker_place()[1]) > MAX_WORKERS:
+            raise ValueError(f"A stream takes up to {MAX_WORKERS} workers, but has {workers}.")
         self._passes += 1
-        worker = get_worker_info()
-        # All workers of a pass share a base seed. Persistent ones keep it, but count their passes.
-        name = (worker.seed - worker.id if worker else None, self._passes)
+        # Persistent workers keep their numbers, but count their passes.
+        name = (first_workers_number(), self._passes)
         self._mark = zlib.crc32(repr(name).encode()) or 1
         epoch, mark = divmod(int(self._slots[0]), 2**32)
         # Another worker of this very pass may have taken its epoch already.
@@ -74,10 +87,24 @@ class SharedState:
         self.take_epoch(position.epoch)
         return position
 
-    def post(self, row: int, digest: int) -> list[int]:
-        """Post this worker's digest in one of two rows. It gives that row, with 0 for none."""
-        worker, workers = worker_place()
-        posted = self._view[1 + row :: 2][:workers]
-        if worker < _WATCHED:
-            posted[worker] = digest ^ self._mark  # so that it equals none of an earlier pass
-        return list(posted)
+    def post(self, topic: Topic, value: int) -> None:
+        """For the other workers of this pass."""
+        row = self._row_of(worker_place()[0])
+        column = _MEMORY + 2 * _TOPICS.index(topic)
+        row[column] = value
+        row[column + 1] = self._mark  # last, as it says that the value is there
+
+    def posted(self, topic: Topic) -> list[int]:
+        """What the workers of this pass have posted so far."""
+        column = _MEMORY + 2 * _TOPICS.index(topic)
+        rows = map(self._row_of, range(worker_place()[1]))
+        return [int(row[column]) for row in rows if row[column + 1] == self._mark]
+
+    def _row_of(self, worker: int) -> Any:
+        """By the process's number, as the workers of an abandoned pass may still be running."""
+        return self._rows[((first_workers_number() or 0) + worker) % MAX_WORKERS]
+
+    @property
+    def memory(self) -> Any:
+        """An array that outlives this worker. The worker of its number in the next pass gets it."""
+        return self._rows[worker_place()[0], :_MEMORY]

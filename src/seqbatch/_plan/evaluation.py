@@ -157,11 +157,6 @@ class SameSizes(_OneEpoch):
 
     name = "same sizes"
 
-    @property
-    def real_in_last_step(self) -> int:
-        """Of a whole epoch. For the rest of one, ask its `Epoch`."""
-        return self.epoch(0).real_in_last_step
-
     @cached_property
     def _order(self) -> Array:
         planner = self.planner

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._base.messages import warn
 from seqbatch._base.pickling import Pickled, Values
 from seqbatch._plan.batches import Batches
 
@@ -29,13 +28,13 @@ class BatchPlan(Pickled):
         ['a', 'b', 'c', 'd']
     """
 
-    _ENCODED = ("_batches", "_lengths", "_widths", "_warnings", "indices", "padding")
+    _ENCODED = ("_batches", "_lengths", "_widths", "_objections", "indices", "padding")
 
     def __init__(self, batches: Batches, lengths: Array, widths: Array | None = None) -> None:
         self._batches = batches
         self._lengths = lengths
         self._widths = widths
-        self._warnings: list[str] = []  # a sampler adds one if it goes on to another epoch
+        self._objections: list[str] = []  # a sampler adds one if it goes on to another epoch
 
     def _encode(self) -> Values:
         return {
@@ -43,14 +42,14 @@ class BatchPlan(Pickled):
             "edges": self._batches.edges,
             "lengths": self._lengths,
             "widths": self._widths,
-            "warnings": self._warnings,
+            "warnings": self._objections,
         }
 
     def _decode(self, values: Values) -> None:
         self._batches = Batches(values["indices"], values["edges"])
         self._lengths = values["lengths"]
         self._widths = values.get("widths")
-        self._warnings = values["warnings"]
+        self._objections = values["warnings"]
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -145,8 +144,8 @@ class BatchPlan(Pickled):
                 f"samples in {len(self):,} batches. Pass one result for each sample, in the order "
                 "of the batches: extend a list, or concatenate."
             )
-        for warning in self._warnings:
-            warn(warning)
+        if self._objections:
+            raise ValueError(self._objections[0])
         order = np.argsort(self.indices, kind="stable")
         return results[order] if is_array else [results[place] for place in order.tolist()]
 

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from contextlib import contextmanager
+from collections import Counter
 from itertools import islice
 from unittest import TestCase
 
@@ -19,6 +19,7 @@ from seqbatch import (
     BucketSampler,
     BucketStream,
     PadCollator,
+    SeqbatchWarning,
     even_steps,
     map_batches,
     with_loss_weights,
@@ -27,25 +28,35 @@ from seqbatch import (
 SIZES = [5, 2, 3]
 
 
-@contextmanager
-def quietly():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
-
-
 def own_batches(rank):
     return [{"id": 10 * rank + step} for step in range(SIZES[rank])]
 
 
-def ranks_repeat_and_warn_once(rank):
+def a_rank_that_runs_out_starts_again(rank):
     steps = even_steps(own_batches(rank))
-    with pytest.warns(UserWarning, match="from 2 to 5 batches"):
-        seen = [batch["id"] for batch in steps]
-    assert seen == [10 * rank + min(step, SIZES[rank] - 1) for step in range(5)]
+    seen = [batch["id"] for batch in steps]
+    assert seen == [10 * rank + step % SIZES[rank] for step in range(5)]
     assert [batch["id"] for batch in steps] == seen
-    with quietly():
-        assert [batch.pop("id") for batch in even_steps(own_batches(rank))] == seen
+
+
+def no_sample_of_shards_of_900_and_800_batches_comes_thrice(rank):
+    samples = [[rank, n] for n in range([900, 800, 850][rank])]
+    stream = BucketStream(samples, 1, buffer_size=50)
+    for epoch in range(2):  # which the stream counts by itself
+        counts = Counter(sample[1] for [sample] in even_steps(stream))
+        assert (len(counts), counts.total()) == (len(samples), 900)
+        assert max(counts.values()) <= 2
+        assert stream.state_dict()["epoch"] == epoch
+
+
+def a_loader_that_is_read_once_gives_its_latest_batches_again(rank):
+    def once(sizes):
+        return even_steps({"id": 100 * rank + step} for step in range(sizes[rank]))
+
+    seen = [batch.pop("id") % 100 for batch in once([5, 3, 4])]
+    assert seen == [[0, 1, 2, 3, 4], [0, 1, 2, 2, 1], [0, 1, 2, 3, 3]][rank]
+    with pytest.raises(ValueError if rank == 1 else RuntimeError, match="read only once"):
+        list(once([9, 3, 9]))
 
 
 def ranks_stop_with_the_first(rank):
@@ -56,11 +67,15 @@ def ranks_stop_with_the_first(rank):
     assert [rest for _, *rest in steps] == [[0.5, False], [0.5, True]]
 
 
-def the_same_samples_on_all_ranks_get_a_warning(rank):
-    stream = BucketStream([[n] * (1 + n % 3) for n in range(9)], 4)
-    for steps in (even_steps(stream), with_loss_weights(stream, len)):
-        with pytest.warns(UserWarning, match="begin with the same batch"):
-            list(steps)
+def the_same_batches_on_all_ranks_are_an_error(rank):
+    for size in (9, 90):
+        stream = BucketStream([[n] * (1 + n % 3) for n in range(size)], 4, world_size=1)
+        for steps in (even_steps(stream), with_loss_weights(stream, len)):
+            stream.set_epoch(0)
+            with pytest.raises(ValueError, match="given the same batches"):
+                list(steps)
+    assert len(list(even_steps([[0], [rank], [0]]))) == 3
+    assert len(list(even_steps(range(20)))) == 20
 
 
 def a_rank_without_a_batch_is_an_error_on_all(rank):
@@ -119,16 +134,28 @@ def loader_of(rank):
 
 def a_restart_at_every_step_gives_the_same_batches(rank):
     for end in ("repeat", "stop"):
-        with quietly():
-            unbroken = even_steps(loader_of(rank), end=end)
-            epochs = [list(unbroken), list(unbroken)]
+        unbroken = even_steps(loader_of(rank), end=end)
+        epochs = [list(unbroken), list(unbroken)]
+        steps = even_steps(loader_of(rank), end=end)
+        for expected in [*epochs[0], None, *epochs[1]]:
+            assert next(iter(steps), None) == expected
+            states = [steps.state_dict()]
+            distributed.broadcast_object_list(states)  # rank 0's serves all
             steps = even_steps(loader_of(rank), end=end)
-            for expected in [*epochs[0], None, *epochs[1]]:
-                assert next(iter(steps), None) == expected
-                states = [steps.state_dict()]
-                distributed.broadcast_object_list(states)  # rank 0's serves all
-                steps = even_steps(loader_of(rank), end=end)
-                steps.load_state_dict(states[0])
+            steps.load_state_dict(states[0])
+
+
+def a_rank_whose_state_is_from_before_its_only_batch_resumes(rank):
+    def steps():
+        own = [[rank, n] for n in range(4 if rank else 1)]
+        return even_steps(BucketStream(own, 1))
+
+    first = steps()
+    batches = with_loss_weights(first, len)
+    list(islice(batches, 3))
+    again = steps()
+    again.load_state_dict(first.state_dict())
+    assert list(batches) == list(with_loss_weights(again, len))
 
 
 def loss_weights_resume_from_each_loaders_own_state(rank):
@@ -160,9 +187,9 @@ def ranks_with_samples_of_their_own_are_told(rank):
 
 
 def only_the_group_communicates(rank):
+    distributed.new_group([0, 1])  # so that ranks 0 and 2 are in different numbers of groups
     group = [distributed.new_group([0, 2]), distributed.new_group([1])][rank % 2]
-    with quietly():
-        assert len(list(even_steps(own_batches(rank), group=group))) == (2 if rank == 1 else 5)
+    assert len(list(even_steps(own_batches(rank), group=group))) == (2 if rank == 1 else 5)
     weights = [
         weight for _, weight, _ in with_loss_weights([[rank] * (1 + rank)], len, group=group)
     ]
@@ -176,14 +203,17 @@ def only_the_group_communicates(rank):
 
 
 SCENARIOS = [
-    ranks_repeat_and_warn_once,
+    a_rank_that_runs_out_starts_again,
+    no_sample_of_shards_of_900_and_800_batches_comes_thrice,
+    a_loader_that_is_read_once_gives_its_latest_batches_again,
     ranks_stop_with_the_first,
-    the_same_samples_on_all_ranks_get_a_warning,
+    the_same_batches_on_all_ranks_are_an_error,
     a_rank_without_a_batch_is_an_error_on_all,
     an_error_on_one_rank_ends_all,
     each_update_is_that_of_one_large_batch,
     ranks_may_accumulate_differently,
     a_restart_at_every_step_gives_the_same_batches,
+    a_rank_whose_state_is_from_before_its_only_batch_resumes,
     loss_weights_resume_from_each_loaders_own_state,
     ranks_with_samples_of_their_own_are_told,
     only_the_group_communicates,
@@ -191,7 +221,7 @@ SCENARIOS = [
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
-    warnings.filterwarnings("error", "The ranks|Two ranks|All ranks")
+    warnings.filterwarnings("error", category=SeqbatchWarning)
     for scenario in SCENARIOS:
         scenario(distributed.get_rank())
     distributed.barrier()

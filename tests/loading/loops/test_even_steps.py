@@ -71,14 +71,13 @@ def test_it_resumes_at_every_step_and_again_at_once(prefetched, sets_epoch):
 @pytest.mark.parametrize(
     ("set_to", "passes"), [(None, [3, 4]), (2, [None, 3]), (3, [3, 4]), (7, [7, 8])]
 )
-def test_a_state_from_after_the_loop_goes_on_in_a_later_epoch(prefetched, set_to, passes, recwarn):
+def test_a_state_from_after_the_loop_goes_on_in_a_later_epoch(prefetched, set_to, passes):
     steps = make(prefetched=prefetched)
     steps.set_epoch(2)
     list(steps)
     again = resumed(steps.state_dict())
     if set_to:
         again.set_epoch(set_to)
-    assert any("discards" in str(one.message) for one in recwarn) == (set_to == 7)
     assert [list(again), list(again)] == [epoch(number) if number else [] for number in passes]
 
 
@@ -92,14 +91,14 @@ def test_an_epoch_that_came_by_itself_may_be_set_after_a_restart():
     assert list(again) == epoch(3)[2:]
 
 
-def test_another_epoch_discards_the_position_with_a_warning():
+def test_another_epoch_than_the_resumed_one_is_refused():
     steps = make()
     steps.set_epoch(2)
     list(islice(steps, 3))
     again = resumed(steps.state_dict())
-    with pytest.warns(UserWarning, match="discards the position"):
+    with pytest.raises(ValueError, match="would discard the position"):
         again.set_epoch(5)
-    assert list(again) == epoch(5)
+    assert list(again) == epoch(2)[3:]
 
 
 @pytest.mark.parametrize("stop", [0, 3, None])
@@ -149,7 +148,7 @@ def test_a_stored_state_still_resumes():
     ("change", "error", "message"),
     [
         (lambda state: state["ranks"][0]["loader"], TypeError, "loader's own"),
-        (lambda state: {**state, "format_version": 2}, ValueError, "upgrade"),
+        (lambda state: {**state, "format_version": 3}, ValueError, "upgrade"),
         (lambda state: {**state, "ranks": 2 * state["ranks"]}, ValueError, "for 2 ranks"),
         (lambda state: {**state, "ranks": [{}]}, ValueError, "damaged"),
     ],

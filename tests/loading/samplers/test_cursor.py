@@ -51,6 +51,8 @@ class Job(RuleBasedStateMachine):
     @precondition(is_idle)
     @rule(epoch=st.integers(0, 30))
     def set_epoch(self, epoch):
+        if epoch != self.epoch:  # a look at it, so that a resumed position may be discarded
+            self.peek()
         for sampler in self.samplers:
             sampler.set_epoch(epoch)
         self.before = self.before if epoch == self.epoch else Counter()
@@ -144,12 +146,11 @@ def test_a_look_at_a_resumed_epoch_does_not_use_it_up(steps, workers, persistent
 
 
 @pytest.mark.slow
-def test_a_state_warns_that_batches_came_out_of_order(recwarn):
+def test_a_state_from_mid_epoch_is_refused_if_batches_came_out_of_order():
     sampler = BucketSampler(LENGTHS, 4)
     list(DataLoader(range(40), batch_sampler=sampler, num_workers=1, in_order=False))
-    sampler.state_after(10)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="in_order=False"):
+    assert sampler.state_after(10)["finished"]
+    with pytest.raises(ValueError, match="in_order=False"):
         sampler.state_after(3)
 
 
@@ -164,26 +165,22 @@ def test_a_resumed_epoch_that_was_set_late_ends_without_a_warning():
     sampler.set_epoch(1)
 
 
-def test_a_plan_taken_before_a_later_pass_warns_when_it_restores(recwarn):
+def test_a_plan_taken_before_a_later_pass_refuses_to_restore():
     sampler = BucketSampler(LENGTHS, 4)
     assert sampler.plan().restore(flat(sampler)) == list(range(40))
     early, results = sampler.plan(), flat(sampler)
     assert sampler.plan().restore(results) == list(range(40))
-    assert not recwarn
-    with pytest.warns(UserWarning, match="epoch 0, but the sampler has since begun epoch 1"):
+    with pytest.raises(ValueError, match="epoch 0, but the sampler has since begun epoch 1"):
         early.restore(results)
 
 
 def test_a_sampler_in_the_wrong_argument_names_the_right_one():
     sampler = BucketSampler(LENGTHS, 4)
     loader = DataLoader(list(range(40)), sampler=sampler)
-    with (
-        pytest.warns(UserWarning, match="as sampler="),
-        pytest.raises(TypeError, match="batch_sampler=sampler"),
-    ):
+    with pytest.raises(TypeError, match="batch_sampler=sampler"):
         list(loader)
-    with pytest.warns(UserWarning, match="batch_sampler="):
-        assert next(iter(DataLoader(LENGTHS, sampler=sampler))).shape == (1, 4)
+    with pytest.raises(TypeError, match="batch_sampler=sampler"):
+        next(iter(DataLoader(LENGTHS, sampler=sampler)))
     assert next(iter(DataLoader(LENGTHS, sampler=sampler, batch_size=None))).shape == (4,)
 
 

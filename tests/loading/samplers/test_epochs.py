@@ -121,17 +121,6 @@ def test_outliers_are_shared_among_the_ranks():
     assert max(sum(index < 12 for index in plan) for plan in plans) <= 6
 
 
-def test_a_sharded_sampler_asks_for_set_epoch(recwarn):
-    careful, careless = ranks(BucketSampler, LENGTHS, 2, batch_size=4)
-    for epoch in range(2):
-        careful.set_epoch(epoch)
-        list(careful)
-    assert not recwarn
-    list(careless)
-    with pytest.warns(UserWarning, match="set_epoch"):
-        list(careless)
-
-
 def test_the_resolved_rank_is_logged(caplog):
     with caplog.at_level(logging.INFO, "seqbatch"):
         list(BucketSampler(LENGTHS, 4, rank=1, world_size=3))

@@ -83,9 +83,9 @@ def test_set_epoch_keeps_the_position_only_for_the_same_epoch():
     assert list(same) == list(same.plan(0))[3:]
     same.set_epoch(0)
     assert list(same) == list(same.plan(0))
-    with pytest.warns(UserWarning, match="discards the position"):
+    with pytest.raises(ValueError, match="would discard the position"):
         other.set_epoch(5)
-    assert list(other) == list(other.plan(5))
+    assert list(other) == list(other.plan(0))[3:]
 
 
 def test_a_finished_epoch_is_not_repeated():

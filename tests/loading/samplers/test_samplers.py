@@ -68,5 +68,5 @@ class Filtering(BucketSampler):
 
 @pytest.mark.parametrize("kind", [BucketSampler, Delegating, Filtering])
 def test_a_subclass_knows_its_loader_as_the_plain_class_does(kind):
-    with pytest.warns(UserWarning, match="passed as sampler="):
+    with pytest.raises(TypeError, match="passed as sampler="):
         next(iter(torch.utils.data.BatchSampler(kind([1, 2, 3], 2), 1, False)))

@@ -103,6 +103,38 @@ def test_lengths_that_are_all_alike_are_replayed():
     assert contents(resumed) == contents(stream_of(Seekable([4] * 2000)))[150:]
 
 
+class Remembering:
+    """Every pass begins at the offset that was last loaded. Its state stays at a pass's end."""
+
+    def __init__(self):
+        self.start = 0
+        self.offset = 0
+
+    def state_dict(self):
+        return {"offset": self.offset}
+
+    def load_state_dict(self, state):
+        self.start = state["offset"]
+
+    def __iter__(self):
+        for index in range(self.start, 900):
+            self.offset = index + 1
+            yield {"index": index, "x": np.arange(LENGTHS[index])}
+
+
+def test_a_source_that_remembers_its_offset_gives_whole_epochs_or_an_error():
+    stream = stream_of(Remembering(), buffer_size=30)
+    epochs = [contents(stream) for _ in range(3)]
+    stream.set_epoch(1)
+    state = state_after(70, stream)
+    restarted = stream_of(Remembering(), buffer_size=30)
+    restarted.load_state_dict(state)
+    assert [contents(restarted), contents(restarted)] == [epochs[1][70:], epochs[2]]
+    stream.load_state_dict(state)  # its source has no state from the start to go back to
+    with pytest.raises(ValueError, match="cannot forget a loaded state"):
+        list(stream)
+
+
 def hugging_face(buffer_size=None):
     rows = [{"index": n, "x": [0] * (1 + length % 23)} for n, length in enumerate(LENGTHS[:900])]
     source = datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=3)
@@ -166,7 +198,7 @@ def test_a_state_that_cannot_be_continued_says_why(monkeypatch):
 
     options = {"batch_size": None, "max_tokens": 2000}
     state = state_after(100, stream_of(Seekable(LENGTHS), cost=np.abs, **options))
-    with pytest.raises(ValueError, match="other samples, or another order"):
+    with pytest.raises(ValueError, match="Either it has other samples"):
         resume(stream_of(Seekable(LENGTHS[::-1]), cost=np.abs, **options), state)
     with pytest.raises(ValueError, match="same cost"):
         resume(stream_of(Seekable(LENGTHS), cost=lambda n: 2 * n, **options), state)

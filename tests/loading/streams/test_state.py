@@ -97,9 +97,9 @@ def test_set_epoch_keeps_the_position_only_for_the_same_epoch():
     for one in (same, other):
         one.load_state_dict(state)
     same.set_epoch(0)
-    with pytest.warns(UserWarning, match="discards the position"):
+    with pytest.raises(ValueError, match="would discard the position"):
         other.set_epoch(4)
-    assert (len(list(same)), len(list(other))) == (4, 6)
+    assert (len(list(same)), len(list(other))) == (4, 4)
 
 
 @pytest.mark.slow
@@ -107,7 +107,7 @@ def test_states_that_would_lose_samples_are_refused():
     state = stopped(stream())
     with pytest.raises(ValueError, match=r"batch_size=4.* but this one has batch_size=3"):
         stream(batch_size=3).load_state_dict(state)
-    for bad, message in [({"batches": 3}, "damaged"), ({"format_version": 3}, "upgrade")]:
+    for bad, message in [({"batches": 3}, "damaged"), ({"format_version": 4}, "upgrade")]:
         with pytest.raises(ValueError, match=message):
             stream().load_state_dict({**state, **bad})
     (shuffling := stream(Source(LENGTHS, shuffles=True))).load_state_dict(state)

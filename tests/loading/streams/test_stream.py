@@ -1,8 +1,10 @@
 import logging
-import warnings
+from itertools import repeat
+from pathlib import Path
 
 import datasets
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sources import Source
@@ -45,11 +47,12 @@ def test_a_stream_pads_little():
         {"num_workers": 2, "multiprocessing_context": "spawn", "persistent_workers": True},
     ],
 )
-def test_epochs_advance_or_are_set_in_workers_too(options, capfd):
+def test_epochs_advance_or_are_set_in_workers_too(options):
     stream = BucketStream(Source(spread_lengths(80)), 4)
     loader = DataLoader(stream, batch_size=None, collate_fn=PadCollator(), **options)
 
     def one_pass():
+        torch.manual_seed(0)  # which gives every pass's workers the same seeds
         batches = list(loader)
         return set(flat(b["epoch"].tolist() for b in batches)), [
             b["index"].tolist() for b in batches
@@ -61,42 +64,6 @@ def test_epochs_advance_or_are_set_in_workers_too(options, capfd):
     assert len({str(order) for _, order in passes}) == 3
     stream.set_epoch(1)
     assert one_pass() == passes[1]
-    assert "duplicated" not in capfd.readouterr().err
-
-
-def raise_warnings(_):
-    warnings.simplefilter("error")
-
-
-def in_two_workers(source):
-    options = {"num_workers": 2, "worker_init_fn": raise_warnings, "collate_fn": len}
-    sizes = iter(DataLoader(BucketStream(source, 4), batch_size=None, **options))
-    try:
-        return sum(sizes)
-    finally:
-        sizes._shutdown_workers()  # left to the garbage collector, that takes ten seconds
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "source",
-    [
-        [[1]] * 9,
-        Source(spread_lengths(40), shards=False),
-        Source(spread_lengths(200), shards=False, shuffles=True),
-        Source([5] * 40, shards=False),
-        Source(spread_lengths(6), shards=False),
-    ],
-)
-def test_workers_that_duplicate_data_get_a_warning(source):
-    with pytest.raises(UserWarning, match="each is duplicated"):
-        in_two_workers(source)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("lengths", [[5] * 40, [3, 3, 4, 4, 5, 5], [7]])
-def test_shards_that_look_alike_get_none(lengths):
-    assert in_two_workers(Source(lengths, shuffles=True)) == len(lengths)
 
 
 @pytest.mark.parametrize(
@@ -125,12 +92,38 @@ def test_bad_streams_are_explained():
         ValueError, match="sample 1 of the stream has length 11, over max_tokens=10"
     ):
         list(BucketStream(Source([3, 11]), max_tokens=10))
+    with pytest.raises(ValueError, match="no process group"):
+        iter(BucketStream([], 8, rank=1))
     with pytest.raises(ValueError, match="cannot hold one batch"):
         BucketStream([], 8, buffer_size=4)
     spent = BucketStream(iter([[1], [2]]), 2)
     assert len(list(spent)) == 1
     with pytest.raises(ValueError, match="nothing left for epoch 1"):
         list(spent)
+
+
+@pytest.mark.parametrize("source", ["data.parquet", b"data.parquet", Path("data.parquet")])
+def test_a_path_is_no_source(source):
+    with pytest.raises(TypeError, match="Open the file first"):
+        BucketStream(source, 20, key=len)
+
+
+@pytest.mark.parametrize("ring", [1, 3])
+def test_a_source_that_overwrites_its_samples_is_refused(ring):
+    def in_one_dict():
+        sample = {}
+        for number in range(6):
+            sample["ids"] = [number] * (1 + number)
+            yield sample
+
+    def in_few_arrays():
+        arrays = [torch.zeros(3) for _ in range(ring)]
+        return ({"steps": arrays[number % ring].fill_(number)} for number in range(6))
+
+    for source in (in_one_dict(), in_few_arrays()):
+        with pytest.raises(ValueError, match="Yield a new dict and new arrays"):
+            list(BucketStream(source, 2))
+    assert len(flat(BucketStream(repeat({"ids": [1]}, 6), 2))) == 6
 
 
 def test_a_loop_that_catches_errors_gets_one_for_each_bad_sample_and_all_the_others():

@@ -10,13 +10,13 @@ import numpy as np
 
 from seqbatch._base.arguments import Array, require_positive
 from seqbatch._base.pickling import Pickled
-from seqbatch._base.ranks import Ranks
 from seqbatch._batch.collate.collator import PadCollator
 from seqbatch._diagnose.bench.benchmark import checked_lengths
 from seqbatch._diagnose.bench.table import PAGE_WIDTH
 from seqbatch._diagnose.budget.costs import Costs, cost_as_text
 from seqbatch._diagnose.budget.meter import Meter
 from seqbatch._diagnose.budget.search import Samples, Search
+from seqbatch._loading.ranks import Ranks
 from seqbatch._plan.lengths import public_lengths
 
 _SHARE_OF_FREE = 0.9

@@ -121,7 +121,7 @@ class StreamedData:
 
     def _stream(self, source: Any, batching: Batching) -> Any:
         options = {"key": self._key, **batching.options}
-        return self._kind(source, max_tokens=batching.max_tokens, **options)
+        return self._kind(source, max_tokens=batching.max_tokens, world_size=1, **options)
 
     def _loader(self, collator: Collate | None, columns: tuple[str, ...]) -> _Batches:
         trainer = self._trainer

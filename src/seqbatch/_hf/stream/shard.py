@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from seqbatch._base.messages import warn
 from seqbatch._base.random_state import seeded
-from seqbatch._base.ranks import Ranks
 from seqbatch._frameworks.transformers import is_split_by_node
 from seqbatch._hf.fields import copied
 from seqbatch._hf.loader import loader_options
 from seqbatch._loading.duplicates import all_alike, all_ranks_hold, digest_of
 from seqbatch._loading.position import has_state, pass_on_epoch
+from seqbatch._loading.ranks import Ranks
 from seqbatch._loading.workers import worker_place
 from seqbatch._samples.values import shape_of
 

@@ -1,21 +1,25 @@
 """One pass over a loader, in which all ranks take the same number of batches."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._base.messages import first_few, warn
-from seqbatch._base.ranks import Ranks
+from seqbatch._base.messages import first_few
 from seqbatch._frameworks.torchdata import is_finished_on_resuming
-from seqbatch._loading.duplicates import two_ranks_hold
+from seqbatch._loading.duplicates import any_alike, digest_of, sure_digest
+from seqbatch._loading.parts import own_part
+from seqbatch._loading.ranks import Ranks
 from seqbatch._loading.streams.stream import Stream
 
 Count = Callable[[Any], float] | None  # None where no weights are wanted
 
 _NOTHING: Any = object()
+_SPARE = 16  # batches
+_COMPARED = 8  # steps; two ranks may well have one batch in common
 
 
 class Step(NamedTuple):
@@ -32,6 +36,7 @@ class _Report(NamedTuple):
     size: Any  # of its new batches
     is_short: Any
     terms: Any
+    digest: Any  # of its first few batches, or 0 if they cannot be read
 
 
 class EvenPass:
@@ -48,6 +53,15 @@ class EvenPass:
         self._error: Exception | None = None  # until the other ranks have been told
         self._unanswered: Callable[[], Array] | None = None  # the last step's reports
         self._is_stopping = False
+        self._digest: int | None = 1  # of the first few batches, while they can all be read
+        self._steps = 0  # that all ranks have reported
+        self.new_batches = 0
+        self._can_restart = not _is_read_once(loader)
+        # The latest batches, which stand in for a loader that cannot start again.
+        self._spare: deque[Any] = deque(
+            maxlen=1 if self._can_restart or ranks.size == 1 else _SPARE
+        )
+        self.has_wrapped = False  # so the loader now gives repeats
         self.has_run_out = False
         self.state_before_last: Any = None  # the loader's; before any batch, that at the start
         self.has_last = False  # so that state leads to a batch that has been given
@@ -85,13 +99,18 @@ class EvenPass:
         new: list[Any] = []
         terms: list[float] = []
         try:
-            new = [] if self._error else self._read(most)
+            new = [] if self._error or self.has_wrapped else self._read(most)
             terms = [count(batch) if count else 0 for batch in new]
         except Exception as error:
             self._error = error
         is_first = not self.counts.any()
         own = _Report(
-            self._error is not None, self._last is _NOTHING, len(new), len(new) < most, sum(terms)
+            has_failed=self._error is not None,
+            lacks_batch=self._last is _NOTHING,
+            size=len(new),
+            is_short=len(new) < most,
+            terms=sum(terms),
+            digest=self._note(new),
         )
         answer = self._ranks.post(list(own))
         # Where ranks repeat, one that has a batch will use it whatever the others say. So it need
@@ -99,12 +118,14 @@ class EvenPass:
         goes_ahead = self._repeats and count is None and not is_first
         if goes_ahead and (new or _Report(*answer().T).size.any()):
             self._unanswered = answer
-            return Step(new or [_copy(self._last)], [0], 0)
-        _, lacking, sizes, are_short, totals = self._settle(answer())
+            return Step(new or [self._wrapped_batch()], [0], 0)
+        _, lacking, sizes, are_short, totals, _ = self._settle(answer())
         if not sizes.any():
             return None
         if is_first and self._ranks.size > 1:
-            self._check_start(new, lacking)
+            self._lend_batch(lacking)
+        if self._repeats and count is None:
+            return Step(new or [self._wrapped_batch()], [0], 0)
         if self._repeats or not are_short.any():
             repeats = [_copy(self._last) for _ in range(min(most, int(sizes.max())) - len(new))]
             return Step(new + repeats, terms + [0] * len(repeats), totals.mean())
@@ -120,7 +141,44 @@ class EvenPass:
         if reports.has_failed.any():
             self._ranks.raise_together(self._error)
         self.counts += reports.size
+        self._steps += 1
+        is_end = not reports.size.any()
+        if self._steps == _COMPARED or (is_end and 2 < self._steps < _COMPARED):
+            _refuse_duplicates(reports.digest)
         return reports
+
+    def _note(self, new: list[Any]) -> int:
+        self.new_batches += len(new)
+        if self._digest and new and self._steps < _COMPARED and self._ranks.size > 1:
+            own = sure_digest(new[0])
+            self._digest = own and digest_of((self._digest, own)) % 2**52  # which a float holds
+        return self._digest if self._digest and self.new_batches > 1 else 0
+
+    def _wrapped_batch(self) -> Any:
+        """For a rank that has run out. After an error, which the next step raises, its last."""
+        try:
+            if self._error is None:
+                return (self._read(1) or self._start_again())[0]
+        except Exception as error:
+            self._error = error
+        return _copy(self._last)
+
+    def _start_again(self) -> list[Any]:
+        if self._can_restart:
+            _keep_epoch(self._loader)
+            self._batches = iter(self._loader)
+            self.has_wrapped = True
+            self.has_run_out = False
+            if batches := self._read(1):
+                return batches
+            self._can_restart = False
+        if not self._spare:
+            raise ValueError(
+                f"Rank {self._ranks.rank} has run out of batches long before another, and its "
+                "loader can be read only once. Pass one that can start again, such as a DataLoader "
+                'over a dataset, or use with_loss_weights or end="stop".'
+            )
+        return [self._spare.pop()]
 
     def _state(self) -> Any:
         return self._loader.state_dict() if self._keeps_state else None
@@ -134,20 +192,16 @@ class EvenPass:
             if not self.has_run_out:
                 new.append(batch)
                 self._last = _copy(batch)
+                self._spare.append(_copy(batch))
                 self.has_last = True
                 self.state_before_last = before
         return new
 
-    def _check_start(self, new: list[Any], lacking: Array) -> None:
+    def _lend_batch(self, lacking: Array) -> None:
         if lacking.any() and not self._may_borrow:
             raise ValueError(
                 f"Rank {first_few(lacking.nonzero()[0])} has no batch at all, while another has "
                 "one. Give the source at least as many shards as there are ranks."
-            )
-        if two_ranks_hold(self._ranks, new[0] if new else None):
-            warn(
-                "Two ranks begin with the same batch, so they may be training on the same samples. "
-                "Shard the source among the ranks, or pass the data-parallel ones as group=."
             )
         if lacking.any() and self._repeats:
             lender = int(lacking.argmin())
@@ -155,10 +209,30 @@ class EvenPass:
             self._last = lent if self._last is _NOTHING else self._last
 
 
+def _refuse_duplicates(digests: Array) -> None:
+    if any_alike(digests.tolist()):
+        raise ValueError(
+            "Two ranks have been given the same batches, so their samples count twice. Shard the "
+            "data among the ranks, or pass the data-parallel ones as group=."
+        )
+
+
+def _is_read_once(loader: Any) -> bool:
+    part = own_part(loader)
+    source = part._batching.source.iterable if isinstance(part, Stream) else None
+    return isinstance(loader, Iterator) or isinstance(source, Iterator)
+
+
+def _keep_epoch(loader: Any) -> None:
+    """Or this rank would be an epoch ahead of the others from then on."""
+    if (part := own_part(loader)) is not None:
+        part.set_epoch(part._position.epoch if isinstance(part, Stream) else part.epoch)
+
+
 def _is_finished_on_resuming(loader: Any) -> bool | None:
     """Whether the state that the loader or its stream has loaded is a pass's end. None without."""
     finished = is_finished_on_resuming(loader)
-    stream = loader if isinstance(loader, Stream) else getattr(loader, "dataset", None)
+    stream = own_part(loader)
     if finished is None and isinstance(stream, Stream):
         return stream._is_finished_on_resuming()
     return finished

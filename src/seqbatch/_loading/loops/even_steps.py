@@ -8,15 +8,16 @@ from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from seqbatch._base.arguments import require_choice, require_int
-from seqbatch._base.messages import counted, warn
+from seqbatch._base.messages import counted
 from seqbatch._base.pickling import Pickled, Values
-from seqbatch._base.ranks import Ranks
 from seqbatch._base.states import check_fields, check_version, damaged
-from seqbatch._frameworks.lightning import coming_epoch
+from seqbatch._frameworks.lightning import fitting_trainer
+from seqbatch._loading.lightning.callback import require_callback
 from seqbatch._loading.loops.even_pass import Count, EvenPass, Step
 from seqbatch._loading.position import Place, Position, has_state, pass_on_epoch
+from seqbatch._loading.ranks import Ranks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added has_wrapped
 
 Batch = TypeVar("Batch")
 
@@ -38,11 +39,11 @@ def even_steps(
 
     Args:
         loader: this rank's batches.
-        end: with "repeat", a rank that has run out gives its last batch again until all have,
-            with one warning. With "stop", all end with the first.
+        end: with "repeat", a rank that has run out starts its loader again, until all have run
+            out. With "stop", all end with the first.
         group: the data-parallel process group, by default all ranks.
         prefetched: the batches that your loop reads ahead, which a state then leaves for later.
-            Lightning reads one.
+            Under Lightning it is at least 1 by itself.
 
     Returns:
         An iterable of batches.
@@ -61,9 +62,11 @@ def even_steps(
 
 
 class EvenSteps(Pickled, Generic[Batch]):
+    batch_sampler = None  # which Lightning reads from any loader that has a `sampler`
+
     _ENCODED: ClassVar[tuple[str, ...]] = (
         *("_loader", "_repeats", "_group", "_running"),
-        *("_position", "_is_epoch_waiting", "_has_warned"),
+        *("_position", "_is_epoch_waiting", "_new_batches"),
     )
 
     def __init__(self, loader: Iterable[Batch], repeats: bool, group: Any) -> None:
@@ -73,7 +76,7 @@ class EvenSteps(Pickled, Generic[Batch]):
         self._running: EvenPass | None = None
         self._position: Position[Place] | None = None  # None while the loader counts the epochs
         self._is_epoch_waiting = False  # to be passed on when the next pass begins
-        self._has_warned = False
+        self._new_batches = 0  # in the latest pass, without its repeats
 
     def _encode(self) -> Values:
         """A pass that is running is left behind."""
@@ -83,7 +86,6 @@ class EvenSteps(Pickled, Generic[Batch]):
             "group": self._group,
             "position": self._position and asdict(self._position),
             "is_epoch_waiting": self._is_epoch_waiting,
-            "has_warned": self._has_warned,
         }
 
     def _decode(self, values: Values) -> None:
@@ -92,7 +94,6 @@ class EvenSteps(Pickled, Generic[Batch]):
             resumed = position["resumed"] and Place(**position["resumed"])
             self._position = Position(position["epoch"], position["has_begun"], resumed)
         self._is_epoch_waiting = values["is_epoch_waiting"]
-        self._has_warned = values["has_warned"]
 
     @property
     def sampler(self) -> "EvenSteps[Batch]":
@@ -102,16 +103,18 @@ class EvenSteps(Pickled, Generic[Batch]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, in the loader, or else in its dataset and samplers."""
         epoch = require_int("epoch", epoch, least=0)
+        if (trainer := fitting_trainer(self)) is not None:
+            require_callback(trainer)
         self._position = (self._position or Position()).set_epoch(epoch)
         self._is_epoch_waiting = True
         if self._running is None:  # after a restart, Lightning sets it when the pass has begun
             self._pass_on_epoch()
 
     def __iter__(self) -> Iterator[Batch]:
-        for step in self._steps(1, None, self._group, warns=True):
+        for step in self._steps(1, None, self._group):
             yield from step.batches
 
-    def _steps(self, most: int, count: Count, group: Any, warns: bool) -> Iterator[Step]:
+    def _steps(self, most: int, count: Count, group: Any) -> Iterator[Step]:
         if self._position and self._position.has_begun:
             self._position = None
         current = self._begin(Ranks(group or self._group))
@@ -119,12 +122,13 @@ class EvenSteps(Pickled, Generic[Batch]):
         self._running = current
         try:
             while (step := self._take(current, most, count)) is not None:
+                self._new_batches = current.new_batches
                 yield step
         finally:
             if self._running is current:
                 self._running = None
         if min(current.counts) < max(current.counts):
-            self._report_uneven(current, warns)
+            self._report_uneven(current, is_weighted=count is not None)
 
     def _begin(self, ranks: Ranks) -> EvenPass:
         current = EvenPass(self._loader, ranks, self._repeats, keeps_state=False)
@@ -135,11 +139,6 @@ class EvenSteps(Pickled, Generic[Batch]):
         return current.take(most, count)
 
     def _prepare_whole_pass(self) -> None:
-        # After a restart between epochs, Lightning loads no state, and reads a batch before it
-        # sets the epoch.
-        if self._position is None and (epoch := coming_epoch(self)) is not None:
-            self._position = Position(epoch)
-            self._is_epoch_waiting = True
         if self._is_epoch_waiting:
             self._pass_on_epoch()
 
@@ -152,7 +151,7 @@ class EvenSteps(Pickled, Generic[Batch]):
         for part in [loader] if hasattr(loader, "set_epoch") else parts:
             pass_on_epoch(part, self._position.epoch)
 
-    def _report_uneven(self, ended: EvenPass, warns: bool) -> None:
+    def _report_uneven(self, ended: EvenPass, is_weighted: bool) -> None:
         fewest = int(min(ended.counts))
         if not self._repeats:
             longer = sum(count > fewest for count in ended.counts)
@@ -160,12 +159,10 @@ class EvenSteps(Pickled, Generic[Batch]):
                 f"All ranks stopped after {fewest:,} batches, and {longer} of {len(ended.counts)} "
                 'had more, which were left out. With end="repeat", nothing is.'
             )
-        elif warns and not self._has_warned:
-            self._has_warned = True
-            warn(
+        elif not is_weighted:
+            _log.info(
                 f"The ranks had from {fewest:,} to {int(max(ended.counts)):,} batches, so those "
-                "that ran out gave their last one again. with_loss_weights gives such repeats no "
-                "weight."
+                "that ran out began their loaders again."
             )
 
 
@@ -177,6 +174,11 @@ class _RankState:
     rereads: bool = False  # the loader's next batch has been given already
     has_ended: bool = False  # the pass, on all ranks
     has_run_out: bool = False  # at that end, this loader too
+    has_wrapped: bool = False  # the loader has started again, so its batches are repeats
+
+    @classmethod
+    def of(cls, running: EvenPass) -> "_RankState":
+        return cls(running.state_before_last, running.has_last, has_wrapped=running.has_wrapped)
 
 
 class StatefulEvenSteps(EvenSteps[Batch]):
@@ -232,16 +234,18 @@ class StatefulEvenSteps(EvenSteps[Batch]):
         self._history.clear()
         self._history.append(first)
 
-    def _steps(self, most: int, count: Count, group: Any, warns: bool) -> Iterator[Step]:
+    def _steps(self, most: int, count: Count, group: Any) -> Iterator[Step]:
         position = self._position
         if position and position.next_place and position.next_place.finished:
             self._position = position.begin()  # and nothing is left of that epoch
             return
-        yield from super()._steps(most, count, group, warns)
+        yield from super()._steps(most, count, group)
 
     def _begin(self, ranks: Ranks) -> EvenPass:
         loaded = self._history[0] if self._is_loaded else None
         self._is_loaded = False
+        if self._history.maxlen == 1 and fitting_trainer(self) is not None:
+            self._history = deque(maxlen=2)  # as Lightning reads a batch ahead
         # A state that does not know its epoch is taken for one of any epoch that is set.
         is_kept = self._saved_epoch is None or (self._position and self._position.next_place)
         current = EvenPass(self._loader, ranks, self._repeats, keeps_state=True)
@@ -252,7 +256,8 @@ class StatefulEvenSteps(EvenSteps[Batch]):
         else:
             load_again = partial(self._loader.load_state_dict, loaded.loader)  # after any set_epoch
             current.open(load_again, rereads=loaded.rereads, is_resumed=True)
-        self._restart_history(_RankState(current.state_before_last, current.has_last))
+            current.has_wrapped = loaded.has_wrapped
+        self._restart_history(_RankState.of(current))
         return current
 
     def _pass_over(self, loaded: _RankState) -> None:
@@ -271,7 +276,7 @@ class StatefulEvenSteps(EvenSteps[Batch]):
             self._history.append(end)
             self._saved_epoch = self._epoch
         else:
-            self._history.append(_RankState(current.state_before_last, current.has_last))
+            self._history.append(_RankState.of(current))
         return step
 
 
@@ -291,6 +296,7 @@ def _read_state(state: Any, ranks: Ranks) -> _RankState:
     own = state["ranks"][ranks.rank]
     if not isinstance(own, Mapping):
         raise damaged(f"it has no place for rank {ranks.rank}")
+    own = {"has_wrapped": False, **own} if state["format_version"] == 1 else own
     names = [field.name for field in fields(_RankState)]
     check_fields(own, {**dict.fromkeys(names, bool), "loader": object})
     return _RankState(**{name: own[name] for name in names})

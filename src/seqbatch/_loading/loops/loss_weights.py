@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from seqbatch._base.arguments import require_int
-from seqbatch._base.ranks import Ranks
 from seqbatch._base.weighting import weighted_by
 from seqbatch._loading.loops.even_steps import EvenSteps
+from seqbatch._loading.ranks import Ranks
 
 Batch = TypeVar("Batch")
 
@@ -50,7 +50,7 @@ def with_loss_weights(
 def weighted_batches(
     even: EvenSteps[Batch], count: Callable[[Batch], Any], accumulate: int, group: Any = None
 ) -> Iterator[tuple[Batch, float, bool]]:
-    steps = even._steps(accumulate, lambda batch: _as_count(count(batch)), group, warns=False)
+    steps = even._steps(accumulate, lambda batch: _as_count(count(batch)), group)
     for step in steps:
         for place, (batch, terms) in enumerate(zip(step.batches, step.terms, strict=True), 1):
             yield batch, _weight(terms, step.mean_terms), place == len(step.batches)

@@ -9,11 +9,11 @@ from torch.utils.data import DataLoader
 
 from seqbatch._base.arguments import require_bool, require_int
 from seqbatch._base.messages import ignoring, progress, warn
-from seqbatch._base.ranks import Ranks
 from seqbatch._batch.collate.collator import Collate, PadCollator
 from seqbatch._batch.padded.device import to_device
 from seqbatch._loading.duplicates import all_ranks_hold
 from seqbatch._loading.loops.rows import may_list_fields, split_rows
+from seqbatch._loading.ranks import Ranks
 from seqbatch._loading.samplers.samplers import BucketSampler
 from seqbatch._loading.streams.oversize import Oversize
 from seqbatch._loading.streams.source import Source

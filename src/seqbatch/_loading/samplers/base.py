@@ -1,27 +1,27 @@
 """What every sampler does with a planner: find its rank, move its cursor, and save its state."""
 
 import logging
+from collections import deque
 from functools import cached_property
 from typing import Any, ClassVar
 
 from torch.utils.data import Sampler
 
 from seqbatch._base.arguments import Array, require_int
-from seqbatch._base.messages import warn
 from seqbatch._base.pickling import Pickled, Values
-from seqbatch._frameworks.accelerate import preparation
+from seqbatch._frameworks import lightning
+from seqbatch._frameworks.accelerate import preparing_accelerator
 from seqbatch._frameworks.dataloader import callers, is_counting_passes
+from seqbatch._loading.lightning.callback import require_callback
 from seqbatch._loading.samplers import loader as loaders
 from seqbatch._loading.samplers import state as stored
+from seqbatch._loading.samplers.accelerate_state import save_with
 from seqbatch._loading.samplers.cursor import Cursor, Pass
-from seqbatch._loading.samplers.ranks import (
-    Placement,
-    Shard,
-    find_placement,
-    gather_results,
-    shard_of,
-)
-from seqbatch._loading.samplers.run import Run, read_run, run_from, write_run
+from seqbatch._loading.samplers.iterator import BatchIterator
+from seqbatch._loading.samplers.loader import Loader, measuring_loader
+from seqbatch._loading.samplers.ranks import Placement, find_placement, gather_results, shard_of
+from seqbatch._loading.samplers.run import Run, run_from
+from seqbatch._plan.evaluation import InIndexOrder, SameSizes
 from seqbatch._plan.lengths import public_lengths
 from seqbatch._plan.planner import Planner, decode_planner, encode_planner
 from seqbatch._plan.planning import check_rank, make_schedule
@@ -37,19 +37,19 @@ class EpochSampler(Pickled, Sampler[list[int]]):
     batch_size = None
 
     _ENCODED: ClassVar[tuple[str, ...]] = (
-        *("sampler", "_identity", "_planner", "_cursor", "_given", "_placed", "_shard"),
-        *("_was_told", "_has_asked_for_set_epoch", "_planned"),
+        *("_identity", "_planner", "_cursor", "_given", "_placed", "_loader"),
+        *("_planned", "_unused_plans"),
     )
+    _FOR_GATHERING: ClassVar[type[Schedule] | None] = SameSizes
 
     def __init__(self, planner: Planner, rank: Any, world_size: Any) -> None:
         self._planner = planner
         self._cursor = Cursor()
         self._given = check_rank(rank, world_size)
-        self._placed: tuple[Placement, Schedule] | None = None
-        self._shard: Shard = None  # from the last prepared loader that called
-        self._was_told = False  # an epoch through the loader, by anything but its own count
-        self._has_asked_for_set_epoch = False
-        self._planned: dict[int, list[str]] = {}  # the warnings of what `plan()` gave, by epoch
+        self._placed: tuple[Placement, type[Schedule] | None, Schedule] | None = None
+        self._loader = Loader()  # the latest, which stands in where none is calling
+        self._planned: dict[int, list[str]] = {}  # the objections of what `plan()` gave, by epoch
+        self._unused_plans: deque[BatchPlan] = deque(maxlen=2)  # from after the latest pass
         if None not in self._given:
             len(self)  # plan now, so that an impossible request fails here
 
@@ -60,19 +60,17 @@ class EpochSampler(Pickled, Sampler[list[int]]):
             "cursor": self._cursor.encode(),
             "rank": rank,
             "world_size": world_size,
-            "shard": self._shard,
-            "was_told": self._was_told,
-            "has_asked_for_set_epoch": self._has_asked_for_set_epoch,
+            "shard": shard_of(self._loader),
             "plan_warnings": self._planned,
         }
 
     def _decode(self, values: Values) -> None:
         EpochSampler.__init__(self, decode_planner(values["planner"]), None, None)
-        self._cursor.decode(values["cursor"], self._schedule)
+        self._cursor.decode(values["cursor"], self._schedule_for)
         self._given = values["rank"], values["world_size"]
-        self._shard = values["shard"]
-        self._was_told = values["was_told"]
-        self._has_asked_for_set_epoch = values["has_asked_for_set_epoch"]
+        current = self._cursor.current
+        is_seen = current is not None and current.loader.is_seen
+        self._loader = current.loader if current and is_seen else Loader(values["shard"])
         self._planned = values["plan_warnings"]
 
     @property
@@ -80,9 +78,12 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         """The epoch last started, set or resumed."""
         return self._cursor.position.epoch
 
-    @cached_property
+    @property
     def sampler(self) -> "_EpochSetter":
         """Where Lightning and accelerate look for `set_epoch`."""
+        accelerator = preparing_accelerator(callers(self))
+        if accelerator is not None and self._planner.options.shuffle:
+            save_with(accelerator, self)
         return _EpochSetter(self)
 
     @cached_property
@@ -91,14 +92,16 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return public_lengths(self._planner.lengths)
 
     def __len__(self) -> int:
-        self._shard = shard_of(preparation(callers(self))) or self._shard
-        placement, schedule = self._place()
-        return len(schedule) * placement.batches_per_step
+        loader = measuring_loader(callers(self))
+        if shard_of(loader) and self._cursor.current is None:
+            self._serve(loader)
+        placement, schedule = self._place(loader)
+        return schedule.steps_of(placement.rank) * placement.batches_per_step
 
-    def __iter__(self) -> "BatchIterator":
+    def __iter__(self) -> BatchIterator:
         self._cursor.current = None
-        loader = preparation(callers(self))
-        self._shard = shard_of(loader) or self._shard
+        loader = measuring_loader(callers(self))
+        self._serve(loader)
         if loader.dispatches:  # here, as only one of its ranks asks for batches
             loaders.refuse_uneven_dispatch(self._upcoming_run())
         return BatchIterator(self)
@@ -109,7 +112,14 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         Args:
             epoch: its number, from 0. Use the same on every rank.
         """
-        self._set_epoch(epoch, is_through_loader=False)
+        epoch = require_int("epoch", epoch, least=0)
+        if is_counting_passes(self):
+            self._cursor.follow_count(epoch)
+        elif (trainer := lightning.fitting_trainer(self)) is not None:
+            require_callback(trainer)
+            self._cursor.set_epoch(epoch, may_discard=True)
+        else:
+            self._cursor.set_epoch(epoch)
 
     def plan(self, epoch: int | None = None) -> BatchPlan:
         """This rank's batches for a whole epoch. The sampler does not advance.
@@ -120,8 +130,9 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         placement, schedule = self._place()
         number = self.epoch if epoch is None else require_int("epoch", epoch, least=0)
         plan = plan_of(schedule, number, placement.rank)
-        if epoch is None and self._planner.options.shuffle:
-            plan._warnings = self._planned.setdefault(number, [])
+        if epoch is None:
+            plan._objections = self._planned.setdefault(number, [])
+            self._unused_plans.append(plan)
         return plan
 
     def state_after(self, steps: int) -> dict[str, Any]:
@@ -141,7 +152,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
                 "batches. Count from 0 in each pass over the loader, after a resume too."
             )
         if 0 < steps < run.steps:
-            loaders.warn_of_false_state(current.loader, current.per_step)
+            loaders.refuse_state_out_of_order(current.loader)
         return stored.write_place(run.place_at(run.start + steps), self._identity)
 
     def resume(self, state: dict[str, Any]) -> None:
@@ -150,7 +161,9 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         Args:
             state: what `state_after` returned, for the same lengths and weights.
         """
-        self._cursor.resume(stored.read_place(state, self._identity))
+        # Lightning calls a module's hook whatever it loads the checkpoint for.
+        if not lightning.is_loading_for_other_use():
+            self._cursor.resume(stored.read_place(state, self._identity))
 
     def gather(self, results: Any, *, group: Any = None) -> list[Any]:
         """Every rank's results in dataset order, from one for each sample of this rank's last pass.
@@ -183,113 +196,80 @@ class EpochSampler(Pickled, Sampler[list[int]]):
             planner.name,
         )
 
-    def _set_epoch(self, epoch: int, is_through_loader: bool) -> None:
-        epoch = require_int("epoch", epoch, least=0)
-        if is_counting_passes(self):
-            self._cursor.follow_count(epoch)
-        elif is_through_loader:
-            self._was_told = True
-            self._cursor.set_loaders_epoch(epoch)
-        else:
-            self._cursor.set_epoch(epoch)
-
     def _schedule(self, world_size: int) -> Schedule:
         return make_schedule(self._planner, world_size)
 
-    def _place(self) -> tuple[Placement, Schedule]:
+    def _special_kind(self, loader: Loader) -> type[Schedule] | None:
+        """The schedule that the loader's framework needs in place of the sampler's own."""
+        if loader.predicts:
+            return InIndexOrder
+        is_gathered = loader.evens_out and not self._planner.options.shuffle
+        return self._FOR_GATHERING if is_gathered else None
+
+    def _place(self, calling: Loader | None = None) -> tuple[Placement, Schedule]:
         # Looked up on every use: `len` is often asked before the process group exists.
-        placement = find_placement(*self._given, self._shard)
-        if self._placed is None or self._placed[0] != placement:
-            self._placed = placement, self._schedule(placement.world_size)
+        loader = calling if calling and calling.is_seen else self._loader
+        placement = find_placement(*self._given, shard_of(loader))
+        if placement.deals_for_all and loader.is_unprepared and not self._planner.options.shuffle:
+            placement = Placement(0, 1, "a loader that accelerate has not prepared")
+        kind = self._special_kind(loader)
+        if self._placed is None or self._placed[:2] != (placement, kind):
+            self._placed = placement, kind, self._schedule_for(placement.world_size, loader)
             _log.info(
                 "%s: rank %d of world size %d (%s)",
                 *(type(self).__name__, placement.rank, placement.world_size, placement.source),
             )
-        return self._placed
+        return placement, self._placed[2]
 
-    def _schedule_for(self, world_size: int) -> Schedule:
+    def _schedule_for(self, world_size: int, loader: Loader | None = None) -> Schedule:
         """The sampler's own schedule if it fits, as that keeps the epoch that it last planned."""
-        own = self._place()[1]
-        return own if own.planner.world_size == world_size else self._schedule(world_size)
+        kind = self._special_kind(loader or self._loader)
+        if self._placed and (self._placed[0].world_size, self._placed[1]) == (world_size, kind):
+            return self._placed[2]
+        return kind(self._planner, world_size) if kind else self._schedule(world_size)
+
+    def _serve(self, loader: Loader) -> None:
+        """Plan for that loader from now on. Its framework may need the samples in another order."""
+        if not loader.is_seen:
+            return
+        has_changed = self._special_kind(loader) != self._special_kind(self._loader)
+        self._loader = loader
+        if has_changed:
+            unused = list(self._unused_plans)
+            self._outdate_plans(None, "has since given its samples in another order")
+            for plan in unused:
+                current = self.plan()
+                vars(plan).clear()
+                vars(plan).update(vars(current))
+
+    def _outdate_plans(self, but_of_epoch: int | None, cause: str) -> None:
+        for number in self._planned.keys() - {but_of_epoch}:
+            self._planned.pop(number).append(
+                f"This plan is of epoch {number}, but the sampler {cause}, so the results would "
+                "come in the wrong order. Call sampler.plan() after the loop. For the results of "
+                f"an earlier loop, use sampler.plan({number})."
+            )
+
+    def _begin_pass(self, begun: Pass) -> None:
+        self._cursor.begin_pass(begun)
+        self._unused_plans.clear()
+        if self._planner.options.shuffle and not begun.loader.predicts:
+            self._outdate_plans(self.epoch, f"has since begun epoch {self.epoch}")
 
     def _upcoming_run(self) -> Run:
         return run_from(self._place()[1], self._cursor.upcoming())
 
-    def _begin_pass(self) -> tuple[Pass, Placement]:
-        cursor = self._cursor
-        loader = loaders.calling_loader(self)
-        self._shard = shard_of(loader) or self._shard
-        placement = self._place()[0]
-        place = cursor.upcoming()
-        is_known = place.epoch > 0 or self._was_told or not self._planner.options.shuffle
-        loaders.warn_at_start(loader, placement, place, epoch_is_known=is_known)
-        if placement.world_size > 1 and not placement.deals_for_all:
-            self._ask_for_set_epoch()
-        begun = Pass(self._upcoming_run(), placement.batches_per_step, loader)
-        loaders.warn_of_short_epoch(self, begun.run)
-        if loader.is_prepared and not (self._planner.options.shuffle or cursor.has_made_a_pass):
-            loaders.warn_of_uneven_evaluation(begun.run)
-        cursor.begin_pass(begun)
-        for number in self._planned.keys() - {self.epoch}:
-            self._planned.pop(number).append(
-                f"This plan is of epoch {number}, but the sampler has since begun epoch "
-                f"{self.epoch}, whose results it would put in the wrong order. Call "
-                "sampler.plan() after the loop, or pass shuffle=False."
-            )
-        return begun, placement
-
-    def _ask_for_set_epoch(self) -> None:
-        is_unset = self._cursor.position.has_begun and not self._cursor.was_set
-        if is_unset and self._planner.options.shuffle and not self._has_asked_for_set_epoch:
-            self._has_asked_for_set_epoch = True
-            warn(
-                "Call sampler.set_epoch(epoch) before each epoch. Without it, one extra look at "
-                "the loader on one rank puts the ranks out of step, and they repeat samples."
-            )
-
-
-class BatchIterator:
-    """It takes its epoch at the first `next`, as DataLoader makes spare iterators.
-
-    Its state is for torchdata's StatefulDataLoader.
-    """
-
-    def __init__(self, sampler: EpochSampler) -> None:
-        self._sampler = sampler
-        self._pass: Pass | None = None
-
-    def __iter__(self) -> "BatchIterator":
-        return self
-
-    def _start(self) -> Pass:
-        self._pass, placement = self._sampler._begin_pass()
-        rank = None if placement.deals_for_all else placement.rank
-        batches, queue = self._pass.run.batches_of(rank)
-        self._batches = batches.as_lists(queue)
-        if self._pass.loader.rebatches:
-            self._batches = map(loaders.MisplacedBatch, self._batches)
-        return self._pass
-
-    def __next__(self) -> list[int]:
-        progress = self._pass or self._start()
-        batch = next(self._batches, None)
-        if batch is None:
-            progress.is_exhausted = True
-            raise StopIteration
-        progress.taken += 1
-        return batch
-
-    def state_dict(self) -> dict[str, Any]:
-        progress = self._pass or Pass(self._sampler._upcoming_run())
-        return write_run(progress.run, progress.taken // progress.per_step, self._sampler._identity)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        sampler = self._sampler
-        sampler._cursor.resume_iterator(read_run(state, sampler._identity, sampler._schedule_for))
-        self._start().loader.prefetcher = None  # its count includes the batches from before
+    def _latest_epoch(self) -> dict[str, int]:
+        """What a loader that resumes by skipping batches must find again."""
+        position = self._cursor.position
+        current = self._cursor.current
+        epoch = current.run.epoch if current else self._place()[1].epoch(position.epoch)
+        return {"epoch": position.epoch, "next_epoch": position.next_epoch, "plan": epoch.digest}
 
 
 class _EpochSetter:
+    """It has only this method, as a framework may take it for a sampler of single indices."""
+
     def __init__(self, owner: EpochSampler) -> None:
         self._owner = owner
 
@@ -297,4 +277,4 @@ class _EpochSetter:
         return getattr, (self._owner, "sampler")
 
     def set_epoch(self, epoch: int) -> None:
-        self._owner._set_epoch(epoch, is_through_loader=True)
+        EpochSampler.set_epoch(self._owner, epoch)

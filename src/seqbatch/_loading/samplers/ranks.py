@@ -3,15 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as distributed
-
 from seqbatch._base.arguments import Array
-from seqbatch._base.ranks import has_process_group
 from seqbatch._frameworks.accelerate import Preparation, has_accelerator
+from seqbatch._loading.ranks import Ranks, has_process_group, own_rank
 from seqbatch._samples.structure import map_tensors
 
 Shard = tuple[int, int] | None  # the rank and world size by which accelerate shards a loader
-_BY_ACCELERATE = "accelerate, which shards"
 
 
 @dataclass(frozen=True)
@@ -20,6 +17,7 @@ class Placement:
     world_size: int
     source: str
     deals_for_all: bool = False  # yield every rank's batches in turn, for accelerate to shard
+    is_found: bool = False  # and not given, so all ranks are expected to make each pass
 
     @property
     def batches_per_step(self) -> int:
@@ -27,34 +25,31 @@ class Placement:
 
 
 def find_placement(rank: int | None, world_size: int | None, shard: Shard) -> Placement:
-    """In order: the arguments, a prepared loader, a live Accelerator, the process group."""
+    """In order: a prepared loader, the arguments, a live Accelerator, the process group."""
+    by_accelerate = "accelerate, which shards"
+    if shard is not None and shard[1] > 1:
+        if world_size != 1 and (rank not in (None, shard[0]) or world_size not in (None, shard[1])):
+            raise ValueError(
+                f"accelerator.prepare shards this loader as rank {shard[0]} of {shard[1]}, and the "
+                f"sampler would shard it again with rank={rank} and world_size={world_size}. Leave "
+                "out both arguments, or do not prepare this loader."
+            )
+        return Placement(*shard, by_accelerate, deals_for_all=True, is_found=True)
+    if rank is None and world_size is None:
+        if shard is not None:
+            return Placement(*shard, by_accelerate)
+        if has_process_group() and has_accelerator():  # until a loader calls, prepared or not
+            return Placement(*own_rank(None, None), by_accelerate, deals_for_all=True)
     if rank is not None and world_size is not None:
         return Placement(rank, world_size, "the arguments")
-    if shard is not None and rank in (None, shard[0]) and world_size in (None, shard[1]):
-        return Placement(*shard, _BY_ACCELERATE, deals_for_all=True)
-    if not has_process_group():
-        if rank is None and world_size is None:
-            return Placement(0, 1, "no process group")
-        raise ValueError(
-            f"rank is {rank} and world_size is {world_size}, and there is no process group to "
-            "supply the missing one. Pass both, or call torch.distributed.init_process_group."
-        )
-    found_rank = distributed.get_rank()
-    found_size = distributed.get_world_size()
-    if world_size not in (None, found_size) or rank not in (None, found_rank):
-        raise ValueError(
-            f"rank={rank} and world_size={world_size} do not match the process group, where this "
-            f"is rank {found_rank} of {found_size}. Pass both to override it, or neither."
-        )
-    if has_accelerator():  # a guess that it will prepare the loader, until a prepared one calls
-        return Placement(found_rank, found_size, _BY_ACCELERATE, deals_for_all=True)
-    return Placement(found_rank, found_size, "the process group")
+    source = "the process group" if has_process_group() else "no process group"
+    return Placement(*own_rank(rank, world_size), source, is_found=True)
 
 
 def shard_of(loader: Preparation) -> Shard:
     """With a tensor- or context-parallel mesh, these are the data-parallel rank and size."""
     if loader.dispatches and has_process_group():
-        return distributed.get_rank(), distributed.get_world_size()
+        return own_rank(None, None)
     return loader.shard or ((0, 1) if loader.is_prepared else None)
 
 
@@ -72,8 +67,7 @@ def gather_results(
             )
         # A view would be sent with all of the tensor that it is part of.
         copies = map_tensors(results, lambda tensor: tensor.detach().to("cpu", copy=True))
-        shares = [None] * distributed.get_world_size(group)
-        distributed.all_gather_object(shares, (indices, copies), group)
+        shares = Ranks(group).objects((indices, copies))
     ordered: list[Any] = [None] * samples
     for rank, (places, values) in reversed([*enumerate(shares)]):
         if len(values) != len(places):  # only now, so that every rank raises and none waits

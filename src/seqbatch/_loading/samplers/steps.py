@@ -37,6 +37,8 @@ class StepSampler(EpochSampler):
         [[0], [1, 2, 3], [6, 7], [4, 5]]
     """
 
+    _FOR_GATHERING = None  # which would cut its optimizer steps anew
+
     def __init__(
         self,
         lengths: Any,

@@ -10,6 +10,7 @@ from numpy.random import Generator
 from seqbatch._base.arguments import Array
 from seqbatch._loading.streams.source import Source
 from seqbatch._loading.streams.state import Identity
+from seqbatch._plan.arithmetic import NATIVE
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import PlanOptions
 from seqbatch._plan.planner import make_planner
@@ -52,7 +53,9 @@ class Batching:
         return self._buckets(as_lengths(lengths), rng, is_last)
 
     def _buckets(self, lengths: Array, rng: Generator, is_last: bool) -> list[list[int]]:
-        planner = make_planner(lengths, replace(self.options, num_buckets=_BUCKETS), cost=self.cost)
+        options = replace(self.options, num_buckets=_BUCKETS)
+        # No other process has to agree with these batches, and stored states were made so.
+        planner = make_planner(lengths, options, cost=self.cost, arithmetic=NATIVE)
         drawn = planner.batcher.draw(rng, rng.random())
         count = len(drawn)
         if not is_last and count > 1 and drawn.sizes[-1] != self.options.batch_size:

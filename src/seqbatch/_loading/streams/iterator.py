@@ -1,7 +1,6 @@
 """One pass over a stream, from its start or from a saved place."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from seqbatch._base.messages import counted, warn
@@ -9,17 +8,23 @@ from seqbatch._loading.position import has_state
 from seqbatch._loading.streams.batching import Batching
 from seqbatch._loading.streams.reader import Snapshot
 from seqbatch._loading.streams.rounds import Rounds
-from seqbatch._loading.streams.state import Progress, StreamPlace, read_place
+from seqbatch._loading.streams.share import Peers, Sharing, announce
+from seqbatch._loading.streams.source import ChangedSourceError
+from seqbatch._loading.streams.state import Progress, Share, StreamPlace, read_place
 from seqbatch._loading.workers import SharedState, worker_place
 
 
 class StreamIterator:
-    def __init__(self, batching: Batching, shared: SharedState, progress: Progress) -> None:
+    def __init__(
+        self, batching: Batching, shared: SharedState, peers: Peers, progress: Progress
+    ) -> None:
         self._batching = batching
         self._shared = shared
+        self._peers = peers
         self._progress = progress
         self._rounds: Rounds | None = None
         self._noted: tuple[int, int] | None = None  # the round that `progress` describes
+        self._announce_share()
 
     def __iter__(self) -> "StreamIterator":
         return self
@@ -49,6 +54,18 @@ class StreamIterator:
         self._shared.take_epoch(self._progress.place.epoch)
         self._rounds = None
         self._noted = None
+        self._announce_share()
+
+    def _saved_share(self) -> Share | None:
+        """None if the pass has yet to decide. A pass of release 0.3.0 or earlier took no share."""
+        place = self._progress.place
+        if place.share is not None:
+            return Share(*place.share)
+        return Share(self._peers.rank, self._peers.size) if place.batches else None
+
+    def _announce_share(self) -> None:
+        if (share := self._saved_share()) is not None and share.world_size == self._peers.size:
+            announce(share, self._shared, self._peers, self._progress.place.epoch)
 
     def _note(self, rounds: Rounds, is_finished: bool) -> None:
         worker, workers = worker_place()
@@ -62,6 +79,7 @@ class StreamIterator:
             workers=workers,
             released=rounds.released,
             snapshot="" if is_finished else rounds.snapshot,
+            share=rounds.sharing.share and list(rounds.sharing.share),
         )
         self._progress.move_to(place)
 
@@ -72,21 +90,33 @@ class StreamIterator:
                 f"The state is from a pass with {counted(place.workers, 'worker')}, and this "
                 f"one has {workers}. Resume with the same num_workers, under StatefulDataLoader."
             )
+        share = self._saved_share()
+        if share is not None and (share.rank, share.world_size) != self._peers[:2]:
+            raise ValueError(
+                f"The state is from rank {share.rank} of {share.world_size}, and this is rank "
+                f"{self._peers.rank} of {self._peers.size}. Give each rank its own state, as "
+                "even_steps does. On another number of ranks, start a new epoch without it."
+            )
         snapshot = Snapshot.from_text(place.snapshot) if place.snapshot else None
         source = self._batching.source.iterable
         jumps = snapshot is not None and snapshot.mark.state is not None and has_state(source)
         if jumps:
-            with suppress(Exception):  # what is not the fault of its state comes again below
+            try:
                 return self._resume(place, snapshot, jumps=True)
-            warn(
-                f"The {type(source).__name__}'s own state does not lead to the same "
-                "samples, as when a shuffle's buffer is not in it. So the epoch is read again from "
-                "its start. To resume quickly, shuffle only the shards."
-            )
+            except ChangedSourceError:
+                raise
+            except Exception:  # what is not the fault of its state comes again below
+                warn(
+                    f"The {type(source).__name__}'s own state does not lead to the same samples, "
+                    "as when a shuffle's buffer is not in it. So the epoch is read again from its "
+                    "start. To resume quickly, shuffle only the shards."
+                )
         return self._resume(place, snapshot, jumps=False)
 
     def _resume(self, place: StreamPlace, snapshot: Snapshot | None, jumps: bool) -> Rounds:
-        rounds = Rounds(self._batching, self._shared, place.epoch, snapshot, jumps)
+        source = self._batching.source
+        sharing = Sharing(source, self._shared, self._peers, place.epoch, self._saved_share())
+        rounds = Rounds(self._batching, sharing, place.epoch, snapshot, jumps)
         while rounds.batches < place.batches and rounds.next_batch() is not None:
             pass
         is_short = rounds.batches < place.batches

@@ -10,6 +10,7 @@ import numpy as np
 
 from seqbatch._base.arguments import Array
 from seqbatch._loading.position import has_state
+from seqbatch._loading.streams.share import Sharing
 from seqbatch._loading.streams.source import EpochStart, Source, extend_checksum
 from seqbatch._samples.scan.measure import Length
 
@@ -65,10 +66,17 @@ class Snapshot:
 
 class Reader:
     def __init__(
-        self, source: Source, epoch: int, spacing: int, mark: Mark, start: EpochStart | None
+        self,
+        source: Source,
+        sharing: Sharing,
+        epoch: int,
+        spacing: int,
+        mark: Mark,
+        start: EpochStart | None,
     ) -> None:
         """It goes on from `mark`, and leaves another about every `spacing` samples."""
         self._source = source
+        self._sharing = sharing
         self._epoch = epoch
         self._spacing = spacing
         self.count = mark.samples
@@ -81,11 +89,11 @@ class Reader:
         self._next_mark = 0 if has_state(source.iterable) else math.inf
         self._state_at_start: str | None = None
         if start is not None and mark.state is not None:
-            source.jump(mark.state, start)
+            source.jump(mark.state, start, sharing.samples)
         else:
             source.prepare(epoch)
             self._state_at_start = source.state()
-        self.samples = map(self._note, source.measured(self.count))
+        self.samples = map(self._note, source.measured(self.count, sharing.samples))
 
     @property
     def checksum(self) -> int:
@@ -120,6 +128,8 @@ class Reader:
         self._unsummed.clear()
 
     def _leave_mark(self) -> None:
+        if self._sharing.is_ahead:
+            return
         state = self._source.state()
         if state is None:
             self._next_mark = math.inf

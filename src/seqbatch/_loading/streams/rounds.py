@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._loading.duplicates import WorkerWatch
 from seqbatch._loading.streams.batching import Batching
 from seqbatch._loading.streams.oversize import Oversize
 from seqbatch._loading.streams.reader import Mark, Reader, Snapshot
-from seqbatch._loading.workers import SharedState, worker_place
+from seqbatch._loading.streams.share import Sharing
+from seqbatch._loading.workers import worker_place
 from seqbatch._samples.scan.measure import Length
 from seqbatch._samples.scan.worth import warn_of_constant_axis, warn_of_poor_lengths
 
@@ -20,12 +20,12 @@ _LOOKED_AT = 32  # samples of the first buffer, for the checks of their lengths
 
 
 class Rounds:
-    """The batches depend only on the epoch, the worker and the source's order."""
+    """The batches depend only on the epoch, the share, the worker and the source's order."""
 
     def __init__(
         self,
         batching: Batching,
-        shared: SharedState,
+        sharing: Sharing,
         epoch: int,
         snapshot: Snapshot | None,
         jumps: bool,
@@ -33,7 +33,7 @@ class Rounds:
         """With `jumps`, the source goes to the snapshot's mark by its own state."""
         self._batching = batching
         self._oversize = Oversize(batching.options, batching.cost)
-        self._watch = WorkerWatch(batching.source.iterable, shared)
+        self.sharing = sharing
         seed = np.random.SeedSequence(batching.options.seed, spawn_key=(epoch, worker_place()[0]))
         self._rng = np.random.default_rng(seed)
         self._buffer: list[tuple[Any, Length, int]] = []  # sample, length and place in the source
@@ -46,7 +46,9 @@ class Rounds:
         self.released = 0  # a checksum of the samples in each batch that has been made
         self.snapshot = ""  # the latest, as text
         mark, start = (snapshot.mark, snapshot.start) if snapshot and jumps else (Mark(), None)
-        self.reader = Reader(batching.source, epoch, batching.buffer_size // 2, mark, start)
+        self.reader = Reader(
+            batching.source, sharing, epoch, batching.buffer_size // 2, mark, start
+        )
         if snapshot is not None:
             self._restore(snapshot)
 
@@ -66,14 +68,14 @@ class Rounds:
         """Stops early at a sample that gets a batch of its own."""
         batching = self._batching
         for place, sample, length in self.reader.samples:
-            self._watch.see(sample, length)
+            self.sharing.see(sample, length)
             if not self._hold(sample, length, place) and batching.oversize == "alone":
                 self._ready.append([sample])
             if self._ready or len(self._buffer) == batching.buffer_size:
                 break
         else:
             self._is_drained = True
-        self._watch.compare(is_over=self._is_drained)
+            self.sharing.finish()
         if not self._has_checked_lengths:
             self._has_checked_lengths = True
             self._check_lengths()
@@ -153,7 +155,6 @@ class Rounds:
         oldest = min(held, default=snapshot.samples)
         reader = self.reader
         for place, sample, length in islice(reader.samples, snapshot.samples - reader.count):
-            self._watch.see(sample, length)
             if place in held:
                 self._hold(sample, length, place)
             elif place < oldest:

@@ -1,8 +1,10 @@
 """Read the user's source from an epoch's start, or from one of its own states."""
 
 import json
+import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, starmap
@@ -11,12 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqbatch._base.messages import warn
+from seqbatch._loading.duplicates import digest_of
 from seqbatch._loading.position import has_state, pass_on_epoch
 from seqbatch._samples.scan.measure import Length, Measurer
 
 MAX_STATE = 2**20  # characters; a source with a larger state is resumed by replaying
 _KIND = "$"  # the key under which a value that JSON lacks names its type
+_WATCHED = 9  # samples, so that a ring of up to 8 buffers is noticed
+
+# Gives this process's share of the samples. It is told whether they go on from a loaded state.
+Own = Callable[[bool], Iterator[Any]]
 
 
 def extend_checksum(checksum: int, lengths: list[Length]) -> int:
@@ -33,9 +39,47 @@ class EpochStart:
     checksum: int
 
 
+class ChangedSourceError(ValueError):
+    """No way of resuming can go on from that state."""
+
+
+class _NotOverwritten:
+    """A source's samples. It is an error if reading one of the first few changes the very first."""
+
+    def __init__(self, samples: Iterator[Any], name: str) -> None:
+        self._samples = samples
+        self._name = name
+        self._read: list[Any] = []
+
+    def __iter__(self) -> "_NotOverwritten":
+        return self
+
+    def __next__(self) -> Any:
+        if len(self._read) == _WATCHED:
+            return next(self._samples)
+        before = digest_of(self._read[:1], is_quick=True)
+        sample = next(self._samples)
+        if digest_of(self._read[:1], is_quick=True) != before:
+            raise ValueError(
+                f"The {self._name} overwrites its earlier samples with each new one, so a buffer "
+                "would hold copies of the last. Yield a new dict and new arrays each time."
+            )
+        self._read.append(None if self._read else sample)
+        return sample
+
+
 class Source:
     def __init__(self, iterable: Any, measurer: Measurer) -> None:
+        if isinstance(iterable, str | bytes | os.PathLike):
+            raise TypeError(
+                f"source must be an iterable of samples, but is the text or path {iterable!r:.60}. "
+                "Open the file first, as by datasets.load_dataset(..., streaming=True)."
+            )
         self.iterable = iterable
+        self.name = type(iterable).__name__
+        is_indexed = isinstance(iterable, Sequence) or not hasattr(iterable, "__iter__")
+        is_stepwise = isinstance(iterable, deque) or has_state(iterable)
+        self.has_index = is_indexed and hasattr(iterable, "__len__") and not is_stepwise
         self.measurer = measurer
         self.reset_state: str | None = None  # makes it forget the state that it was given
 
@@ -56,45 +100,48 @@ class Source:
         self.reset_state = None
         self.set_epoch(epoch)
 
-    def jump(self, state: str, start: EpochStart) -> None:
+    def jump(self, state: str, start: EpochStart, own: Own) -> None:
         """Make its next pass go on from `state`."""
+        unloaded = self.state()
         self.set_epoch(start.epoch)
         self._load(state)
-        self.reset_state = self._find_reset(start)
+        self.reset_state = self._find_reset(start, unloaded, own)
         self._load(state)
 
-    def measured(self, first: int = 0) -> Iterator[tuple[int, Any, Length]]:
-        """Each sample's place, counted from `first`, the sample and its length.
+    def samples(self, first: int = 0, step: int = 1) -> Iterator[Any]:
+        """Unlike a generator, it goes on after an error that the caller has caught.
 
-        Unlike a generator, it goes on after an error that the caller has caught.
+        `first` and `step` are for a source that has an index.
         """
-        samples = self.iterable
-        if not hasattr(samples, "__iter__") and hasattr(samples, "__len__"):
-            # It need not raise IndexError.
-            samples = map(samples.__getitem__, range(len(samples)))
+        if self.has_index:  # it need not raise IndexError
+            return map(self.iterable.__getitem__, range(first, len(self.iterable), step))
+        return _NotOverwritten(iter(self.iterable), self.name)
+
+    def measured(self, first: int = 0, own: Own | None = None) -> Iterator[tuple[int, Any, Length]]:
+        """Each sample's place, counted from `first`, the sample and its length."""
+        samples = self.samples() if own is None else own(first > 0)
         return starmap(self._with_length, enumerate(samples, first))
 
     def _with_length(self, place: int, sample: Any) -> tuple[int, Any, Length]:
         return place, sample, self.measurer(sample, f"sample {place} of the stream")
 
-    def _find_reset(self, start: EpochStart) -> str | None:
+    def _find_reset(self, start: EpochStart, unloaded: str | None, own: Own) -> str | None:
         """Sources differ in how they forget a loaded state, so each way is tried on this one.
 
         `datasets` and torchdata take an empty state to mean none. Others need the state from the
-        epoch's start, and some use a loaded state only once.
+        epoch's start or from before any was loaded, and some use a loaded state only once.
         """
-        for state in ["{}", start.state, None]:
+        for state in ["{}", start.state, unloaded, None]:
             with suppress(Exception):
                 self._load(state)
-                lengths = [length for _, _, length in islice(self.measured(), start.samples)]
-                if extend_checksum(0, lengths) == start.checksum:
+                first = islice(self.measured(0, own), start.samples)
+                if extend_checksum(0, [length for _, _, length in first]) == start.checksum:
                     return state
-        warn(
-            f"The {type(self.iterable).__name__} does not begin as it did when the state was "
-            "saved. Either it has other samples, or it cannot forget a loaded state, and its later "
-            "passes may then lack some."
+        raise ChangedSourceError(
+            f"The {self.name} does not begin as it did when the state was saved. Either it has "
+            "other samples, or it cannot forget a loaded state, and its later passes would lack "
+            "some. Resume with the same data, and let its load_state_dict hold for one pass only."
         )
-        return start.state
 
     def _load(self, state: str | None) -> None:
         if state is not None:

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 from seqbatch._base.states import check_fields, check_version, checksum, damaged
 from seqbatch._loading.position import Place
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FIRST_PLANNER = "buckets-64"  # of a state that names none
-_FIELDS_OF_FORMAT_1 = ("epoch", "batches", "finished", "read", "worker", "workers")
-_ADDED_IN_FORMAT_2 = ("released", "snapshot")
+_ADDED_IN_EACH_FORMAT = (
+    ("epoch", "batches", "finished", "read", "worker", "workers"),
+    ("released", "snapshot"),
+    ("share",),
+)
 
 
 class Identity(NamedTuple):
@@ -18,6 +21,20 @@ class Identity(NamedTuple):
 
     planner: str
     settings: str
+
+
+class Share(NamedTuple):
+    """How a pass divides its source."""
+
+    rank: int
+    world_size: int
+    splits_ranks: bool = False
+    splits_workers: bool = False
+
+    def part(self, worker: int, workers: int) -> tuple[int, int]:
+        """This process's first sample, and the distance to its next."""
+        rank, ranks = (self.rank, self.world_size) if self.splits_ranks else (0, 1)
+        return (rank + worker * ranks, ranks * workers) if self.splits_workers else (rank, ranks)
 
 
 @dataclass(frozen=True)
@@ -28,6 +45,7 @@ class StreamPlace(Place):
     workers: int = 1
     released: int | None = None  # the same, of which samples went into each batch
     snapshot: str = ""  # the latest before these batches; without one, the epoch's start
+    share: list[Any] | None = None  # a `Share`'s values, once the pass has read a sample
 
 
 class Progress:
@@ -67,7 +85,7 @@ def _with_batches(checksum_of_rest: int, batches: int) -> int:
 def read_place(state: Any, identity: Identity) -> StreamPlace:
     check_version(state, FORMAT_VERSION)
     is_first = state["format_version"] == 1
-    names = _FIELDS_OF_FORMAT_1 if is_first else _FIELDS_OF_FORMAT_1 + _ADDED_IN_FORMAT_2
+    names = sum(_ADDED_IN_EACH_FORMAT[: state["format_version"]], ())
     header = ("format_version", "settings") if is_first else ("format_version", *Identity._fields)
     check_fields(state, {**dict.fromkeys(names + header, object), "batches": int, "checksum": int})
     covered = {name: state[name] for name in names + header}

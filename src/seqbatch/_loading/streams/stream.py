@@ -1,5 +1,6 @@
 """`BucketStream` and `BinPackStream`, which keep their epoch, and save and load their place."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Literal
 
@@ -7,21 +8,27 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from seqbatch._base.arguments import require_choice, require_int, require_positive
 from seqbatch._base.pickling import Pickled, Values
+from seqbatch._frameworks.dataloader import callers, is_starting_a_worker
 from seqbatch._frameworks.torchdata import batches_restored
+from seqbatch._loading.board import has_other_ranks, own_address
 from seqbatch._loading.position import Position
+from seqbatch._loading.ranks import has_process_group, own_rank
 from seqbatch._loading.streams.batching import Batching
 from seqbatch._loading.streams.iterator import StreamIterator
+from seqbatch._loading.streams.share import Peers
 from seqbatch._loading.streams.source import Source
 from seqbatch._loading.streams.state import Progress, StreamPlace, read_place
 from seqbatch._loading.workers import SharedState, worker_place
 from seqbatch._plan.cost import require_cost_function
 from seqbatch._plan.options import make_plan_options
-from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize
+from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize, check_rank
 from seqbatch._samples.scan.measure import Key, Measurer
+
+_made = Counter[str]()  # the streams of each kind in this process
 
 
 class Stream(Pickled, IterableDataset[list[Any]]):
-    _ENCODED = ("_batching", "_shared", "_resumed", "_progress")
+    _ENCODED = ("_batching", "_shared", "_resumed", "_progress", "_given", "_name", "_inherited")
     _FILLS_BINS: ClassVar[bool] = False
 
     def __init__(
@@ -35,9 +42,12 @@ class Stream(Pickled, IterableDataset[list[Any]]):
         oversize: Any,
         cost: CostFunction = None,
         batch_size: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         planned = "error" if self._FILLS_BINS and oversize == "split" else oversize
         options = make_plan_options(batch_size, max_tokens=max_tokens, seed=seed, oversize=planned)
+        measured = Source(source, Measurer(key, axis))
         if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
             raise TypeError(
                 f"source must be an iterable of samples, but is a {type(source).__name__}."
@@ -51,11 +61,32 @@ class Stream(Pickled, IterableDataset[list[Any]]):
             )
         if cost is not None:
             require_cost_function(cost, options)
-        measured = Source(source, Measurer(key, axis))
         self._batching = Batching(measured, options, oversize, buffer_size, cost, self._FILLS_BINS)
         self._shared = SharedState()
         self._resumed: StreamPlace | None = None  # until its pass begins
         self._progress: Progress | None = None  # of the newest pass in this process
+        self._given = check_rank(rank, world_size)
+        self._name = ""  # by which the ranks know that they speak of the same stream
+        self._inherited: Peers | None = None  # by a spawned worker, which has no process group
+
+    def _take_name(self) -> None:
+        """Each rank makes the same streams in the same order, so they can be counted."""
+        if None in self._given:
+            kind = f"stream {has_process_group()} {self._batching.identity}"
+            _made[kind] += 1
+            self._name = f"{kind} {_made[kind]}"
+
+    def _peers(self) -> Peers:
+        rank, world_size = self._given
+        if rank is not None and world_size is not None:
+            return Peers(rank, world_size)
+        if self._inherited is not None and get_worker_info() is not None:
+            return self._inherited
+        found = own_rank(rank, world_size)
+        is_prepared = any(call.is_in("accelerate") for call in callers(self))  # which shards it
+        if is_prepared or self._shared.is_of_one_worker or not has_other_ranks():
+            return Peers()
+        return Peers(*found, own_address(), self._name)
 
     def _arguments(self) -> Values:
         batching = self._batching
@@ -69,6 +100,8 @@ class Stream(Pickled, IterableDataset[list[Any]]):
             "seed": batching.options.seed,
             "oversize": batching.oversize,
             "cost": batching.cost,
+            "rank": self._given[0],
+            "world_size": self._given[1],
         }
 
     def _encode(self) -> Values:
@@ -78,6 +111,8 @@ class Stream(Pickled, IterableDataset[list[Any]]):
             "resumed": self._resumed and vars(self._resumed),
             "position": self._progress and vars(self._progress.place),
             "reset_state": self._batching.source.reset_state,
+            "name": self._name,
+            "peers": self._peers() if is_starting_a_worker(self) else None,
         }
 
     def _decode(self, values: Values) -> None:
@@ -86,6 +121,10 @@ class Stream(Pickled, IterableDataset[list[Any]]):
         self._resumed = values["resumed"] and StreamPlace(**values["resumed"])
         self._progress = values["position"] and Progress(StreamPlace(**values["position"]))
         self._batching.source.reset_state = values.get("reset_state")
+        self._name = values.get("name", "")
+        self._inherited = values.get("peers")
+        if not self._name:
+            self._take_name()
 
     @property
     def _position(self) -> Position[StreamPlace]:
@@ -118,7 +157,7 @@ class Stream(Pickled, IterableDataset[list[Any]]):
         read = None if restored else 0
         start = StreamPlace(position.epoch, False, restored, read, *worker_place())
         self._progress = Progress(position.resumed or start)
-        return StreamIterator(self._batching, self._shared, self._progress)
+        return StreamIterator(self._batching, self._shared, self._peers(), self._progress)
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON-able checkpoint, after the batches that the newest iterator has given."""
@@ -149,10 +188,11 @@ class Stream(Pickled, IterableDataset[list[Any]]):
 class BucketStream(Stream):
     """Lists of samples of similar length, from any iterable. Each sample comes out once.
 
-    Use it as `DataLoader(stream, batch_size=None, collate_fn=PadCollator())`.
+    Use it as `DataLoader(stream, batch_size=None, collate_fn=PadCollator())`. Workers and ranks
+    that read the same samples take a share each. A source that you have sharded is left alone.
 
     Args:
-        source: the samples. Sharding among workers and ranks is its job.
+        source: the samples, as any iterable.
         batch_size: the most samples in a batch.
         max_tokens: the most that count × longest may be. Give this, `batch_size` or both.
         key: the field to measure, or a function of the sample, as in `scan_lengths`.
@@ -161,6 +201,9 @@ class BucketStream(Stream):
         seed: with the epoch, it decides the batches.
         oversize: for a sample over `max_tokens`: an "error", a batch "alone", or "skip".
         cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+        rank: this process's, by default that of `torch.distributed`.
+        world_size: the number of processes, by default that of `torch.distributed`. With `rank`,
+            it shards without comparing the ranks' samples. 1 never shards among ranks.
 
     Examples:
         >>> stream = BucketStream([[1], [2, 2, 2], [3], [4, 4, 4]], batch_size=2)
@@ -180,20 +223,25 @@ class BucketStream(Stream):
         seed: int = 0,
         oversize: Oversize = "error",
         cost: CostFunction = None,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         super().__init__(
-            source, max_tokens, key, axis, buffer_size, seed, oversize, cost, batch_size
+            *(source, max_tokens, key, axis, buffer_size, seed, oversize, cost, batch_size),
+            rank=rank,
+            world_size=world_size,
         )
+        self._take_name()
 
 
 class BinPackStream(Stream):
     """Lists of samples whose lengths sum to at most `max_tokens`, from any iterable.
 
-    It is for a collator that does not pad, such as `hf.FlatCollator`. Epochs and resuming are as
-    in `BucketStream`.
+    It is for a collator that does not pad, such as `hf.FlatCollator`. Epochs, sharding and
+    resuming are as in `BucketStream`.
 
     Args:
-        source: the samples. Sharding among workers and ranks is its job.
+        source: the samples, as any iterable.
         max_tokens: the most that a batch's lengths may sum to.
         key: the field to measure, or a function of the sample, as in `scan_lengths`.
         axis: that field's length axis.
@@ -202,6 +250,9 @@ class BinPackStream(Stream):
         oversize: for a sample over `max_tokens`: an "error", a batch "alone", "skip", or "split"
             into several that fit. Every field that is as long as the measured one is cut with it.
         cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
+        rank: this process's, by default that of `torch.distributed`.
+        world_size: the number of processes, by default that of `torch.distributed`. With `rank`,
+            it shards without comparing the ranks' samples. 1 never shards among ranks.
 
     Examples:
         >>> stream = BinPackStream([[1, 2, 3, 4, 5, 6], [7, 8]], max_tokens=4, oversize="split")
@@ -222,7 +273,14 @@ class BinPackStream(Stream):
         seed: int = 0,
         oversize: Oversize | Literal["split"] = "error",
         cost: CostFunction = None,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         require_choice("oversize", oversize, ("error", "alone", "skip", "split"))
         max_tokens = require_positive("max_tokens", max_tokens)
-        super().__init__(source, max_tokens, key, axis, buffer_size, seed, oversize, cost)
+        super().__init__(
+            *(source, max_tokens, key, axis, buffer_size, seed, oversize, cost),
+            rank=rank,
+            world_size=world_size,
+        )
+        self._take_name()

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as distributed
 
 from seqbatch._base.arguments import Array
+from seqbatch._frameworks.torch_distributed import gloo_twin
 
 Found = TypeVar("Found")
 
@@ -17,6 +18,29 @@ _host_groups: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
 
 def has_process_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
+
+
+def world_size() -> int:
+    return distributed.get_world_size() if has_process_group() else 1
+
+
+def own_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The rank and world size of the process group, with which a lone argument must agree."""
+    if not has_process_group():
+        if rank is None and world_size is None:
+            return 0, 1
+        raise ValueError(
+            f"rank is {rank} and world_size is {world_size}, and there is no process group to "
+            "supply the missing one. Pass both, or call torch.distributed.init_process_group."
+        )
+    found_rank = distributed.get_rank()
+    found_size = distributed.get_world_size()
+    if world_size not in (None, found_size) or rank not in (None, found_rank):
+        raise ValueError(
+            f"rank={rank} and world_size={world_size} do not match the process group, where this "
+            f"is rank {found_rank} of {found_size}. Pass both to override it, or neither."
+        )
+    return found_rank, found_size
 
 
 class Ranks:
@@ -78,12 +102,21 @@ class Ranks:
                 raise RuntimeError(f"Rank {rank} failed with {failure}")
 
 
+def has_host_group() -> bool:
+    """Whether all ranks can talk on the host without first connecting."""
+    return has_process_group() and distributed.group.WORLD in _host_groups
+
+
 def _host_group(group: Any) -> Any:
     given = group or distributed.group.WORLD
     if given not in _host_groups:
-        members = distributed.get_process_group_ranks(given)
-        is_part = len(members) < distributed.get_world_size()  # the others are not here to join in
-        _host_groups[given] = distributed.new_group(
-            members, backend="gloo", use_local_synchronization=is_part
-        )
+        try:
+            _host_groups[given] = gloo_twin(given)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "The ranks could not connect through gloo, by which seqbatch tells them small "
+                "things without waiting for a GPU. Make this call on every rank of the group. On "
+                "several nodes, set GLOO_SOCKET_IFNAME to a network interface that joins them, "
+                f"such as that of NCCL_SOCKET_IFNAME. The cause: {error}"
+            ) from error
     return _host_groups[given]

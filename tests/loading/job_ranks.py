@@ -1,0 +1,166 @@
+"""Two ranks with samplers and streams. Each runs every scenario, and checks its own results."""
+
+import time
+import warnings
+from datetime import timedelta
+from itertools import islice
+from unittest import TestCase, mock
+
+import pytest
+import torch
+import torch.distributed as distributed
+from loading.streams.test_share import Noisy, global_noise, indices
+from sources import Source
+from support import flat, spread_lengths
+from torch.utils.data import DataLoader
+
+from seqbatch import BinPackSampler, BucketSampler, BucketStream, SeqbatchWarning, StepSampler
+from seqbatch._frameworks.torch_distributed import gloo_twin, timeout_of
+from seqbatch._loading import board
+from seqbatch._loading.ranks import Ranks
+from seqbatch._loading.samplers.roll_call import own_roll
+
+LENGTHS = spread_lengths(48)
+TIMEOUT = timedelta(hours=5)
+
+
+def of_all_ranks(batches):
+    return sorted(flat(Ranks(None).objects(flat(batches))))
+
+
+def loader_of(sampler, workers=0):
+    return DataLoader(range(99), batch_sampler=sampler, collate_fn=list, num_workers=workers)
+
+
+def samplers_that_differ_are_an_error(rank):
+    differing = {
+        "seed": BucketSampler(LENGTHS, 4, seed=42 + rank),
+        "options": BinPackSampler(LENGTHS, max_tokens=400 + 100 * rank),
+        "lengths": StepSampler(LENGTHS + rank, 8, micro_batches=2),
+        "lengths,": BucketSampler(LENGTHS[rank::2], 24 // (1 + rank), shuffle=bool(rank)),
+    }
+    for name, sampler in differing.items():
+        with pytest.raises(ValueError, match=f"differ in their {name}"):
+            list(loader_of(sampler))
+        distributed.barrier()
+
+
+def a_look_on_one_rank_needs_set_epoch(rank):
+    for workers in (0, 1):
+        sampler = BucketSampler(LENGTHS, 12, seed=workers)
+        loader = loader_of(sampler, workers)
+        if rank == 0:
+            next(iter(loader))
+        distributed.barrier()
+        sampler.set_epoch(0)
+        assert of_all_ranks(loader) == list(range(48))
+    if rank == 0:
+        next(iter(sampler))
+    with pytest.raises(ValueError, match="differ in their epoch"):
+        list(sampler)
+
+
+def an_evaluation_on_one_rank_is_explained(rank):
+    sampler = BucketSampler(LENGTHS, 32, shuffle=False)
+    assert of_all_ranks(sampler) == list(range(48))
+    if rank == 0:
+        for workers in (0, 1):
+            with (
+                mock.patch.object(board, "PATIENCE", 0.05),
+                mock.patch.object(own_roll().board, "timeout", 0.3),
+                TestCase().assertLogs("seqbatch", "WARNING") as log,
+                pytest.raises(RuntimeError, match="world_size=1"),
+            ):
+                list(loader_of(sampler, workers))
+            assert "world_size=1" in log.output[0]
+        assert len(flat(BucketSampler(LENGTHS, 4, world_size=1))) == 48
+        assert len(flat(BucketSampler(LENGTHS, 4, rank=0, world_size=2))) == 24
+
+
+def a_late_rank_several_samplers_and_early_ends_raise_no_alarm(rank):
+    one, other, held_out = (BucketSampler(LENGTHS, 2, seed=seed) for seed in (5, 6, 7))
+    time.sleep(rank)
+    for _ in range(3):
+        list(islice(held_out, 5))
+        steps = [(*batches, list(held_out)) for batches in zip(one, other, strict=True)]
+        assert of_all_ranks(batch for batch, _, _ in steps) == list(range(48))
+
+
+def a_stream_gives_each_sample_once(rank):
+    samples = list(Source(spread_lengths(150)))
+    sources = [
+        (samples, {}),
+        (iter(samples), {}),
+        (samples[rank::2], {}),
+        (iter(samples[rank::2]), {}),
+        (Noisy(spread_lengths(150), global_noise), {}),
+        ([{**one, "x": [0] * (1 + at % 7)} for at, one in enumerate(samples[rank::2])], {}),
+        (samples, {"num_workers": 2}),
+        (Source(spread_lengths(150)), {"num_workers": 2}),
+        (Source(spread_lengths(150), shards=False), {"num_workers": 2}),
+        (samples, {"num_workers": 1, "multiprocessing_context": "spawn"}),
+    ]
+    for source, options in sources:
+        loader = DataLoader(BucketStream(source, 4, key="x"), None, collate_fn=indices, **options)
+        assert of_all_ranks(loader) == list(range(150)), (source, options)
+    if rank == 0:
+        assert len(flat(BucketStream(samples, 4, key="x", world_size=1))) == 150
+
+
+def a_shared_stream_stays_shared_and_leaves_the_store_as_it_was(rank):
+    stream = BucketStream(Source(spread_lengths(30)), 4, key="x")
+    sizes = []
+    for _ in range(4):
+        assert of_all_ranks(map(indices, stream)) == list(range(30))
+        sizes.append(own_roll().board._store.num_keys())
+        distributed.barrier()
+    assert sizes[1] == sizes[-1]
+
+
+def ranks_that_shuffle_one_source_differently_are_an_error(rank):
+    torch.manual_seed(rank)
+    batches = iter(BucketStream(Source(spread_lengths(99), shuffles=True), 4, buffer_size=8))
+    next(batches)
+    if rank == 0:
+        list(batches)
+    distributed.barrier()
+    if rank == 1:
+        with pytest.raises(ValueError, match="ranks read the same samples"):
+            list(batches)
+
+
+def the_hosts_group_has_the_users_timeout(rank):
+    assert timeout_of(gloo_twin(None)) == TIMEOUT
+    group = distributed.new_group([0, 1])
+    failing = mock.patch.object(distributed, "ProcessGroupGloo", side_effect=RuntimeError("no way"))
+    with failing, pytest.raises(RuntimeError, match=r"GLOO_SOCKET_IFNAME.*no way"):
+        Ranks(group)
+
+
+def results_do_not_go_through_the_users_group(rank):
+    sampler = BucketSampler(LENGTHS, 4, seed=9)
+    results = flat(sampler)
+    before = distributed.group.WORLD._get_sequence_number_for_group()
+    assert sampler.gather(results) == list(range(48))
+    assert distributed.group.WORLD._get_sequence_number_for_group() == before
+
+
+SCENARIOS = [
+    samplers_that_differ_are_an_error,
+    a_look_on_one_rank_needs_set_epoch,
+    an_evaluation_on_one_rank_is_explained,
+    a_late_rank_several_samplers_and_early_ends_raise_no_alarm,
+    a_stream_gives_each_sample_once,
+    a_shared_stream_stays_shared_and_leaves_the_store_as_it_was,
+    ranks_that_shuffle_one_source_differently_are_an_error,
+    the_hosts_group_has_the_users_timeout,
+    results_do_not_go_through_the_users_group,
+]
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo", timeout=TIMEOUT)
+    warnings.filterwarnings("error", category=SeqbatchWarning)
+    for scenario in SCENARIOS:
+        scenario(distributed.get_rank())
+        distributed.barrier()
+    distributed.destroy_process_group()
