@@ -83,6 +83,29 @@ def test_the_widths_pad_as_little_as_any_others(lengths, most):
     assert size(best_widths(distinct, counts, most)) == least
 
 
+def widths_by_trying_every_pair(distinct, counts, most):
+    totals = counts.cumsum()
+    between = (totals[:, None] - totals) * distinct[:, None].astype(float)
+    between[np.triu_indices(len(distinct))] = np.inf
+    least = totals * distinct
+    narrower = []
+    for _ in range(min(most, len(distinct)) - 1):
+        narrower.append((between + least).argmin(axis=1))
+        least = (between + least).min(axis=1)
+    chosen = [len(distinct) - 1]
+    for choices in reversed(narrower):
+        chosen.append(choices[chosen[-1]])
+    return distinct[chosen[::-1]].tolist()
+
+
+@given(st.integers(1, 300), st.integers(1, 40), st.sampled_from([2, 3, 100]), st.integers(0, 99))
+def test_the_widths_are_those_of_the_plain_search_also_in_a_tie(size, most, spread, seed):
+    gaps, counts = np.random.default_rng(seed).integers(1, spread, (2, size))
+    distinct = gaps.cumsum()
+    expected = widths_by_trying_every_pair(distinct, counts, most)
+    assert best_widths(distinct, counts, most) == expected
+
+
 def test_many_distinct_lengths_pad_nearly_as_little_as_by_trying_all(monkeypatch):
     lengths = np.random.default_rng(0).lognormal(6, 1, 4000).astype(int)
     quick = plan_batches(lengths, 4, shapes=8).padding

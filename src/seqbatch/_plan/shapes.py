@@ -75,19 +75,40 @@ def best_widths(
     kept = _candidates(distinct, totals, _CANDIDATES + 4 * most, arithmetic)
     widths = distinct[kept].astype(np.float64)
     totals = totals[kept]
-    # The padded size of the samples that are longer than one width, and fit the next.
-    between = (totals[:, None] - totals) * widths[:, None]
-    between[np.triu_indices(len(kept))] = np.inf
     least = totals * widths  # of the samples up to each width, if that is the widest so far
     narrower = []
     for _ in range(min(most, len(kept)) - 1):
-        sizes = between + least
-        narrower.append(sizes.argmin(axis=1))
-        least = sizes[np.arange(len(kept)), narrower[-1]]
+        choices = _best_narrower(least, totals, widths)
+        least = least[choices] + (totals - totals[choices]) * widths
+        least[0] = np.inf  # nothing is narrower
+        narrower.append(choices)
     chosen = [len(kept) - 1]
     for choices in reversed(narrower):
         chosen.append(int(choices[chosen[-1]]))
     return [int(distinct[kept[place]]) for place in reversed(chosen)]
+
+
+def _best_narrower(least: Array, totals: Array, widths: Array) -> Array:
+    """For each width but the first, the place of the width before it that pads least.
+
+    That place never falls as the width rises. So every other width is solved first, and each of the
+    rest is searched only between its neighbours' answers.
+    """
+    count = len(widths)
+    best = np.zeros(count + 1, np.int64)
+    best[count] = count
+    for power in reversed(range((count - 1).bit_length())):
+        stride = 1 << power
+        places = np.arange(stride, count, 2 * stride)
+        lows = best[places - stride]
+        spans = np.minimum(best[np.minimum(places + stride, count)] + 1, places) - lows
+        starts = spans.cumsum() - spans
+        before = np.arange(spans.sum()) + (lows - starts).repeat(spans)
+        own = places.repeat(spans)
+        sizes = least[before] + (totals[own] - totals[before]) * widths[own]
+        minima = np.flatnonzero(sizes == np.minimum.reduceat(sizes, starts).repeat(spans))
+        best[places] = before[minima[np.searchsorted(minima, starts)]]
+    return best[:count]
 
 
 def _candidates(distinct: Array, totals: Array, count: int, arithmetic: Arithmetic) -> Array:
