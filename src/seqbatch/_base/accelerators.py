@@ -1,6 +1,7 @@
 """Wait for the accelerators that a step uses, and read their memory."""
 
 import gc
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory")
-_FAILED_ALLOCATION = ("alloc_failed", "allocation_failed")  # of cuBLAS and cuDNN
+# cuDNN has no other word for a workspace that does not fit than a plain NOT_SUPPORTED.
+_OUT_OF_MEMORY = re.compile(
+    r"(out of|not enough|can't allocate|cannot allocate) memory|alloc(ation)?[_ ]failed"
+    r"|cudnn_status_not_supported\b",
+    re.IGNORECASE,
+)
 
 _Found = TypeVar("_Found")
 
@@ -75,8 +80,7 @@ def accelerators_in_use() -> Accelerators:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    text = str(error).lower() if isinstance(error, RuntimeError) else ""
-    return any(sign in text for sign in _OUT_OF_MEMORY + _FAILED_ALLOCATION)
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def unless_out_of_memory(work: Callable[[], _Found]) -> _Found | None:

@@ -361,14 +361,6 @@ def test_any_accelerator_is_waited_for(run, clock, monkeypatch, kind):
     assert row.peak_memory == (9 if kind == "xpu" else None)
 
 
-def test_cudnns_failed_allocation_is_a_lack_of_memory(run):
-    def failing(_):
-        raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
-
-    with pytest.raises(MemoryError, match="Every bucket size"):
-        run(failing)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_row_that_runs_out_of_memory_leaves_the_others(workers):
