@@ -1,5 +1,7 @@
 """`find_budget` and `benchmark`, on an accelerator whose memory is limited."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 import simulated_device
@@ -81,8 +83,28 @@ def test_a_rows_peak_is_its_own(accelerator, limit):
     assert all(0 < row.peak_memory - before < limit // 8 for row in result.rows)
 
 
-def test_an_accelerator_that_reports_no_memory_gets_a_warning(accelerator):
+@pytest.mark.parametrize("skipped", [12, 24])
+def test_the_default_leaves_room_for_a_state_that_is_made_late(accelerator, limit, skipped):
+    if accelerator.type == "cuda":
+        pytest.skip("CUDA's free memory ignores a limit")
+    inner = stepper(accelerator, limit)
+    calls = count()
+    state = []
+
+    def step(batch):
+        inner(batch)
+        if next(calls) >= skipped and not state:  # as when GradScaler skips the first steps
+            state.append(torch.empty(limit // 2, dtype=torch.uint8, device=accelerator))
+
+    budget = find_budget(DATASET, step)
+    assert state
+    assert 0.8 * 0.45 * limit < peak_of_an_epoch(step, budget) <= 0.45 * limit
+
+
+def test_an_accelerator_that_reports_no_memory_is_refused_only_if_the_step_uses_it(accelerator):
     if accelerator.type == "cuda":
         pytest.skip("CUDA reports its memory")
-    with pytest.warns(UserWarning, match="only if step runs on the CPU"):
-        find_budget(DATASET, stepper("cpu", MIB), memory=MIB)
+    assert 0.85 * MIB < find_budget(DATASET, stepper("cpu", MIB), memory=MIB).peak_memory <= MIB
+    for memory in (MIB, None):
+        with pytest.raises(ValueError, match=r"step runs on sim, .*heaviest_first=True"):
+            find_budget(DATASET, stepper(accelerator, MIB), memory=memory)

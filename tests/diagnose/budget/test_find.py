@@ -176,6 +176,71 @@ def test_what_stays_between_steps_is_not_counted():
     assert find_budget(dataset, step, memory=2_000_000).max_tokens > 100
 
 
+def test_an_optimizers_state_is_not_counted_in_the_step_that_makes_it():
+    def budget_with(skipped):
+        inner = Step(attention)
+        state = []
+
+        def step(batch):
+            inner(batch)
+            if inner.calls == skipped + 1:
+                state.append(torch.empty(2 * MEMORY, dtype=torch.uint8))
+
+        return str(find(step))
+
+    assert {budget_with(skipped) for skipped in range(1, 14)} == {str(find(Step(attention)))}
+
+
+def rounding_up(round_up):
+    return lambda samples: torch.zeros(len(samples), round_up(max(map(len, samples))))
+
+
+@pytest.mark.parametrize(
+    ("collate", "unit"),
+    [
+        (PadCollator(multiple_of=64, output="tensor"), 1),
+        (PadCollator(multiple_of=8, output="tensor"), 1),
+        (PadCollator(multiple_of=64, output="tensor"), 0.01),
+        (rounding_up(lambda n: 1 << n.bit_length()), 1),
+        (rounding_up(lambda n: -(-(n + 2) // 100) * 100), 1),
+    ],
+    ids=["64", "8", "seconds", "powers of two", "two more tokens"],
+)
+@pytest.mark.parametrize("quadratic", [0, 1])
+def test_the_budget_holds_where_the_collator_rounds_widths_up(collate, unit, quadratic):
+    def size(batch):
+        return batch.numel() * (200 + quadratic * batch.shape[1])
+
+    def step(batch):
+        torch.empty(size(batch) - batch.nbytes, dtype=torch.uint8)
+
+    lengths = np.minimum(LENGTHS, 600)
+    dataset = [np.ones(length, np.float32) for length in lengths]
+    budget = find_budget(dataset, step, memory=MEMORY, lengths=lengths * unit, collate_fn=collate)
+    # A sample may be the longest in a batch that is as full as its own cost allows.
+    counts = budget.max_tokens // budget.cost(budget.lengths)
+    counts = np.minimum(counts, np.searchsorted(np.sort(lengths), lengths, "right"))
+    longest = dict(zip(lengths.tolist(), counts.astype(int).tolist(), strict=True))
+    sizes = [size(collate([np.ones(length)] * count)) for length, count in longest.items()]
+    assert 0.85 * MEMORY < max(sizes) <= MEMORY
+
+
+def test_a_collators_few_widths_are_all_tried():
+    def size(count, width):
+        return count * width * (200 + width)
+
+    def step(batch):
+        torch.empty(size(*batch.shape) - batch.nbytes, dtype=torch.uint8)
+
+    lengths = np.minimum(np.random.default_rng(3).lognormal(4.5, 1, 3000).astype(int) + 1, 600)
+    dataset = [np.ones(length, np.float32) for length in lengths]
+    collate = PadCollator(multiple_of=128, output="tensor")
+    budget = find_budget(dataset, step, memory=8e6, collate_fn=collate)
+    sampler = BucketSampler(lengths, max_tokens=budget.max_tokens, cost=budget.cost)
+    widths = -(-lengths // 128) * 128
+    assert max(size(len(batch), widths[batch].max()) for batch in sampler) <= 8e6
+
+
 def test_batch_norm_never_gets_one_sample_where_two_fit():
     norm = nn.BatchNorm1d(8)
     dataset = [np.ones((length, 8), np.float32) for length in LENGTHS]

@@ -16,6 +16,7 @@ from seqbatch._diagnose.bench.table import PAGE_WIDTH
 from seqbatch._diagnose.budget.costs import Costs, cost_as_text
 from seqbatch._diagnose.budget.meter import Meter
 from seqbatch._diagnose.budget.search import Samples, Search
+from seqbatch._diagnose.budget.widths import padded_lengths
 from seqbatch._loading.ranks import Ranks
 from seqbatch._plan.lengths import public_lengths
 
@@ -61,7 +62,7 @@ def find_budget(
         step: a function that trains on one batch. It really runs, so give it a model that you can
             throw away or reload. It must not communicate with other ranks.
         memory: the bytes that a step may take, beyond what stays between steps. On an accelerator,
-            the default is nine tenths of what is free after the first step. A CPU has no default.
+            the default is nine tenths of what is free between steps. A CPU has no default.
         lengths: each sample's length; by default `scan_lengths(dataset)`.
         collate_fn: makes a batch of a list of samples; by default `PadCollator()`.
 
@@ -78,12 +79,19 @@ def find_budget(
     memory = None if memory is None else require_positive("memory", memory)
     table = checked_lengths(dataset, step, lengths, workers=0)
     collate = collate_fn or PadCollator()
-    meter = Meter(lambda indices: collate([dataset[index] for index in indices.tolist()]), step)
+
+    def batch_of(indices: Array) -> Any:
+        return collate([dataset[index] for index in indices.tolist()])
+
     ranks = Ranks(None)
-    longest = np.max(ranks.results_of(partial(table.max, axis=0)), axis=0)
-    samples = Samples(table, tuple(longest.astype(float).tolist()))
-    limit = min(ranks.results_of(partial(_start, meter, samples, memory)))
-    search = Search(samples, meter.peak, limit)
+    meter = Meter(batch_of, step)
+    samples = _samples(table, batch_of, ranks)
+    ranks.results_of(partial(meter.warm_up, samples.two_short(), until_settled=memory is None))
+
+    def limit() -> float:
+        return min(ranks.results_of(lambda: memory or _default_memory(meter)))
+
+    search = Search(samples, meter.peak, limit())
 
     def estimate() -> tuple[Costs, float]:
         search.require_room_for_each_sample()
@@ -94,7 +102,9 @@ def find_budget(
             )
         return search.estimate()
 
-    costs, budget = _agree(ranks, search, ranks.results_of(estimate))
+    found = _agree(ranks, search, ranks.results_of(estimate))
+    search.memory = min(search.memory, limit())  # more may stay between steps by now
+    costs, budget = _agree(ranks, search, [found])
     trials = search.extremes(costs, budget)
     peak = max(ranks.results_of(lambda: max(trial.peak for trial in trials)))
     return Budget(
@@ -102,15 +112,19 @@ def find_budget(
         max_tokens=costs.max_tokens(budget),
         cost=None if costs.is_for_pairs else costs.function(),
         peak_memory=int(peak),
-        notes=_notes(costs, trials[-1].count == len(table), peak / limit),
+        notes=_notes(costs, trials[-1].count == len(table), peak / search.memory),
     )
 
 
-def _start(meter: Meter, samples: Samples, memory: float | None) -> float:
-    """Run the first step, and give the bytes that later ones may take."""
-    meter.warm_up(samples.two_short())
-    if memory is not None:
-        return memory
+def _samples(table: Array, batch_of: Callable[[Array], Any], ranks: Ranks) -> Samples:
+    """Each rank has its own, but all measure costs against the longest of any rank."""
+    padded: list[Array] = []
+    ranks.results_of(lambda: padded.extend(padded_lengths(column, batch_of) for column in table.T))
+    longest = np.max(ranks.objects(table.max(axis=0)), axis=0)
+    return Samples(table, np.column_stack(padded), tuple(longest.astype(float).tolist()))
+
+
+def _default_memory(meter: Meter) -> float:
     if not meter.accelerators.indices:
         raise ValueError(
             "step uses no accelerator whose free memory is known, so memory has no default. Pass "

@@ -15,6 +15,7 @@ _GOOD = (0.945, 0.985)  # the share of the memory that the heaviest batch should
 _LEVEL = 0.8  # the least that the lightest extreme batch should take, over the heaviest
 _FITS = 3
 _AFTER_FAILURE = 0.7  # the factor on the budget after a batch runs out of memory
+_FEW_WIDTHS = 10  # up to this many are all tried, and of more, one in each band
 _BANDS = 4  # of counts, between the batch of the longest samples and the most numerous one
 _FULL = 0.98  # of the most that any batch in a band spends
 _SMALL_BATCHES = 4
@@ -23,8 +24,9 @@ _SMALL_BATCHES = 4
 class Samples:
     """Which batches to run, out of all that a budget allows. Each is an array of indices."""
 
-    def __init__(self, lengths: Array, longest: tuple[float, ...]) -> None:
+    def __init__(self, lengths: Array, padded: Array, longest: tuple[float, ...]) -> None:
         self.lengths = lengths
+        self._padded = padded  # the lengths as the collator rounds them up
         self.longest = longest  # in each column, on any rank
         self._sizes = (lengths / np.maximum(longest, 1e-300)).sum(axis=1)
         self.longest_first = np.argsort(-self._sizes, kind="stable")
@@ -55,25 +57,32 @@ class Samples:
         total = len(own)
         fitting = budget * (1 + 1e-12) // np.maximum(own, budget / total / 2)  # despite rounding
         caps = np.clip(fitting, 1, total)
-        # For each sample, the count and total cost of the fullest batch in which it is costliest.
+        # For each sample, the count of the fullest batch in which it is costliest.
         order = np.argsort(-own, kind="stable")
         counts = np.minimum(caps[order], np.arange(total, 0, -1)).astype(np.int64)
         counts = counts[: counts.argmax() + 1]
-        spent = counts * own[order[: len(counts)]]
-        chosen = {counts[0], counts[-1]}
-        edges = np.searchsorted(counts, np.geomspace(counts[0], counts[-1], _BANDS + 1), "right")
-        for start, end in pairwise(edges):
-            if start < end:
-                is_full = spent[start:end] >= _FULL * spent[start:end].max()
-                chosen.add(counts[start + is_full.argmax()])
-        return [
-            self._batch_of(self.longest_first[caps >= count], count) for count in sorted(chosen)
-        ]
+        padded = costs.of(self._padded[self.longest_first[order[: len(counts)]]])
+        chosen = _counts_to_try(counts, padded)
+        return [self._batch_of(self.longest_first[caps >= count], count) for count in chosen]
 
     def _batch_of(self, allowed: Array, count: int) -> Array:
         """Of pairs, the longest in each column may be different samples."""
         tops = allowed[self.lengths[allowed].argmax(axis=0)]
         return np.array(list(dict.fromkeys([*tops, *allowed[:count]]))[:count])
+
+
+def _counts_to_try(counts: Array, padded: Array) -> list[int]:
+    """Of batches with rising counts and these costs for each row, those that may be heaviest."""
+    widths = np.unique(padded).tolist()
+    if len(widths) > _FEW_WIDTHS:
+        widths = []
+        spent = counts * padded
+        edges = np.searchsorted(counts, np.geomspace(counts[0], counts[-1], _BANDS + 1), "right")
+        for start, end in pairwise(edges):
+            if start < end:
+                is_full = spent[start:end] >= _FULL * spent[start:end].max()
+                widths.append(padded[start + is_full.argmax()])
+    return sorted({counts[0], counts[-1], *(counts[padded == width].max() for width in widths)})
 
 
 class Search:
@@ -83,16 +92,16 @@ class Search:
         """`peak_of` runs the samples with those indices."""
         self._samples = samples
         self._peak_of = peak_of
-        self._memory = memory
+        self.memory = memory
         self._trials: dict[bytes, Trial] = {}
 
     def require_room_for_each_sample(self) -> None:
         together = self._samples.longest_in_each_column()
-        if self._run(together).peak <= self._memory:
+        if self._run(together).peak <= self.memory:
             return
         for index in dict.fromkeys([self._samples.longest_first[0], *together]):
             alone = self._run(np.array([index]))
-            if alone.peak > self._memory:
+            if alone.peak > self.memory:
                 raise ValueError(
                     f"sample {index}, of length {_shown(alone)}, alone {self._takes(alone)}. "
                     f"{self._what_fits()}"
@@ -104,13 +113,13 @@ class Search:
             self._run(batch)
         latest = list(self._trials.values())
         for _ in range(_FITS):
-            costs = fit_costs(list(self._trials.values()), self._samples.longest, self._memory)
+            costs = fit_costs(list(self._trials.values()), self._samples.longest, self.memory)
             budget = self._allowed_by(latest, costs)
             latest = self.extremes(costs, budget)
             # The ends are left out, as there may be too few such samples to fill a batch.
             lightest = min(trial.peak for trial in latest[1:-1] or latest)
             heaviest = max(trial.peak for trial in latest)
-            is_good = _GOOD[0] <= heaviest / self._memory <= _GOOD[1]
+            is_good = _GOOD[0] <= heaviest / self.memory <= _GOOD[1]
             if is_good and (costs.is_for_pairs or lightest > _LEVEL * heaviest):
                 break
         return costs, budget if is_good else self._allowed_by(latest, costs)
@@ -119,7 +128,7 @@ class Search:
         """Lower the budget, or flatten the costs, until every extreme batch fits."""
         while True:
             budget = max(budget, costs.least_budget)
-            failed = [trial for trial in self.extremes(costs, budget) if trial.peak > self._memory]
+            failed = [trial for trial in self.extremes(costs, budget) if trial.peak > self.memory]
             if not failed:
                 return costs, budget
             if budget > costs.least_budget:
@@ -138,7 +147,7 @@ class Search:
 
     def _allowed_by(self, trials: list[Trial], costs: Costs) -> float:
         """The budget at which the heaviest of these batches, made larger or smaller, would fit."""
-        aim = _AIM * self._memory
+        aim = _AIM * self.memory
         budget = costs.least_budget * len(self._samples.lengths)
         for trial in trials:
             spent = trial.count * float(costs.of(np.array([trial.widths]))[0])
@@ -162,7 +171,7 @@ class Search:
     def _takes(self, trial: Trial) -> str:
         if trial.peak == math.inf:
             return "runs out of memory"
-        return f"takes {trial.peak:,.0f} bytes, over memory={self._memory:.0f}"
+        return f"takes {trial.peak:,.0f} bytes, over memory={self.memory:.0f}"
 
     def _what_fits(self) -> str:
         """Bisect for the longest sample that fits alone."""
@@ -170,7 +179,7 @@ class Search:
         _, firsts = np.unique(self._samples.lengths[rising], axis=0, return_index=True)
         rising = rising[np.sort(firsts)]
         fitting = bisect_left(
-            rising, True, key=lambda index: self._run(np.array([index])).peak > self._memory
+            rising, True, key=lambda index: self._run(np.array([index])).peak > self.memory
         )
         if not fitting:
             return "No sample fits. Use a smaller model, or raise memory."
