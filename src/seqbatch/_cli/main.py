@@ -18,7 +18,7 @@ from seqbatch._base.messages import printable
 _SOURCE = "a folder of audio, a manifest, a file of lengths, or module:name for a dataset"
 _FORMATS = "nemo, lhotse, kaldi, fairseq, speechbrain, espnet, commonvoice, ljspeech or table"
 _COMMANDS = {
-    "bench": "time real training for each bucket size, and recommend one",
+    "bench": "time training for each bucket size, and recommend one (default: on synthetic speech)",
     "plan": "show padding and repeat rate for each bucket size, without training",
     "check": "find the samples that would break or spoil a batch (exits 1 if there are any)",
 }
@@ -106,12 +106,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         command.set_defaults(column=None, axis=0)  # `check` has no such options
         add = command.add_argument
-        if name == "bench":
-            add(
-                "source", metavar="SOURCE", nargs="?", help=f"{_SOURCE} (default: synthetic speech)"
-            )
-        else:
-            add("source", metavar="SOURCE", help=_SOURCE)
+        add("source", metavar="SOURCE", nargs="?" if name == "bench" else None, help=_SOURCE)
         if name != "check":
             _add_table_options(command)
         if name == "bench":
@@ -120,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--root", metavar="FOLDER", help="the folder that a manifest's paths start from")
         add(
             "--columns",
-            type=_role,
+            type=role_and_name,
             action="append",
             metavar="ROLE=NAME",
             help="a table's column for path, start, end, duration or channel, once for each; "
@@ -157,7 +152,7 @@ def _add_table_options(command: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, metavar="N", help="default: 32, unless --max-tokens is given")
     add(
         "--max-tokens",
-        type=_number,
+        type=number,
         metavar="N",
         help="cap on count x longest, in the lengths' unit",
     )
@@ -168,7 +163,12 @@ def _add_table_options(command: argparse.ArgumentParser) -> None:
         type=str.lower,
         help="for a sample over --max-tokens: refuse, give it a batch of its own, or leave it out",
     )
-    add("--bucket-sizes", type=_sizes, metavar="A,B", help="default: from a full sort upward")
+    add(
+        "--bucket-sizes",
+        type=list_of_integers,
+        metavar="A,B",
+        help="default: from a full sort upward",
+    )
     add("--column", metavar="NAME", help="the column or field with the lengths; A,B for pairs")
     add("--axis", type=int, metavar="N", help="the length axis of a dataset's samples (default: 0)")
     add(
@@ -179,24 +179,15 @@ def _add_table_options(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _number(text: str) -> float:
-    try:
-        return int(text) if text.isdecimal() else float(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected a number, but got {text!r}") from None
+# For a value that one of these refuses, argparse's message has the function's name.
+def number(text: str) -> float:
+    return int(text) if text.isdecimal() else float(text)
 
 
-def _role(text: str) -> tuple[str, str | None]:
-    role, sign, name = text.partition("=")
-    if not sign:
-        raise argparse.ArgumentTypeError(f"expected ROLE=NAME, like channel=side, not {text!r}")
+def list_of_integers(text: str) -> list[int]:
+    return [int(size) for size in text.split(",")]
+
+
+def role_and_name(text: str) -> tuple[str, str | None]:
+    role, name = text.split("=", 1)
     return role, name or None
-
-
-def _sizes(text: str) -> list[int]:
-    try:
-        return [int(size) for size in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"expected whole numbers like 64,512, not {text!r}"
-        ) from None

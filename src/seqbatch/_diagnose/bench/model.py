@@ -61,10 +61,7 @@ def fit(terms: Array, seconds: Array, *, median: bool) -> Array:
     terms = terms / scale
     weights = 1 / seconds
     for _ in range(_REFITS):
-        # The solver gets the triangle of a QR, whose size is that of the terms alone.
-        weighted = np.column_stack([terms, seconds]) * weights[:, None]
-        triangle = np.asarray(np.linalg.qr(weighted, mode="r"))
-        coefficients = nnls(triangle[:, :-1], triangle[:, -1], maxiter=100 * len(scale))[0]
+        coefficients = nnls(terms * weights[:, None], seconds * weights, maxiter=1000)[0]
         expected = np.maximum(terms @ coefficients, seconds.min() / 2)
         weights = 1 / expected
         if median:

@@ -16,8 +16,8 @@ from seqbatch._frameworks.torch import memory_events
 from seqbatch._kernels.arrays import allocating_by
 from seqbatch._samples.structure import shapes_in, tensors_in
 
-# An optimizer makes its state at its first update. GradScaler skips updates for as long as it halves
-# its scale, which starts at 2**16.
+# An optimizer makes its state at its first update. GradScaler skips updates for as long as it
+# halves its scale, which starts at 2**16.
 _SETTLING_STEPS = 20
 _STAYS = 0.02  # the share of its peak that a step may leave behind and still count as typical
 
