@@ -93,6 +93,7 @@ def test_bench_takes_a_model_a_budget_and_workers(capsys, tmp_path, model):
 
 def test_the_demo_shows_the_table_the_plot_and_the_gain(capsys, monkeypatch):
     monkeypatch.setattr("seqbatch._cli.bench._RECORDINGS", 24)
+    monkeypatch.setattr("seqbatch._cli.stand_in.threads_wait", lambda: False)
     shown = run(capsys, "bench", "--seconds", "0.1", "--batch-size", "4", "--output", "a/b.svg")
     assert shown.out.startswith("synthetic speech: 24 samples")
     assert "frames/s" in shown.out
@@ -106,11 +107,11 @@ def test_the_demo_shows_the_table_the_plot_and_the_gain(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("do_wait", [False, True])
-def test_the_gain_comes_with_a_warning_if_threads_wait(capsys, monkeypatch, do_wait):
+def test_the_gain_comes_with_a_note_if_threads_wait(capsys, monkeypatch, do_wait):
     monkeypatch.setattr("seqbatch._cli.stand_in.threads_wait", lambda: do_wait)
     shown = run(capsys, "bench", "seconds.csv", "--seconds", "0.01", "--bucket-sizes", "32")
     assert "x as fast" in shown.out
-    assert ("Stop other programs, or lower OMP_NUM_THREADS" in shown.err) == do_wait
+    assert ("can inflate the gain" in shown.out) == do_wait
 
 
 def test_the_stand_in_is_named_before_the_table(capsys):

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqbatch._base.messages import warn
 from seqbatch._batch.padded.padded import Padded, time_first
 from seqbatch._diagnose.bench.advice import threads_wait
 from seqbatch._diagnose.bench.benchmark import estimate_of
@@ -29,6 +28,10 @@ _DESCRIPTIONS = {
     "transformer": "a 2-layer Transformer(64)",
 }
 _WIDTH = 64
+_WAITING = (
+    "Note: torch's threads are waiting for cores, which can inflate the gain below many times over."
+    "\nStop other programs, or lower OMP_NUM_THREADS."
+)
 
 
 class _Model(nn.Module):
@@ -104,14 +107,10 @@ def closing_line(
     measure(timers, seconds)
     if any(timer.out_of_memory for timer in timers):
         return "The usual recipe (shuffled and packed) could not be timed, for lack of memory."
-    if threads_wait():
-        warn(
-            "torch's threads are waiting for cores, which can inflate the gain below many times "
-            "over. Stop other programs, or lower OMP_NUM_THREADS."
-        )
     usual, ours = (timer.mean_count / estimate_of([timer]).seconds[0] for timer in timers)
     kernel = "with the native kernel" if has_kernel else "without the `native` extra"
-    return (
+    line = (
         f"Shuffled and packed: {usual:,.0f} samples/s. "
         f"Recommended, {kernel}: {ours:,.0f} samples/s, {ours / usual:.1f}x as fast."
     )
+    return f"{_WAITING}\n{line}" if threads_wait() else line
