@@ -26,19 +26,15 @@ class FeatureCache:
     def __init__(self, folder: Path, settings: str) -> None:
         if os.path.exists(folder) and not folder.is_dir():
             raise ValueError(f"cache must be a folder, but {printable(folder)} is a file.")
-        self._folder = folder.absolute()
+        self.folder = folder.absolute()
         self._settings = settings
-
-    @property
-    def folder(self) -> Path:
-        return self._folder
 
     def get(self, clip: Clip, compute: Callable[[Clip], Array]) -> Array:
         try:
             status = os.stat(clip.path)
         except OSError:
             return compute(clip)  # which says what is wrong with the file
-        path = self._folder / entry_name(clip, status.st_size, status.st_mtime_ns, self._settings)
+        path = self.folder / entry_name(clip, status.st_size, status.st_mtime_ns, self._settings)
         try:
             features = decode(path.read_bytes())
             if features is not None:
@@ -53,7 +49,7 @@ class FeatureCache:
                 file.write(encode(features))
         except OSError as error:
             warn(
-                f"The feature cache {printable(self._folder)} cannot be written ({error.strerror})."
+                f"The feature cache {printable(self.folder)} cannot be written ({error.strerror})."
             )
         return features
 
@@ -61,15 +57,8 @@ class FeatureCache:
 def entry_name(clip: Clip, size: int, modified: int, settings: str) -> str:
     if clip.start and clip.path.lower().endswith(_SOUGHT_INEXACTLY):
         settings += ", exact"
-    key = (
-        os.path.abspath(clip.path),
-        size,
-        modified,
-        clip.start,
-        clip.size,
-        clip.channels,
-        settings,
-    )
+    path = os.path.abspath(clip.path)
+    key = (path, size, modified, clip.start, clip.size, clip.channels, settings)
     digest = hashlib.sha256(ascii(key).encode()).hexdigest()
     return f"{digest[:2]}/{digest[2:40]}.v{FORMAT_VERSION}"
 

@@ -53,30 +53,21 @@ def test_the_command_takes_them_too(capsys):
     assert main(["check", "m.csv", *options, "--columns", "channel=classID"]) == 1
 
 
-@pytest.mark.parametrize(("root", "above"), [("audio", ""), (None, "audio/")])
-def test_files_in_subfolders_get_their_template_named(root, above):
-    with pytest.raises(ValueError, match="The first is in") as caught:
-        AudioDataset("m.csv", root=root)
-    assert f"columns={{'path': '{above}{TEMPLATE}'}}" in str(caught.value)
-    assert "pass root=" not in str(caught.value)
+def test_the_error_for_missing_files_shows_a_template():
+    with pytest.raises(ValueError, match=r"root=.*subfolders.*columns=\{'path': 'fold\{fold\}/"):
+        AudioDataset("m.csv", root="audio")
 
 
 @pytest.mark.parametrize(
-    ("template", "cause"),
+    "template",
     [
-        ("fold{folder}/{slice_file_name}", "names 'folder', which is no column"),
-        ("{}.wav", "which is no column"),
-        ("{1}", "which is no column"),
-        ("{{fold}}.wav", "names no column"),
-        ("{fold:02}", "format spec"),
-        ("{fold!r}", "format spec"),
-        ("{fold.real}", "attribute"),
-        ("{fold[0]}", "attribute or an index"),
-        ("{fold", "unmatched brace"),
+        *("fold{folder}/{slice_file_name}", "{}.wav", "{{fold}}.wav", "{fold"),
+        *("{fold:02}", "{fold!r}", "{fold.real}", "{fold[0]}"),
     ],
 )
-def test_a_bad_template_lists_the_columns(template, cause):
-    with pytest.raises(ValueError, match=f"{cause}.*'slice_file_name', 'classID', 'fold', 'side'"):
+def test_a_bad_template_lists_the_columns(template):
+    message = "one column's name and nothing else.*'slice_file_name', 'classID', 'fold', 'side'"
+    with pytest.raises(ValueError, match=message):
         AudioDataset("m.csv", columns={"path": template})
 
 

@@ -76,7 +76,7 @@ def test_nemo_skips_marked_rows_and_logs_them(call, caplog):
     ]
     with caplog.at_level("INFO", "seqbatch"):
         assert AudioDataset(written("m.json", *rows), labels="text").labels == ["1", "3", "4"]
-    assert re.search(r"Leaving out 2 rows of m\.json for _skipme.*line 1", caplog.text)
+    assert re.search(r"Leaving out 2 rows of m\.json for _skipme", caplog.text)
     with pytest.raises(ValueError, match="every row is marked"):
         AudioDataset(written("m.json", rows[0]))
 

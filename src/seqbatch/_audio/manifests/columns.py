@@ -17,6 +17,7 @@ TIME_WORDS = {
 }
 _NEUTRAL = {"time", "in", "at", "segment", "audio"}
 SIDES = ("A", "B")
+_CHANNELS = re.compile(r"(\d{1,4})(?:[.,]0)?|\[(\d{1,4}(?:, \d{1,4})*)\]")  # one, or a list
 TIME_UNITS = ("seconds", "milliseconds", "samples")
 
 
@@ -70,28 +71,22 @@ def without(found: Times | None, value: Any) -> Times | None:
 
 
 def selected_channels(table: Table) -> Channels | None:
-    if "channel_selector" not in table.names:
-        return None
-    [cells] = table.cells(table.find("channel_selector"))
-    texts = [*map(str, cells)]
-    chosen = dict[str, tuple[int, ...] | None]()
-    for text in dict.fromkeys(texts):
-        if not re.fullmatch(r"None|average|\d{0,4}|\[\d{1,4}(, \d{1,4})*\]", text):
-            reason = f"channel_selector must be channel numbers, but is {text!r:.40}."
-            raise table.file_error(reason, texts.index(text))
-        chosen[text] = tuple(map(int, re.findall(r"\d+", text))) or None
-    return [chosen[text] for text in texts]
+    """NeMo's `channel_selector`, in which a row may select none."""
+    column = table.place("channel_selector")
+    return None if column is None else channel_column(table, column, ("", "None", "average"))
 
 
-def channel_column(table: Table, column: int) -> Channels:
-    """Numbers from 0, or a telephone call's sides A and B."""
+def channel_column(table: Table, column: int, none: Sequence[str] = ()) -> Channels:
+    """Numbers from 0, or a telephone call's sides A and B. A cell in `none` takes all channels."""
     texts = [*map(str, table.cells(column)[0])]
     chosen: dict[str, tuple[int, ...] | None] = {}
     for text in dict.fromkeys(texts):
-        if text.upper() in SIDES:
+        if text in none:
+            chosen[text] = None
+        elif text.upper() in SIDES:
             chosen[text] = (SIDES.index(text.upper()),)
-        elif number := re.fullmatch(r"([0-9]{1,4})([.,]0)?", text):
-            chosen[text] = (int(number[1]),)
+        elif numbers := _CHANNELS.fullmatch(text):
+            chosen[text] = tuple(map(int, (numbers[1] or numbers[2]).split(",")))
         else:
             reason = (
                 f"column {table.names[column]!r} must give a channel, as a number from 0 or as A "

@@ -54,8 +54,7 @@ def open_manifest(
     roles = check_roles(path, {} if columns is None else columns)
     wanted = [] if column is None else [*dict.fromkeys([column, *column.split(",")])]
     wanted += [name for text in [*roles.values(), *targets] if text for name in named_in(text)]
-    target_columns = [text for text in targets if named_in(text) == [text]]  # and no templates
-    file = ManifestFile(path, wanted, as_root(root), roles, format is not None, target_columns)
+    file = ManifestFile(path, wanted, as_root(root), roles, format is not None, targets)
     format = "table" if roles else format
     for read, expected in [_READERS[format]] if format else _READERS.values():
         if manifest := read(file):

@@ -1,6 +1,5 @@
 """Any table, whose columns' roles come from the user's `columns`, or else from their names."""
 
-import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -17,19 +16,16 @@ from seqbatch._audio.manifests.columns import (
     times,
 )
 from seqbatch._audio.manifests.file import ManifestFile
-from seqbatch._audio.manifests.paths import (
-    advice_on_subfolders,
-    audio_cells,
-    fill,
-    is_template,
-    join_all,
-)
+from seqbatch._audio.manifests.paths import ROOT_ADVICE, audio_cells, fill, is_template, join_all
 from seqbatch._audio.manifests.record import AudioList, Manifest, Times
 from seqbatch._audio.manifests.table import names
 from seqbatch._audio.manifests.table.table import Table
-from seqbatch._base.messages import printable
 
 _ROLES = ("path", "start", "end", "duration", "channel")
+_ADVICE = (
+    f"{ROOT_ADVICE} If the files are in subfolders, build each path from the table's columns with "
+    "a template, as in columns={'path': 'fold{fold}/{name}'}."
+)
 
 
 def check_roles(path: Path, columns: Any) -> dict[str, str | None]:
@@ -66,27 +62,17 @@ def _audio(file: ManifestFile, given: dict[str, int | None]) -> AudioList:
     channel = given.get("channel")
     table.cells(*(at for at in (path, start, end, duration, channel) if at is not None))
     cells = fill(file.columns["path"], table) if path is None else audio_cells(table, path)
-    paths = join_all(cells, [file.top])
     cuts = start is not None and end is None
     return AudioList(
-        paths,
+        join_all(cells, [file.top]),
         times(table, start),
         times(table, end),
         times(table, duration) if cuts or "duration" in given else _stated(table, duration),
         durations_cut=cuts,
         channels=selected_channels(table) if channel is None else channel_column(table, channel),
-        advice=_advice(file, path, paths[0]),
+        advice=_ADVICE,
         needs_starts=start is not None,
     )
-
-
-def _advice(file: ManifestFile, column: int | None, first_path: str) -> str:
-    advice = None
-    if column is not None and not os.path.exists(first_path):
-        advice = advice_on_subfolders(file.table, column, file.top)
-    if advice is None and file.root is not None:
-        advice = f"The manifest's paths were taken to start from {printable(file.root)}."
-    return advice or ""
 
 
 def _time_columns(table: Table, given: dict[str, int | None]) -> list[int | None]:

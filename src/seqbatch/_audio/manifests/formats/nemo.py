@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 
 from seqbatch._audio.manifests.columns import named_times, selected_channels, times, without
 from seqbatch._audio.manifests.file import ManifestFile
 from seqbatch._audio.manifests.paths import WORKING_FOLDER, audio_cells, resolve
 from seqbatch._audio.manifests.record import AudioList, Manifest
 from seqbatch._audio.manifests.table.json_rows import Row, as_table
-from seqbatch._audio.manifests.text import file_error
+from seqbatch._audio.manifests.table.table import Table
 from seqbatch._base.messages import counted, printable
 
 _PATHS = ("audio_filepath", "audio_filename")
@@ -22,8 +21,8 @@ def read_nemo(file: ManifestFile) -> Manifest | None:
     found = (at for role in ("start", "end", "duration") for at in named_times(table, role))
     if not (file.is_declared or {table.names[at] for at in found} <= {"offset", "duration"}):
         return None
-    if b'"_skipme"' in file.data:
-        table = as_table(_without_skipped(file.json.rows(), file.path), file.path, file.wanted)
+    if "_skipme" in table.names:
+        table = _without_skipped(file.json.rows(), file)
     duration = table.place("duration")
     table.default_lengths = ["duration"]
 
@@ -40,20 +39,13 @@ def read_nemo(file: ManifestFile) -> Manifest | None:
     return Manifest(file, table, audio, duration is not None and 0 not in table.cells(duration)[0])
 
 
-def _without_skipped(rows: Iterator[Row], path: Path) -> Iterator[Row]:
+def _without_skipped(rows: Iterator[Row], file: ManifestFile) -> Table:
     """NeMo leaves out a row whose `_skipme` is true, or gives a reason."""
-    skipped = []
-    has_samples = False
-    for line, row in rows:
-        if row.get("_skipme"):
-            skipped.append(line)
-        else:
-            has_samples = True
-            yield line, row
-    if not has_samples:
-        raise file_error(path, "every row is marked with _skipme, so it has no samples.")
-    if skipped:
-        logging.getLogger("seqbatch").info(
-            f"Leaving out {counted(len(skipped), 'row')} of {printable(path)} for _skipme, as NeMo "
-            f"does. The first is on line {skipped[0]}."
-        )
+    [marks] = file.table.cells(file.table.find("_skipme"))
+    if all(marks):
+        raise file.table.file_error("every row is marked with _skipme, so it has no samples.")
+    skipped = counted(sum(map(bool, marks)), "row")
+    message = f"Leaving out {skipped} of {printable(file.path)} for _skipme, as NeMo does."
+    logging.getLogger("seqbatch").info(message)
+    kept = (row for row, mark in zip(rows, marks, strict=True) if not mark)
+    return as_table(kept, file.path, file.wanted)

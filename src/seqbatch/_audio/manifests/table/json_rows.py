@@ -86,5 +86,5 @@ def as_table(rows: Iterator[Row], path: Path, wanted: list[str]) -> Table:
 
 
 def _is_left_out(name: str, head: list[Row], wanted: list[str]) -> bool:
-    is_needed = name == "channel_selector" or any(same_name(name, other) for other in wanted)
+    is_needed = any(same_name(name, other) for other in ("channel_selector", "_skipme", *wanted))
     return not is_needed and all(isinstance(row.get(name), list | dict) for _, row in head)
