@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 
 from seqbatch._audio import cache, clips, decode
 from seqbatch._audio.decode import read_header, read_samples
+from seqbatch._audio.headers import Header
+from seqbatch._cli.main import main
 from seqbatch.audio import MFCCDataset, mfcc
 
 
@@ -57,9 +59,21 @@ def test_a_folder_is_read_as_it_comes(tmp_path):
     for (features, label), path, length in zip(dataset, paths, dataset.lengths, strict=True):
         assert (label, len(features)) == (path.stem, length)
         assert_features_of(features, path)
-    (tmp_path / "g.m4a").touch()
-    with pytest.warns(UserWarning, match=r"Leaving out 1 audio file.*g\.m4a"):
+
+
+@pytest.mark.parametrize("name", ["b.m4a", "b.WV", "sub/a.shn", "b.pcm"])
+def test_audio_that_cannot_be_decoded_is_an_error_until_it_is_converted(tmp_path, name, capsys):
+    write_noise(tmp_path / "a.wav", 900)
+    path = tmp_path / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(b"\0\0\0 ftypM4A " + bytes(500))
+    with pytest.raises(ValueError, match=rf"{path.name} is in a format.*convert it to WAV"):
         MFCCDataset(tmp_path)
+    assert main(["check", str(tmp_path)]) == 1
+    assert path.name in capsys.readouterr().out
+    assert len(MFCCDataset([tmp_path / "a.wav"], targets=tmp_path)) == 1
+    converted = write_noise(path.with_suffix(".flac"), 900)
+    assert MFCCDataset(tmp_path).paths == [tmp_path / "a.wav", converted]
 
 
 def test_floats_are_not_clipped(tmp_path):
@@ -293,7 +307,8 @@ def test_a_damaged_cache_entry_is_rebuilt_and_logged(tmp_path, caplog):
 
 def test_a_format_1_cache_entry_is_still_found_and_read(tmp_path):
     settings = MFCCDataset([write_noise(tmp_path / "a.wav", 9)])._extractor.describe()
-    name = cache.entry_name(clips.Clip("/data/a.wav", None, 0, 900, None), 1844, 10**18, settings)
+    clip = clips.Clip("/data/a.wav", Header(900, 16000, 1), 0, 900, None)
+    name = cache.entry_name(clip, 1844, 10**18, settings)
     features = cache.decode((FROZEN / "features" / name).read_bytes())
     assert (features.dtype, features.tolist()) == (np.float32, [[0, 1, 2], [3, 4, 5]])
 

@@ -12,6 +12,7 @@ from seqbatch._audio import decode, decoded
 from seqbatch._audio.cache import entry_name
 from seqbatch._audio.clips import Clip
 from seqbatch._audio.decoded import DecodedRecordings
+from seqbatch._audio.headers import Header
 from seqbatch.audio import AudioDataset
 
 
@@ -116,10 +117,19 @@ def test_forked_workers_do_not_share_a_decoder(tmp_path):
         np.testing.assert_array_equal(item, whole[start:stop])
 
 
-@pytest.mark.parametrize(("suffix", "is_kept"), [("wav", True), ("ogg", False)])
-def test_a_cache_entry_of_release_0_2_is_kept_unless_its_seek_was_inexact(suffix, is_kept):
-    clip = Clip(f"/a.{suffix}", None, 5, 9, None)
-    key = (os.path.abspath(clip.path), 1, 2, 5, 9, None, "settings")
+@pytest.mark.parametrize(
+    ("suffix", "held", "chosen", "is_kept"),
+    [
+        ("wav", 1, None, True),
+        ("wav", 2, (1,), True),
+        ("ogg", 1, None, False),
+        ("wav", 2, None, False),
+        ("wav", 3, (0, 1), False),
+    ],
+)
+def test_an_old_cache_entry_is_kept_unless_it_may_be_wrong(suffix, held, chosen, is_kept):
+    clip = Clip(f"/a.{suffix}", Header(99, 8000, held), 5, 9, chosen)
+    key = (os.path.abspath(clip.path), 1, 2, 5, 9, chosen, "settings")
     digest = hashlib.sha256(ascii(key).encode()).hexdigest()
     assert (entry_name(clip, 1, 2, "settings") == f"{digest[:2]}/{digest[2:40]}.v1") == is_kept
 

@@ -60,14 +60,24 @@ def test_augment_changes_the_input_and_not_the_target(tmp_path):
         AudioDataset(tmp_path, augment=louder, cache=tmp_path / "cache")
 
 
-def test_channels_that_cancel_get_a_warning_and_one_can_be_picked(tmp_path, recwarn):
-    left = np.sin(np.arange(900), dtype=np.float32) / 2
-    soundfile.write(tmp_path / "a.wav", np.stack([left, -left], axis=1), 16000, "FLOAT")
-    np.testing.assert_array_equal(AudioDataset(tmp_path, channel=1)[0], -left)
-    assert AudioDataset([write_noise(tmp_path / "b" / "b.wav", 900, channels=8)])[0].any()
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"a\.wav cancel out.*channel="):
-        AudioDataset(tmp_path)[0]
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_of_channels_that_cancel_the_first_is_read(tmp_path, is_sparse):
+    left = np.sin(np.arange(5000), dtype=np.float32) / 2
+    if is_sparse:
+        left[::2] = 0
+    stereo = np.stack([left, -0.95 * left], axis=1)
+    soundfile.write(tmp_path / "a.wav", stereo, 16000, "FLOAT")
+    np.testing.assert_array_equal(AudioDataset(tmp_path)[0], left)
+    np.testing.assert_array_equal(mfcc(stereo), mfcc(left))
+
+
+def test_other_channels_are_averaged_unless_one_is_picked(tmp_path):
+    both = soundfile.read(write_noise(tmp_path / "a.wav", 900, channels=2))[0]
+    np.testing.assert_array_equal(AudioDataset(tmp_path)[0], both.mean(1))
+    np.testing.assert_array_equal(AudioDataset(tmp_path, channel=1)[0], both[:, 1])
+    many = write_noise(tmp_path / "b" / "b.wav", 900, channels=8)
+    np.testing.assert_array_equal(AudioDataset([many])[0], soundfile.read(many)[0].mean(1))
     with pytest.raises(ValueError, match=r"a\.wav .* 2 channels, so channel=2 is out of range"):
         AudioDataset(tmp_path, channel=2)
 

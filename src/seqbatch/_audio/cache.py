@@ -57,6 +57,8 @@ class FeatureCache:
 def entry_name(clip: Clip, size: int, modified: int, settings: str) -> str:
     if clip.start and clip.path.lower().endswith(_SOUGHT_INEXACTLY):
         settings += ", exact"
+    if len(clip.channels or range(clip.header.channels)) > 1:
+        settings += ", audible"  # up to release 0.3.0, channels that cancel were cached as silence
     path = os.path.abspath(clip.path)
     key = (path, size, modified, clip.start, clip.size, clip.channels, settings)
     digest = hashlib.sha256(ascii(key).encode()).hexdigest()

@@ -16,7 +16,12 @@ from seqbatch._base.arguments import Array
 from seqbatch._base.messages import counted, printable, warn
 
 _MOST_LISTED = 1000
-_CANCELLED = 0.02  # of the energy that the mean of unrelated channels would have
+_CANCELLED = 0.02  # of the energy that the sum of unrelated channels would have
+_MP3_PADDING = 3 * 1152  # samples at its two ends, which some programs count and others do not
+_DURATION_ADVICE = (
+    "If the rows are segments, name their times with columns={'start': ..., 'end': ...}. If the "
+    "durations are wrong, correct them, or ignore them with columns={'duration': None}."
+)
 
 
 class UnusableAudioError(ValueError):
@@ -39,6 +44,7 @@ class Clip(NamedTuple):
 class ClipScan:
     found: list[Clip | str]  # each sample's clip, or what is wrong with its file
     contradicted: dict[int, str]  # the samples whose stated duration is not their audio's
+    unexplained: list[int]  # those of them that neither rounding nor an MP3's padding explains
     advice: str
 
     def clips(self) -> list[Clip]:
@@ -47,19 +53,17 @@ class ClipScan:
         refuse_all(faults, "cannot be used", f"Repair, convert or remove them.{self.advice}")
         return [found for found in self.found if isinstance(found, Clip)]
 
+    def refuse_contradictions(self) -> None:
+        faults = [self.contradicted[index] for index in self.unexplained]
+        refuse_all(faults, "cannot have the duration that the manifest states", _DURATION_ADVICE)
+
     def contradictions(self) -> list[tuple[list[int], str]]:
         """As `check_dataset` reports them."""
-        message = (
-            "has a stated duration that its audio contradicts: {}. If the rows are segments, name "
-            "their times with columns={{'start': ..., 'end': ...}}. To read whole files all the "
-            "same, pass columns={{'duration': None}}."
-        )
-        example = next(iter(self.contradicted.values()), None)
-        return [([*self.contradicted], message.format(example))] if example else []
-
-    def warn_of_contradictions(self) -> None:
-        for indices, message in self.contradictions():
-            warn(f"Sample {indices[0]}, of {len(indices):,} such, {message}")
+        if not self.contradicted:
+            return []
+        example = next(iter(self.contradicted.values()))
+        message = f"has a stated duration that its audio contradicts: {example}. {_DURATION_ADVICE}"
+        return [([*self.contradicted], message)]
 
 
 def scan_clips(audio_list: AudioList, channel: int | None = None) -> ClipScan:
@@ -80,19 +84,33 @@ def scan_clips(audio_list: AudioList, channel: int | None = None) -> ClipScan:
         except AudioFault as fault:
             row = f", on {audio_list.where(index)}" if audio_list.table else ""
             found.append(f"{path} (sample {index}) {fault}{row}")
-    contradicted = {
-        index: f"{printable(audio_list.paths[index])} is said to last "
-        f"{said / clip.header.rate:.3f} s, and lasts {clip.size / clip.header.rate:.3f} s"
-        for index, said in stated.items()
-        if isinstance(clip := found[index], Clip)
-    }
-    if channel is None and audio_list.takes_first_channel and not audio_list.channels:
+    if channel is None and audio_list.takes_first_channel and not audio_list.starts:
         _warn_of_unread_channels(by_path)
     advice = ""
     failed = [path for path, header in by_path.items() if isinstance(header, AudioFault)]
     if audio_list.table and not all(map(os.path.exists, failed)):
         advice = f" {audio_list.advice or ROOT_ADVICE}"
-    return ClipScan(found, contradicted, advice)
+    return ClipScan(found, *_contradictions(audio_list, found, stated), advice)
+
+
+def _contradictions(
+    audio_list: AudioList, found: list[Clip | str], stated: dict[int, float]
+) -> tuple[dict[int, str], list[int]]:
+    """`ClipScan`'s `contradicted` and `unexplained`, from the stated samples that do not fit."""
+    contradicted = {}
+    unexplained = []
+    for index, said in stated.items():
+        if audio_list.durations and isinstance(clip := found[index], Clip):
+            rate = clip.header.rate
+            contradicted[index] = (
+                f"{printable(audio_list.paths[index])} is said to last {said / rate:.3f} s, and "
+                f"lasts {clip.size / rate:.3f} s ({audio_list.where(index)})"
+            )
+            miss = min(abs(said - clip.size), abs(said - clip.header.samples))
+            padding = _MP3_PADDING if clip.path.lower().endswith(".mp3") else 0
+            if miss >= audio_list.durations.step * rate + padding:
+                unexplained.append(index)
+    return contradicted, unexplained
 
 
 def _warn_of_unread_channels(headers: dict[str, Header | AudioFault]) -> None:
@@ -100,8 +118,7 @@ def _warn_of_unread_channels(headers: dict[str, Header | AudioFault]) -> None:
     if paths:
         warn(
             f"Only channel 0 is read, as in Kaldi, of {counted(len(paths), 'file')} with several, "
-            f"such as {printable(paths[0])}. Choose with channel=, or with a fifth column in "
-            "segments."
+            f"such as {printable(paths[0])}. Choose another with channel=."
         )
 
 
@@ -113,25 +130,14 @@ def _spans(
         np.full(len(rates), math.nan) if times is None else times.in_samples(rates)
         for times in (audio_list.starts, audio_list.ends, audio_list.durations)
     )
-    slack = SLACK * rates
     has_start = ~np.isnan(starts)
     starts = np.nan_to_num(starts)
-    cuts = audio_list.durations_cut & (has_start | (durations < totals - slack))
+    cuts = audio_list.durations_cut & (has_start | (durations < totals - SLACK * rates))
     stops = np.where(cuts, starts + durations, ends)
-    unplaced = np.flatnonzero(~has_start & ~np.isnan(ends))
-    if audio_list.needs_starts and audio_list.table and len(unplaced):
-        reason = (
-            f"this row, of {len(unplaced):,} such, says where its segment ends but not where it "
-            "starts, so it is read from 0 s. Fill in the start."
-        )
-        warn(str(audio_list.table.file_error(reason, int(unplaced[0]))))
     stops = np.where(np.isnan(stops), totals, stops)
-    is_contradicted = np.minimum(abs(durations - totals), abs(durations - stops + starts)) > slack
-    return (
-        starts.tolist(),
-        stops.tolist(),
-        {at: durations[at] for at in np.flatnonzero(is_contradicted).tolist()},
-    )
+    misses = np.minimum(abs(durations - totals), abs(durations - stops + starts))
+    stated = {at: durations[at] for at in np.flatnonzero(misses > SLACK * rates).tolist()}
+    return starts.tolist(), stops.tolist(), stated
 
 
 def _segment(header: Header, start: float, stop: float, audio_list: AudioList) -> tuple[int, int]:
@@ -159,6 +165,11 @@ def _channels(
     if header.channels == 1 and audio_list.mono_serves_all:
         return None
     if header.channels > 1 and audio_list.takes_first_channel and not listed and channel is None:
+        if audio_list.starts:  # Kaldi refuses too, as the segment may be of either side of a call
+            raise AudioFault(
+                f"has {header.channels} channels, and its segment names none (add a fifth column "
+                "to segments, or pass channel=)"
+            )
         return (0,)
     if listed and max(listed) >= header.channels:
         raise AudioFault(
@@ -215,7 +226,7 @@ def read_clip(clip: Clip, rate: int) -> Array:
     if inside < clip.size:
         signal = np.pad(signal, ((0, clip.size - inside), (0, 0)), mode="reflect")
     signal = signal if clip.channels is None else signal[:, clip.channels]
-    signal = average_channels(signal, clip.path, "Pick one with channel=0.")
+    signal = to_mono(signal)
     if rate == clip.header.rate:
         return signal
     import soxr
@@ -225,12 +236,12 @@ def read_clip(clip: Clip, rate: int) -> Array:
     return np.pad(resampled, (0, length - len(resampled)))
 
 
-def average_channels(signal: Array, name: str, advice: str) -> Array:
+def to_mono(signal: Array) -> Array:
+    """The mean of (n, channels), or the first channel where they cancel out to near silence."""
     if signal.shape[1] == 1:
         return signal[:, 0]
-    mono: Array = np.einsum("ij->i", signal, dtype=np.float64) / signal.shape[1]
-    some = slice(None, None, 1 + len(mono) // 4096)
-    energy = np.square(signal[some], dtype=np.float64).sum() / signal.shape[1] ** 2
-    if np.square(mono[some]).sum() < _CANCELLED * energy:
-        warn(f"The channels of {printable(name)} cancel out to near silence. {advice}")
-    return mono
+    channels = np.ascontiguousarray(signal.T, np.float64)
+    total: Array = channels.sum(axis=0)
+    if np.einsum("i,i->", total, total) < _CANCELLED * np.einsum("ij,ij->", channels, channels):
+        return signal[:, 0]
+    return total / len(channels)

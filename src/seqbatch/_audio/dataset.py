@@ -47,7 +47,8 @@ class AudioDataset(Pickled, Dataset[Any]):
         features: "waveform", (samples,) float32; "mfcc", (frames, numcep); or "logmel",
             (frames, nfilt).
         augment: `augment(signal, samplerate)` changes the input's waveform, but not its length.
-        channel: the one to read, from 0. By default they are averaged.
+        channel: the one to read, from 0. By default they are averaged, but where they cancel out,
+            the first is read.
         format: the manifest's, where its own marks do not tell: "nemo", "lhotse", "kaldi",
             "fairseq", "speechbrain", "espnet", "commonvoice", "ljspeech" or "table".
         root: the folder that the manifest's paths start from.
@@ -125,7 +126,7 @@ class AudioDataset(Pickled, Dataset[Any]):
         self._names = found.paths
         self._clips = scan.clips()
         self._contradictions = scan.contradictions()  # for check_dataset
-        scan.warn_of_contradictions()
+        scan.refuse_contradictions()
         self._targets = [target_clips(found, manifest, target, channel) for target in target_list]
         self._rate = rate or common_rate([*chain(self._clips, *self._targets)])
         self._extractor = (
@@ -260,7 +261,8 @@ class MFCCDataset(AudioDataset):
     Args:
         source: a folder (searched recursively, sorted), a list of paths, or a manifest.
         augment: `augment(signal, samplerate)` changes the input's waveform, but not its length.
-        channel: the one to read, from 0. By default they are averaged.
+        channel: the one to read, from 0. By default they are averaged, but where they cancel out,
+            the first is read.
         format: the manifest's format, where its own marks do not tell.
         root: the folder that the manifest's paths start from.
         columns: a table's columns for "path", "start", "end", "duration" and "channel".

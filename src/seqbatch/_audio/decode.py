@@ -25,6 +25,24 @@ from seqbatch._base.arguments import Array
 from seqbatch._base.messages import progress
 
 MAX_SECONDS = 6 * 3600  # of one clip; a segment of a longer file is fine
+# Suffixes of audio that libsndfile cannot read, or that has no header to say how.
+UNDECODABLE = (
+    *(
+        ".3ga",
+        ".aac",
+        ".ac3",
+        ".amr",
+        ".ape",
+        ".awb",
+        ".dts",
+        ".m4a",
+        ".m4b",
+        ".mka",
+        ".mpc",
+        ".ra",
+    ),
+    *(".shn", ".spx", ".tta", ".weba", ".webm", ".wma", ".wv", ".alaw", ".pcm", ".ulaw"),
+)
 _BLOCK = 2**16
 _CHUNK = 64  # headers that a thread reads at a time
 _THREADS = 16
@@ -34,6 +52,10 @@ _SEEKABLE = re.compile(r"PCM_\w+|FLOAT|DOUBLE|[UA]LAW|(IMA|MS)_ADPCM|VORBIS|OPUS
 _LONGEST_OGG_PAGE = 255 * 4096  # samples; libsndfile's seek is late in a Vorbis file's last page
 # Seconds. At low bit rates, Opus differs by 0.003 after a seek, for some seconds.
 _OPUS_SETTLES = 30
+_FOREIGN = (
+    "is in a format that libsndfile cannot read (convert it to WAV or FLAC, as ffmpeg does, or "
+    "pass a list of the other files)"
+)
 _UNKNOWN = 2**62
 _STREAMED = range(0x7FFF0000, 2**32)  # sizes that a writer leaves when it cannot seek back
 # libsndfile shortens a truncated file in silence, but for these lines of its log.
@@ -130,37 +152,34 @@ def _headers(paths: list[str]) -> list[Header | AudioFault]:
         try:
             found.append(read_header(path))
         except AudioFault as fault:
-            found.append(fault.with_traceback(None))
+            is_foreign = path.lower().endswith(UNDECODABLE) and os.path.isfile(path)
+            found.append(AudioFault(_FOREIGN) if is_foreign else fault.with_traceback(None))
     return found
 
 
 def read_header(path: str) -> Header:
-    try:
-        header = plain_wav_header(path)
-    except (OSError, ValueError) as error:
-        raise AudioFault(f"cannot be opened ({getattr(error, 'strerror', error)})") from None
-    header = header or _libsndfile_header(path)
+    with _faults():
+        header = plain_wav_header(path) or _libsndfile_header(path)
     if not header.samples:
         raise AudioFault("is empty: it has no samples")
     return header
 
 
 def _libsndfile_header(path: str) -> Header:
-    with _faults():
-        if not os.path.getsize(path):
-            raise AudioFault("is empty: it has no bytes")
-        file, known = _open(path)
-        with file:
-            log = file.extra_info
-            sizes = [(int(said), int(held)) for said, held in _SHORT.findall(log)]
-            short = any(said > held + 1 and said not in _STREAMED for said, held in sizes)
-            short |= file.format == "NIST" and nist_sample_count(path) > file.frames
-            short |= file.format == "OGG" and ogg_is_cut(path)
-            if short or "lacks an end-of-stream bit" in log:
-                raise AudioFault("is truncated: it is shorter than its header says")
-            limit = (MAX_SECONDS + 1) * file.samplerate
-            samples = file.frames if known else _skip(file, limit)
-            return Header(samples, file.samplerate, file.channels)
+    if not os.path.getsize(path):
+        raise AudioFault("is empty: it has no bytes")
+    file, known = _open(path)
+    with file:
+        log = file.extra_info
+        sizes = [(int(said), int(held)) for said, held in _SHORT.findall(log)]
+        short = any(said > held + 1 and said not in _STREAMED for said, held in sizes)
+        short |= file.format == "NIST" and nist_sample_count(path) > file.frames
+        short |= file.format == "OGG" and ogg_is_cut(path)
+        if short or "lacks an end-of-stream bit" in log:
+            raise AudioFault("is truncated: it is shorter than its header says")
+        limit = (MAX_SECONDS + 1) * file.samplerate
+        samples = file.frames if known else _skip(file, limit)
+        return Header(samples, file.samplerate, file.channels)
 
 
 def _skip(file: Any, most: int) -> int:

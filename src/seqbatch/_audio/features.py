@@ -11,7 +11,7 @@ import scipy.sparse
 from python_speech_features import get_filterbanks
 from typing_extensions import Unpack
 
-from seqbatch._audio.clips import average_channels
+from seqbatch._audio.clips import to_mono
 from seqbatch._audio.native.job import FLOOR, Job
 from seqbatch._audio.native.launch import FFT_SIZES, Launcher
 from seqbatch._audio.options import FeatureKeywords, FeatureOptions, framing, make_feature_options
@@ -37,7 +37,8 @@ def mfcc(
     The results are those of python_speech_features, and so are the options' names.
 
     Args:
-        signal: an array or tensor. Channels are averaged, and integers are not rescaled.
+        signal: an array or tensor. Channels are averaged, but where they cancel out, the first is
+            read. Integers are not rescaled.
         samplerate: the signal's, in Hz.
         dtype: the result's, `numpy.float32` or `numpy.float64`.
         options: how the features are computed.
@@ -82,7 +83,7 @@ def _mono(signal: Any) -> Array:
             f"signal has shape {array.shape}, which looks like (channels, n). Pass its transpose, "
             "signal.T."
         )
-    return average_channels(array, "signal", "Pass one, as in signal[:, 0].")
+    return to_mono(array)
 
 
 @lru_cache(maxsize=32)

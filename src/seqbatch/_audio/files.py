@@ -4,13 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from seqbatch._audio.decode import UNDECODABLE
 from seqbatch._audio.manifests.open import as_root, open_manifest
 from seqbatch._audio.manifests.record import AudioList, Manifest
 from seqbatch._audio.manifests.table.names import is_audio_file
 from seqbatch._base.atomic import user_path
-from seqbatch._base.messages import counted, first_few, printable, warn
-
-_UNDECODABLE = (".aac", ".amr", ".m4a", ".webm", ".wma")
+from seqbatch._base.messages import printable
 
 
 def list_source(
@@ -90,8 +89,10 @@ def list_manifest(manifest: Manifest) -> AudioList:
     if (found := manifest.audio_list()) is None:
         table = manifest.table
         raise table.file_error(
-            f"no column names audio files among {table.listed()}. Add a "
-            "column 'path' with each file's name and suffix, or pass format= or columns=."
+            f"no column names audio files among {table.listed()}. Add a column 'path' with each "
+            "file's name and suffix, or build the paths from a column, as in columns={'path': "
+            "'wavs/{id}.wav'}. If it is LJ Speech's, it must have no header and only rows like "
+            "'id|text|normalized text', whose audio is in the folder wavs."
         )
     return found
 
@@ -103,7 +104,6 @@ def find_audio(folder: Path) -> list[str]:
         raise error
 
     found = []
-    unusable = []
     entered = set()
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         if (real := os.path.realpath(parent)) in entered:
@@ -111,16 +111,20 @@ def find_audio(folder: Path) -> list[str]:
             continue
         entered.add(real)
         folders[:] = sorted(name for name in folders if name[0] != "." and name != "__MACOSX")
-        shown = [name for name in files if name[0] != "."]
         prefix = os.path.join(parent, "")
-        found += [prefix + name for name in shown if is_audio_file(name)]
-        unusable += [prefix + name for name in shown if name.lower().endswith(_UNDECODABLE)]
-    advice = f"libsndfile cannot read {first_few(unusable, 3)}: convert such files to WAV or FLAC."
+        found += [prefix + name for name in _audio_among(files)]
     if not found:
         raise ValueError(
             f"The folder {printable(folder)} has no audio files (.wav, .flac, .mp3, .ogg, .aiff "
-            f"and the like). {advice if unusable else 'Check the path.'}"
+            "and the like). Check the path."
         )
-    if unusable:
-        warn(f"Leaving out {counted(len(unusable), 'audio file')}. {advice}")
     return sorted(found, key=lambda path: path.split(os.sep))
+
+
+def _audio_among(files: list[str]) -> list[str]:
+    """Audio that cannot be decoded is listed too, and so reported, unless it has been converted."""
+    shown = [name for name in files if name[0] != "."]
+    readable = [*filter(is_audio_file, shown)]
+    others = [name for name in shown if name.lower().endswith(UNDECODABLE)]
+    stems = {name.rpartition(".")[0] for name in readable}
+    return readable + [name for name in others if not {name, name.rpartition(".")[0]} & stems]

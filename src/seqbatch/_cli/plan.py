@@ -94,7 +94,7 @@ def _audio_frames(source: Source, samplerate: int | None) -> Column:
     rate = optional_int("--samplerate", samplerate)
     scan = scan_clips(audio_list)
     clips = scan.clips()
-    scan.warn_of_contradictions()
+    scan.refuse_contradictions()
     rate = rate or common_rate(clips)
     return Column(framing(FeatureOptions(), rate).count(sample_counts(clips, rate)), MFCC_FRAMES)
 

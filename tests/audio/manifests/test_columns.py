@@ -107,9 +107,6 @@ def test_a_target_of_another_length_names_its_row(mixtures):
         MFCCDataset(mixtures, targets=["s1", "s2"])
 
 
-def test_a_target_that_is_neither_lists_the_columns_and_one_that_is_both_warns(mixtures):
+def test_a_target_that_is_no_folder_and_no_column_lists_the_columns(mixtures):
     with pytest.raises(ValueError, match=r"no column named 's3'.*'mixture', 's1', 's2'"):
         AudioDataset(mixtures, targets="s3", columns={"path": "mixture"})
-    Path("data/two").rename("s1")
-    with pytest.warns(UserWarning, match="a folder here, and also a column"):
-        assert AudioDataset(mixtures, targets="s1", columns={"path": "mixture"})[0][1][0] == 0.75

@@ -7,7 +7,6 @@ import pytest
 import soundfile
 from support import write_noise
 
-from seqbatch import check_dataset
 from seqbatch._cli.main import main
 from seqbatch.audio import AudioDataset, MFCCDataset
 
@@ -113,6 +112,7 @@ CASES = {
         *("sentence", WHOLE, 298),
     ),
     "ljspeech": ({"metadata.csv": lines("a|hi|hi", 'b|"so" long|so long')}, "text", WHOLE, 298),
+    "ljspeech, with no first text": ({"metadata.csv": lines("a||", "b|x|x")}, None, WHOLE, 298),
     "table, with an empty offset": (
         {"m.csv": lines("path,offset,duration", "wavs/a.wav,,1", "wavs/b.wav,0,1")},
         *(None, [(0, 16000)] * 2, 2),
@@ -171,6 +171,8 @@ def test_each_format_gives_its_audio_labels_and_lengths(write, capsys, case, is_
         ({"text_shape.bpe": "1\t12,5000\n2\t7,5000"}, 19),
         ({"train.txt": "u1\t1000,80\nu2\t20,80\n"}, 1020),
         ({"train.txt": "u1\t1000,8\nu2\t20,25\n"}, 1021.05),
+        ({"m.csv": "LJ001-0001,153\nLJ001-0002,47\n"}, 200),
+        ({"m.csv": "id,frames\nLJ001-0001\tx,153\nLJ001-0002,47\n"}, 200),
         ({"segments": "u1 a 0.25 0.75\nu2 a 1 3\n"}, 2.5),
         ({"cuts.jsonl": lines({"type": "PaddingCut", "duration": 2, "num_samples": 9})}, 2),
     ],
@@ -198,25 +200,55 @@ def test_fairseq_reads_from_its_folder_and_a_title_is_none(write, tmp_path):
     assert AudioDataset(write({"m.tsv": "My clips\na.wav\t3\n"})).lengths.tolist() == [900]
 
 
+def test_a_fairseq_corpus_that_has_moved_is_read_where_its_counts_fit(write):
+    assert AudioDataset(write({"m.tsv": "/gone\nwavs/a.wav\t32000\n"})).lengths.tolist() == [32000]
+    with pytest.raises(ValueError, match="said to last"):
+        AudioDataset(write({"m.tsv": "/gone\nwavs/a.wav\t16000\n"}))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "My corpus\n\na|hi, you|hi\nb|so long|so long\n",
+        "My corpus||\na|hi, you|hi\nb|so long|so long\n",
+        "a\thi, you\thi\nb\tso long\tso long\n",
+        "sep=;\na;hi, you\nb;so long\n",
+        'a,"hi, you",hi\nb,so long,so long\n',
+        '"a"|"hi, you"|"hi"\n"b"|"so long"|"so long"\n',
+        "a|hi, you|hi|\nb|so long|so long|\n",
+    ],
+)
+def test_lj_speech_is_read_under_a_title_and_with_any_separator(write, text):
+    dataset = AudioDataset(write({"metadata.csv": text}), labels="text")
+    assert (dataset.labels, dataset.lengths.tolist()) == (["hi, you", "so long"], [32000, 16000])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("gone|hi\nb|so long\n", "If it is LJ Speech's"),
+        ("id|text\na|hi\nb|so long\n", r"'wavs/\{id\}\.wav'.*no header"),
+        ("a,hi, you\nb,so long\n", "line 1: this row has 3 cells"),
+    ],
+)
+def test_lj_speech_loses_no_row_and_no_text(write, text, message):
+    with pytest.raises(ValueError, match=message):
+        AudioDataset(write({"metadata.csv": text}))
+
+
 def test_a_folder_of_kaldi_files_stands_for_its_wav_scp(tmp_path):
     (tmp_path / "train").mkdir()
     (tmp_path / "train" / "wav.scp").write_text(SCP)
     assert len(AudioDataset("train")) == len(AudioDataset("train", format="kaldi")) == 2
 
 
-def test_a_duration_that_the_file_contradicts_is_a_warning_and_a_problem(write, recwarn):
+def test_times_under_other_names_show_in_the_duration_and_can_be_named(write):
     manifest = write({"m.csv": "wav,duration,start_seg,end_seg\nwavs/a.wav,0.5,0.25,0.75\n"})
-    with pytest.warns(UserWarning, match=r"a\.wav is said to last 0\.500 s.*columns="):
-        dataset = MFCCDataset(manifest)
-    assert [problem.indices for problem in check_dataset(dataset).problems] == [[0]]
+    with pytest.raises(ValueError, match=r"(?s)columns=.*a\.wav is said to last 0\.500 s"):
+        MFCCDataset(manifest)
     assert main(["check", manifest]) == 1
-    recwarn.clear()
     named = MFCCDataset(manifest, columns={"start": "start_seg", "end": "End_Seg"})
-    assert (named.lengths[0], MFCCDataset(manifest, columns={"duration": None}).lengths) == (
-        49,
-        199,
-    )
-    assert not recwarn
+    assert named.lengths.tolist() == [49]
 
 
 def test_times_of_another_recording_can_be_disowned(write):

@@ -109,9 +109,18 @@ def test_a_cell_in_quotes_may_hold_a_long_text(read, rows_before):
 def test_a_table_over_the_limit_is_refused_before_it_is_read(tmp_path, monkeypatch):
     with (tmp_path / "big.csv").open("wb") as file:
         file.truncate(5 * 2**30)
-    monkeypatch.setattr("seqbatch._audio.manifests.file._blocks", None)
-    with pytest.raises(ValueError, match="limit of 4 GiB"):
+    with pytest.raises(ValueError, match="limit of 4 GiB"):  # and not that of its one line
         open_manifest(tmp_path / "big.csv")
+
+
+def test_a_gzipped_table_is_refused_by_how_its_start_unpacks(read, monkeypatch):
+    monkeypatch.setattr("seqbatch._audio.manifests.file._GZIP_SAMPLE", 2**22)
+    mebibyte = gzip.compress(b"1234567\n" * 2**17)
+    # Reading on would meet the damage.
+    content = mebibyte * 64 + b"x" * len(mebibyte) * 5000
+    with pytest.raises(ValueError, match="would unpack to more than the limit of 4 GiB"):
+        read(content)
+    assert read(gzip.compress(b"5" + b" " * 2**20 + b"\n") * 6) == [5] * 6
 
 
 CELLS = st.sampled_from(

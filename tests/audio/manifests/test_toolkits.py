@@ -36,7 +36,7 @@ def test_switchboard_names_each_side_of_a_call(call):
 
 
 def test_speechbrains_durations_are_checked_in_any_letter_case(call):
-    with pytest.warns(UserWarning, match=r"said to last 0\.500 s"):
+    with pytest.raises(ValueError, match=r"said to last 0\.500 s"):
         AudioDataset(written("train.csv", "ID,DURATION,WAV", "u,0.5,mono.wav"))
 
 
@@ -46,6 +46,14 @@ def test_kaldi_reads_the_first_channel_and_espnet_all(call):
         np.testing.assert_equal(AudioDataset("wav.scp")[0], call[:, 0])
     np.testing.assert_equal(AudioDataset("wav.scp", channel=1)[0], call[:, 1])
     np.testing.assert_allclose(AudioDataset("wav.scp", format="espnet")[0], call.mean(1), atol=1e-7)
+
+
+def test_a_kaldi_segment_of_a_call_must_name_its_channel(call):
+    written("wav.scp", "a call.wav")
+    with pytest.raises(ValueError, match=r"call\.wav.*2 channels.*fifth column.*channel="):
+        AudioDataset(written("segments", "u a 0 0.5"))
+    np.testing.assert_equal(AudioDataset("segments", channel=0)[0], call[:4000, 0])
+    np.testing.assert_equal(AudioDataset(written("segments", "u a 0 0.5 1"))[0], call[:4000, 1])
 
 
 @pytest.mark.parametrize("end", ["-1.000000", "-1e0", "1.1", "1.49"])
@@ -120,11 +128,6 @@ def test_lhotses_cuts_are_lhotses_sample_for_sample(tmp_path, rate, suffix):
     assert dataset.lengths.tolist() == [cut.num_samples for cut in cuts]
     for item, cut in zip(dataset, cuts, strict=True):
         np.testing.assert_array_equal(item, cut.load_audio()[0])
-
-
-def test_an_end_without_a_start_names_its_row(call):
-    with pytest.warns(UserWarning, match=r"m\.csv, line 3: .* read from 0 s"):
-        AudioDataset(written("m.csv", "path,start,end", "mono.wav,0,0.5", "mono.wav,,0.5"))
 
 
 def test_an_empty_column_of_lengths_is_named_and_no_other_is_taken(call, capsys):

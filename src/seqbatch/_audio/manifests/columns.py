@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,10 @@ def path_columns(table: Table, targets: Sequence[str] = ()) -> list[int]:
     found = [at for at, cells in head if any(names.is_audio_file(str(cell)) for cell in cells)]
     if targets and not found:  # a folder of targets may have the name of the input's column
         return path_columns(table)
-    found = [at for at in found if names.is_path(table.names[at])] or found
-    if len(found) > 1:
-        found = [at for at in found if "target" not in names.words(table.names[at])] or found
-        found = [at for at in found if "path" in table.names[at].lower()] or found
-    return found
+    found = [at for at in found if "target" not in names.words(table.names[at])] or found
+    # A name that says more than "path", like noise_path, may be that of any audio.
+    plain = [at for at in found if names.is_plain_path(table.names[at])]
+    return [at for at in plain if "path" in table.names[at].lower()] or plain or found
 
 
 def only_column(table: Table, found: list[int], role: str) -> int | None:
@@ -62,12 +62,23 @@ def times(table: Table, column: int | None, unit: str | None = None) -> Times | 
             f"column {table.names[column]!r} must be in seconds, ms or samples to place a segment. "
             "If it places none, say so with None in columns=."
         )
-    return Times(table.numbers(column, none=("", None)), unit)
+    values = table.numbers(column, none=("", None))
+    decimals = (len(re.sub(r"^\d*[.,]?", "", str(cell))) for cell in table.head[column])
+    return Times(values, unit, 10.0 ** -max(decimals, default=9) if unit == "seconds" else 0)
+
+
+def require_starts(table: Table, starts: Times | None, ends: Times | None) -> None:
+    if starts and ends and (unplaced := np.isnan(starts.values) & ~np.isnan(ends.values)).any():
+        reason = (
+            "this row says where its segment ends, but not where it starts. Fill in the start, "
+            "even if it is 0."
+        )
+        raise table.file_error(reason, int(unplaced.argmax()))
 
 
 def without(found: Times | None, value: Any) -> Times | None:
     """For a format in which that value stands for "to the end"."""
-    return found and Times(np.where(found.values == value, np.nan, found.values), found.unit)
+    return found and replace(found, values=np.where(found.values == value, np.nan, found.values))
 
 
 def selected_channels(table: Table) -> Channels | None:

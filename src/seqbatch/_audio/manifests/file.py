@@ -3,7 +3,6 @@
 import gzip
 import os
 import zlib
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,8 +21,12 @@ from seqbatch._samples.arrow import is_parquet
 MAX_LINE = 16 * 2**20
 MAX_FILE = 4 * 2**30  # after decompression
 _BLOCK = 2**20
-_MOST_GZIP_GAIN = 1032
+_GZIP_SAMPLE = 2**28  # unpacked bytes, from which the size of the whole is estimated
 _TOO_LARGE = "it is over the limit of 4 GiB. Save its lengths as .npy."
+_GROWS_TOO_LARGE = (
+    "judging by its start, it would unpack to more than the limit of 4 GiB. Save its lengths as "
+    ".npy, or if it is smaller than that, unpack it with gunzip."
+)
 
 
 @dataclass
@@ -33,7 +36,7 @@ class ManifestFile:
     root: Path | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
     is_declared: bool = False  # the user named its format
-    targets: Sequence[str] = ()  # names of columns whose files are not the input
+    targets: Sequence[str] = ()  # a column that one of these names does not hold the input
 
     @property
     def top(self) -> Path:
@@ -47,7 +50,7 @@ class ManifestFile:
     @cached_property
     def data(self) -> bytes:
         """Empty for Parquet, which is no text."""
-        return b"" if is_parquet(self.path) else as_utf8(_read_bytes(self.path), self.path)
+        return b"" if is_parquet(self.path) else as_utf8(b"".join(_blocks(self.path)), self.path)
 
     @cached_property
     def head(self) -> list[str]:
@@ -85,17 +88,11 @@ class ManifestFile:
         return ManifestFile(path) if os.path.isfile(path) else None
 
 
-def _read_bytes(path: Path) -> bytes:
-    """Decompressed. A file over the limit is refused before any of it is held in memory."""
-    size = path.stat().st_size
+def _blocks(path: Path) -> Iterator[bytes]:
+    """Decompressed, and within the limits."""
+    size = path.stat().st_size  # 0 for a pipe
     if size > MAX_FILE:
         raise file_error(path, _TOO_LARGE)
-    if size * _MOST_GZIP_GAIN > MAX_FILE and path.suffix.lower() == ".gz":
-        deque(_blocks(path), maxlen=0)
-    return b"".join(_blocks(path))
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
     total = 0
     line = 0  # the bytes since the last line ending
     with path.open("rb") as raw:
@@ -110,6 +107,9 @@ def _blocks(path: Path) -> Iterator[bytes]:
                     raise file_error(path, reason)
                 if total > MAX_FILE:
                     raise file_error(path, _TOO_LARGE)
+                # Unpacking 4 GiB, only to refuse it, would take seconds and all that memory.
+                if size and total >= _GZIP_SAMPLE and total * size > MAX_FILE * raw.tell():
+                    raise file_error(path, _GROWS_TOO_LARGE)
                 yield block
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise file_error(path, f"its gzip data is damaged ({error}). Copy it again.") from None

@@ -13,7 +13,7 @@ from seqbatch._audio.manifests.formats.lhotse import read_lhotse
 from seqbatch._audio.manifests.formats.nemo import read_nemo
 from seqbatch._audio.manifests.formats.speechbrain import read_speechbrain
 from seqbatch._audio.manifests.paths import named_in
-from seqbatch._audio.manifests.record import Manifest
+from seqbatch._audio.manifests.record import NO_DURATIONS, Manifest
 from seqbatch._audio.manifests.text import file_error
 from seqbatch._base.arguments import require_choice
 from seqbatch._base.atomic import Location, user_path
@@ -48,14 +48,14 @@ def open_manifest(
     """`column` and `targets` are those that the user will ask for, to help find the header."""
     if format is not None:
         format = require_choice(f"format, for {printable(path)},", format, [*_READERS])
-    if columns is not None and format not in (None, "table"):
+    roles = check_roles(path, {} if columns is None else columns)
+    if columns is not None and roles != NO_DURATIONS and format not in (None, "table"):
         reason = f"columns is for any table, but format={format!r} has its own. Pass one."
         raise file_error(path, reason)
-    roles = check_roles(path, {} if columns is None else columns)
     wanted = [] if column is None else [*dict.fromkeys([column, *column.split(",")])]
     wanted += [name for text in [*roles.values(), *targets] if text for name in named_in(text)]
     file = ManifestFile(path, wanted, as_root(root), roles, format is not None, targets)
-    format = "table" if roles else format
+    format = "table" if roles and roles != NO_DURATIONS else format
     for read, expected in [_READERS[format]] if format else _READERS.values():
         if manifest := read(file):
             return manifest

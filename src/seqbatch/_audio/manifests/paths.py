@@ -9,7 +9,7 @@ from seqbatch._audio.manifests.file import ManifestFile
 from seqbatch._audio.manifests.record import NoPlainAudioError
 from seqbatch._audio.manifests.table.layout import unquote
 from seqbatch._audio.manifests.table.table import Table
-from seqbatch._base.messages import printable, warn
+from seqbatch._base.messages import first_few
 
 WORKING_FOLDER = Path()
 ROOT_ADVICE = "If the manifest's paths start from another folder, pass root= (or --root)."
@@ -59,11 +59,22 @@ def _choose_folder(cells: list[str], folders: Sequence[Path]) -> Path:
     for cell in cells[:_PATHS_TRIED] if len(folders) > 1 else ():
         found = [folder for folder in folders if os.path.isfile(_join(folder, cell))]
         if found and not os.path.isabs(cell):
-            one, *others = (_join(folder, cell) for folder in found)
-            if others := [other for other in others if not os.path.samefile(one, other)]:
-                warn(f"Reading {printable(one)}, and not {printable(others[0])}. {ROOT_ADVICE}")
+            for other in found[1:]:
+                if not os.path.samefile(found[0], other):
+                    _refuse_two_files(cells, found[0], other)
             return found[0]
     return folders[0]
+
+
+def _refuse_two_files(cells: list[str], folder: Path, other: Path) -> None:
+    for cell in dict.fromkeys(cells):
+        paths = [_join(folder, cell), _join(other, cell)]
+        if all(map(os.path.isfile, paths)) and not os.path.samefile(*paths):
+            raise ValueError(
+                f"The manifest's path {cell!r:.200} fits two files: {first_few(paths)}. Say which "
+                f"folder its paths start from, with root={str(folder)!r} or root={str(other)!r} "
+                "(or --root)."
+            )
 
 
 def target_paths(file: ManifestFile, table: Table, column: str) -> list[str]:

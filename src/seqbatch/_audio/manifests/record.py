@@ -10,6 +10,7 @@ from seqbatch._audio.manifests.table.table import Table
 from seqbatch._base.arguments import Array
 
 SLACK = 0.05  # seconds by which a stated time may be off, as rounded ones are
+NO_DURATIONS = {"duration": None}  # the only `columns` that every format takes
 Channels = list[tuple[int, ...] | None]  # those that each sample takes, or None for all
 
 
@@ -21,6 +22,7 @@ class NoPlainAudioError(ValueError):
 class Times:
     values: Array  # NaN where a row has none
     unit: str = "seconds"  # or milliseconds, or samples
+    step: float = 0  # the seconds to which they may have been rounded
 
     def in_samples(self, rates: Array) -> Array:
         """Rounded half up, as in Lhotse, after removing the binary error of 0.565 × 44,100."""
@@ -37,7 +39,6 @@ class AudioList:
     ends: Times | None = None
     durations: Times | None = None
     durations_cut: bool = False  # or else they only describe the audio, and are checked
-    needs_starts: bool = False  # or else a segment without one begins at 0 by design
     channels: Channels | None = None
     mono_serves_all: bool = False  # a file of one channel gives that, whichever is asked for
     takes_first_channel: bool = False  # where none is named; or else they are averaged
@@ -59,4 +60,7 @@ class Manifest:
     has_lengths: bool = True  # or else they come from the audio's headers
 
     def audio_list(self) -> AudioList | None:
-        return None if self.audio is None else replace(self.audio(), table=self.table)
+        if self.audio is None:
+            return None
+        found = replace(self.audio(), table=self.table)
+        return replace(found, durations=None) if self.file.columns == NO_DURATIONS else found

@@ -12,6 +12,7 @@ from seqbatch._audio.manifests.columns import (
     named_times,
     only_column,
     path_columns,
+    require_starts,
     selected_channels,
     times,
 )
@@ -62,16 +63,18 @@ def _audio(file: ManifestFile, given: dict[str, int | None]) -> AudioList:
     channel = given.get("channel")
     table.cells(*(at for at in (path, start, end, duration, channel) if at is not None))
     cells = fill(file.columns["path"], table) if path is None else audio_cells(table, path)
+    starts = times(table, start)
+    ends = times(table, end)
+    require_starts(table, starts, ends)
     cuts = start is not None and end is None
     return AudioList(
         join_all(cells, [file.top]),
-        times(table, start),
-        times(table, end),
+        starts,
+        ends,
         times(table, duration) if cuts or "duration" in given else _stated(table, duration),
         durations_cut=cuts,
         channels=selected_channels(table) if channel is None else channel_column(table, channel),
         advice=_ADVICE,
-        needs_starts=start is not None,
     )
 
 
@@ -84,6 +87,12 @@ def _time_columns(table: Table, given: dict[str, int | None]) -> list[int | None
     found = {role: [at for at in some if at not in given.values()] for role, some in found.items()}
     start = given["start"] if "start" in given else only_column(table, found["start"], "start")
     end = given["end"] if "end" in given else only_column(table, found["end"], "end")
+    if start is None and end is not None and not given.keys() & {"start", "end"}:
+        raise table.file_error(
+            f"column {table.names[end]!r} says where segments end, but no column says where they "
+            "start. Name it with columns={'start': ...}. If all start at 0, pass columns={'start': "
+            "None}, or for whole files columns={'end': None}."
+        )
     if "duration" in given:
         return [start, end, given["duration"]]
     # Such as num_samples. A count of words is no span of time.

@@ -9,13 +9,12 @@ import numpy as np
 
 from seqbatch._audio.manifests.columns import times
 from seqbatch._audio.manifests.file import ManifestFile
-from seqbatch._audio.manifests.paths import ROOT_ADVICE, WORKING_FOLDER, audio_cells, resolve
+from seqbatch._audio.manifests.paths import WORKING_FOLDER, audio_cells, resolve
 from seqbatch._audio.manifests.record import AudioList, Manifest, NoPlainAudioError, Times
 from seqbatch._audio.manifests.table.layout import TableLayout
 from seqbatch._audio.manifests.table.names import is_audio_file
 from seqbatch._audio.manifests.table.table import Table
 from seqbatch._base.atomic import user_path
-from seqbatch._base.messages import printable, warn
 
 _ROW = re.compile(r"([^\t]+)\t\d+")
 _SLICE = re.compile(r"(.*?)(?::(\d+):(\d+))?", re.DOTALL)
@@ -51,13 +50,9 @@ def _folders(file: ManifestFile) -> list[Path]:
 
 def _whole_files(file: ManifestFile, table: Table, folders: list[Path]) -> AudioList:
     cells = audio_cells(table, 0)
-    has_moved = not (file.root or any(map(os.path.isdir, folders)))
-    if has_moved and os.path.isfile(file.path.parent / cells[0]):
+    # The corpus may have moved. The counts of samples then show whether these are its files.
+    if not any(map(os.path.isdir, folders)) and os.path.isfile(file.path.parent / cells[0]):
         folders = [file.path.parent]
-        warn(
-            f"{printable(file.path)} starts from {printable(file.head[0])}, which does not exist, "
-            f"so the files beside it are read. {ROOT_ADVICE}"
-        )
     return AudioList(resolve(file, cells, *folders), durations=times(table, 1))
 
 

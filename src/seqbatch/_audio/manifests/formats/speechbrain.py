@@ -76,12 +76,15 @@ def _audio(file: ManifestFile, table: Table) -> AudioList:
         None if at is None else Times(table.numbers(at, none=("", None, "-1", -1)), "samples")
         for at in (start, stop)
     )
+    stops = columns.without(stops, starts.values if starts else 0)
+    if not table.is_typed:  # in JSON, SpeechBrain takes a missing start for 0
+        columns.require_starts(table, starts, stops)
     duration = table.place(table.default_lengths[0]) if table.default_lengths else None
     sides = _sides(table)
     return AudioList(
         resolve(file, cells, file.path.parent, WORKING_FOLDER),
         starts,
-        columns.without(stops, starts.values if starts else 0),
+        stops,
         columns.times(table, duration, "seconds"),
         channels=sides,
         mono_serves_all=sides is not None,

@@ -50,7 +50,7 @@ def unquote(cell: str) -> str:
     return cell[1:-1].replace('""', '"').strip() if quoted else cell
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def split_line(line: str, delimiter: str) -> list[str]:
     """One line's cells, leniently."""
     if delimiter == SPACE:
         return [unquote(cell) for cell in WORD.findall(line)]
@@ -69,12 +69,12 @@ def find_layout(data: bytes, path: Path, wanted: list[str]) -> TableLayout:
     if not head:
         raise file_error(path, "the file is empty. It needs a row for each sample.")
     delimiter = _find_delimiter(head, path)
-    rows = [(at, _split(line, delimiter)) for at, line in head]
+    rows = [(at, split_line(line, delimiter)) for at, line in head]
     width = _usual([len(cells) for _, cells in rows])
     header = _named_header(rows, width, wanted)
     header = _first_full_row(rows, width) if header is None else header
     at, cells = rows[header]
-    if any(map(_is_data, cells)) and not _names_an_index(cells):
+    if any(map(is_data, cells)) and not _names_an_index(cells):
         if header and rows[header - 1][0] == at - 1 and _is_unfilled(rows[header - 1][1], cells):
             at -= 1
         return TableLayout(delimiter, [str(number) for number in range(1, width + 1)], at - 1)
@@ -83,14 +83,14 @@ def find_layout(data: bytes, path: Path, wanted: list[str]) -> TableLayout:
 
 def _names_an_index(cells: list[str]) -> bool:
     """pandas and R leave the name of their column of row numbers empty."""
-    are_names = cells[1:2] == ["0"] or not any(map(_is_data, cells))
+    are_names = cells[1:2] == ["0"] or not any(map(is_data, cells))
     return len(cells) > 1 and not cells[0] and all(cells[1:]) and are_names
 
 
 def _is_unfilled(cells: list[str], below: list[str]) -> bool:
     """Whether what looks like a title is a row that lacks its numbers."""
     is_like = re.sub(r"\d+", "0", cells[0]) == re.sub(r"\d+", "0", below[0])
-    is_an_id = len(cells) == len(below) and SPACE not in cells[0] and not _is_data(below[0])
+    is_an_id = len(cells) == len(below) and SPACE not in cells[0] and not is_data(below[0])
     return len(below) > 1 and (is_like or is_an_id)
 
 
@@ -99,7 +99,7 @@ def _usual(counts: list[int]) -> int:
     return Counter(reversed(counts[len(counts) // 2 :])).most_common(1)[0][0]
 
 
-def _is_data(cell: str) -> bool:
+def is_data(cell: str) -> bool:
     return looks_numeric(cell) or names.is_audio_file(cell)
 
 
@@ -109,7 +109,7 @@ def _find_delimiter(head: list[tuple[int, str]], path: Path) -> str:
         return hint[1]
     scores = {}
     for delimiter in _DELIMITERS:
-        widths = [len(_split(line, delimiter)) for line in lines]
+        widths = [len(split_line(line, delimiter)) for line in lines]
         if _usual(widths) > 1:
             scores[delimiter] = widths.count(_usual(widths))
     later_lines = lines[len(lines) // 2 :]
@@ -154,14 +154,14 @@ def _named_header(rows: list[Line], width: int, wanted: list[str]) -> int | None
     found = None
     data_rows = 0
     for place, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
-        if any(map(_is_data, cells)):
+        if any(map(is_data, cells)):
             data_rows += _is_full(cells, width, filled)
             # One row like "Year,2024" can be part of a title; more are the data.
             if found is not None or data_rows >= min(width, 2):
                 break
         elif _is_full(cells, width, filled):
             asked = any(names.same_name(cell, name) for cell in cells for name in wanted)
-            next_is_data = place + 1 < len(rows) and any(map(_is_data, rows[place + 1][1]))
+            next_is_data = place + 1 < len(rows) and any(map(is_data, rows[place + 1][1]))
             if asked or any(map(names.is_length, cells)):
                 found = place if found is None or next_is_data else found
             elif found is None and any(map(names.is_path, cells)):
@@ -173,11 +173,11 @@ def _first_full_row(rows: list[Line], width: int) -> int:
     """The header, or without one the first row of data."""
     filled = _filled(rows)
     for place, (_, cells) in enumerate(rows):
-        if filled == 1 and any(map(_is_data, cells)):
+        if filled == 1 and any(map(is_data, cells)):
             has_header = place > 0 and len(rows[place - 1][1]) == width
             return place - 1 if has_header else place
-        is_remark = is_comment(cells[0]) and not any(map(_is_data, cells[1:]))
-        starts_as_data = _is_data(cells[0]) or (len(cells) == width and any(map(_is_data, cells)))
+        is_remark = is_comment(cells[0]) and not any(map(is_data, cells[1:]))
+        starts_as_data = is_data(cells[0]) or (len(cells) == width and any(map(is_data, cells)))
         is_index_header = len(cells) == width and _names_an_index(cells)
         is_row = starts_as_data or _is_full(cells, width, filled) or is_index_header
         if filled > 1 and is_row and not is_remark:

@@ -71,6 +71,10 @@ def is_path(name: str) -> bool:
     return bool(set(words(name)) & _PATHS) and not is_length(name)
 
 
+def is_plain_path(name: str) -> bool:
+    return is_path(name) and set(words(name)) <= {*_PATHS, "name"}
+
+
 def is_audio_file(text: str) -> bool:
     return "." + text.rpartition(".")[2].lower().removesuffix('"') in AUDIO_SUFFIXES and "." in text
 
