@@ -3,11 +3,13 @@
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from contextlib import contextmanager
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from seqbatch._base.arguments import require_int
+from seqbatch._base.arguments import Array, require_int
 from seqbatch._base.messages import first_few, progress
+from seqbatch._base.random_state import host_generators_as_found, next_draws, seed_host
 from seqbatch._plan.lengths import MAX_SAMPLES
 
 if TYPE_CHECKING:
@@ -55,14 +57,19 @@ def start_loader(loader: "DataLoader[Any]") -> Iterator[Any]:
         return iter(loader)
 
 
+@contextmanager
 def summaries(
-    summarise: Callable[[int], Any], total: int, num_workers: int, label: str
-) -> Iterator[Any]:
-    """`summarise(index)` for each index under `total` in order, with a progress bar."""
+    summarise: Callable[[int], Any], indices: Array, num_workers: int, label: str
+) -> Iterator[Iterator[Any]]:
+    """`summarise(index)` for each of `indices` in order, with a progress bar.
+
+    If that draws random numbers, it does so under `seed_host(index)`.
+    """
     workers = require_int("num_workers", num_workers, least=0)
+    total = len(indices)
     size = max(1, min(_MOST_IN_CHUNK, total // (8 * max(workers, 1))))
     starts: Any = range(0, total, size)
-    read: Any = partial(_summarise_chunk, summarise, size, total)
+    read: Any = _Chunks(summarise, indices, size)
     source: Iterator[Any] = (read(start) for start in starts)
     if workers:
         from torch.utils.data import DataLoader
@@ -74,14 +81,41 @@ def summaries(
                 f"Workers are spawned here, so the dataset and key must be pickled ({error}). Use "
                 "a function at the top level of a module instead of a lambda, or num_workers=0."
             ) from error
-    with progress(label, total, unit=" samples") as bar:
-        for chunk in source:
-            yield from chunk
-            bar.update(len(chunk))
+
+    def shown(chunk: list[Any]) -> list[Any]:
+        bar.update(len(chunk))
+        return chunk
+
+    with host_generators_as_found(), progress(label, total, unit=" samples") as bar:
+        yield chain.from_iterable(map(shown, source))
 
 
-def _summarise_chunk(summarise: Callable[[int], Any], size: int, total: int, start: int) -> Any:
-    return [summarise(index) for index in range(start, min(start + size, total))]
+class _Chunks:
+    """Seeding takes longer than most samples do, so it begins once a chunk is seen to draw."""
+
+    def __init__(self, summarise: Callable[[int], Any], indices: Array, size: int) -> None:
+        self._summarise = summarise
+        self._indices = indices
+        self._size = size
+        self._undisturbed: Any = None  # what follows the seed 0
+        self._draws = False
+
+    def __call__(self, start: int) -> list[Any]:
+        indices = self._indices[start : start + self._size].tolist()
+        if self._undisturbed is None:
+            seed_host(0)
+            self._undisturbed = next_draws()
+        if not self._draws:
+            seed_host(0)
+            chunk = [self._summarise(index) for index in indices]
+            if next_draws() == self._undisturbed:
+                return chunk
+            self._draws = True
+        return [self._under_seed(index) for index in indices]
+
+    def _under_seed(self, index: int) -> Any:
+        seed_host(index)
+        return self._summarise(index)
 
 
 class Rows:

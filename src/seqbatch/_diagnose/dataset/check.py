@@ -44,9 +44,22 @@ def check_dataset(dataset: Any, *, num_workers: int = 0, allow_nan: Iterable[Any
     """
     total = count_samples(dataset)
     may_have_nan = field_names("allow_nan", allow_nan)
+    with summaries(partial(observe, dataset), np.arange(total), num_workers, "Checking") as found:
+        fields, failures = _gather(found)
+    checker = _Checker(fields, total, _paths(may_have_nan, fields))
+    skip_none = checker.run()
+    known = [Problem(None, *found) for found in getattr(dataset, "_contradictions", ())]
+    problems = [*known, *failures, *checker.problems]
+    named = {index for problem in problems for index in problem.indices}
+    files = {index: path for index in named if (path := _file(dataset, index)) is not None}
+    findings = problems, list(checker.notes), checker.lengths()
+    return Report(*findings, total, checker.about, checker.rules, skip_none, files)
+
+
+def _gather(observed: Iterable[Any]) -> tuple[dict[FieldPath, Field], list[Problem]]:
+    """The fields of all the samples, and a problem for each kind of exception."""
     fields: dict[FieldPath, Field] = {(): Field(())}
-    failures: dict[str, Problem] = {}  # by the exception's name
-    observed = summaries(partial(observe, dataset), total, num_workers, "Checking")
+    failures: dict[str, Problem] = {}
     for index, found in enumerate(observed):
         if isinstance(found, tuple):
             message = f"raises {found[0]}, such as: {found[1]}. Repair or remove these samples."
@@ -56,14 +69,7 @@ def check_dataset(dataset: Any, *, num_workers: int = 0, allow_nan: Iterable[Any
             if path not in fields:
                 fields[path] = Field(path)
             fields[path].add(info, index, number)
-    checker = _Checker(fields, total, _paths(may_have_nan, fields))
-    skip_none = checker.run()
-    known = [Problem(None, *found) for found in getattr(dataset, "_contradictions", ())]
-    problems = [*known, *failures.values(), *checker.problems]
-    named = {index for problem in problems for index in problem.indices}
-    files = {index: path for index in named if (path := _file(dataset, index)) is not None}
-    findings = problems, list(checker.notes), checker.lengths()
-    return Report(*findings, total, checker.about, checker.rules, skip_none, files)
+    return fields, [*failures.values()]
 
 
 def _paths(names: tuple[Any, ...], fields: dict[FieldPath, Field]) -> set[FieldPath]:

@@ -14,6 +14,7 @@ import numpy as np
 from seqbatch._base.arguments import Array
 from seqbatch._base.atomic import atomic_write
 from seqbatch._base.messages import printable, warn
+from seqbatch._base.random_state import seeded
 from seqbatch._samples.scan.fingerprint import fingerprint
 from seqbatch._samples.scan.fingerprint_1 import fingerprint_1
 from seqbatch._samples.scan.measure import Measurer
@@ -105,8 +106,10 @@ def _probe(lengths: Array, dataset: Any, measurer: Measurer) -> Array | str:
         return "damaged"
     probes = min(_PROBES, max(2, len(lengths) // 8))
     for index in np.unique(np.linspace(0, len(lengths) - 1, probes).astype(int)).tolist():
-        sample = dataset[index]
+        with seeded(index):
+            sample = dataset[index]
+            length = measurer(sample, f"sample {index}")
         measurer.look_at(sample)
-        if not np.array_equal(measurer(sample, f"sample {index}"), lengths[index]):
+        if not np.array_equal(length, lengths[index]):
             return f"stale: sample {index} has another length now"
     return lengths

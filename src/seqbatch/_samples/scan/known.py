@@ -8,6 +8,7 @@ import numpy as np
 
 from seqbatch._base.arguments import Array
 from seqbatch._base.messages import warn
+from seqbatch._base.random_state import seeded
 from seqbatch._samples.reading import wraps
 from seqbatch._samples.scan.arrow import arrow_lengths
 from seqbatch._samples.scan.measure import Measurer
@@ -86,8 +87,10 @@ def warn_of_changed_items(dataset: Any, measurer: Measurer) -> None:
         own = None
         inherited = None
         with suppress(Exception):  # without this check, no sample would have been read
-            inherited = measurer(parent(dataset, index), "")
-            own = measurer(dataset[index], "")
+            with seeded(index):
+                inherited = measurer(parent(dataset, index), "")
+            with seeded(index):
+                own = measurer(dataset[index], "")
         if own != inherited:
             warn(
                 f"{type(dataset).__name__} overrides __getitem__ but inherits .lengths, which does "

@@ -29,6 +29,9 @@ def scan_lengths(
 ) -> Array:
     """Each sample's length: shape (N,), or (N, k) for a `key` of k fields.
 
+    A sample that draws from the global generators of Python, NumPy or torch is read under a seed of
+    its index, so every rank finds the same lengths. Your random state is left as it was.
+
     Args:
         dataset: anything with `__len__` and `__getitem__`. Without `key` and `axis`, its `.lengths`
             is used where it has one, also inside `Subset` and `ConcatDataset`. Also a pyarrow
@@ -101,9 +104,8 @@ def _join(parts: list[tuple[Array, Array]], count: int) -> Array:
 
 
 def _measure(
-    dataset: Any, indices: Array, measurer: Measurer, place: int
+    dataset: Any, measurer: Measurer, looked_at: set[int], index: int
 ) -> tuple[Length, Shape, Glimpse | None]:
-    index = indices.item(place)
     try:
         sample = dataset[index]
     except Exception as error:
@@ -111,20 +113,21 @@ def _measure(
             f"sample {index} cannot be read: {type(error).__name__}: {error}. Run "
             "seqbatch.check_dataset(dataset) to list every such sample."
         ) from error
-    is_looked_at = place % (1 + len(indices) // SAMPLES_LOOKED_AT) == 0
-    glimpse = measurer.glimpse(sample) if is_looked_at else None
+    glimpse = measurer.glimpse(sample) if index in looked_at else None
     return *measurer.measure(sample, f"sample {index}"), glimpse
 
 
 def _read(dataset: Any, indices: Array, measurer: Measurer, workers: int) -> Array:
-    measure = partial(_measure, dataset, indices, measurer)
+    looked_at = set(indices[:: 1 + len(indices) // SAMPLES_LOOKED_AT].tolist())
+    measure = partial(_measure, dataset, measurer, looked_at)
     lengths = []
     shapes = set()
-    for length, shape, glimpse in summaries(measure, len(indices), workers, "Measuring"):
-        lengths.append(length)
-        shapes.add(shape)
-        if glimpse is not None:
-            measurer.glimpses.append(glimpse)
+    with summaries(measure, indices, workers, "Measuring") as measured:
+        for length, shape, glimpse in measured:
+            lengths.append(length)
+            shapes.add(shape)
+            if glimpse is not None:
+                measurer.glimpses.append(glimpse)
     if len({len(length) if isinstance(length, tuple) else 1 for length in lengths}) > 1:
         raise ValueError("key must give the same number of lengths for every sample, but does not.")
     warn_of_constant_axis(shapes, measurer.axis)
