@@ -70,3 +70,32 @@ def test_crops_differ_between_workers_and_epochs_and_repeat_under_one_seed(worke
     starts = two_epochs()
     assert len(set(starts)) == 4
     assert starts == two_epochs()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("fine", "coarse"), [(100, 25), (200, 50), (100, 100)])
+def test_fields_at_two_rates_begin_at_the_same_time(fine, coarse, order):
+    rules = {"wave": Pad(truncate=fine, keep="random"), "mel": Pad(truncate=coarse, keep="random")}
+    sample = dict([("wave", np.arange(1000)), ("mel", np.arange(0, 1000, 4))][::order])
+    batch = PadCollator(rules)([sample] * 200)
+    starts = batch["wave"].data[:, 0]
+    assert starts.equal(batch["mel"].data[:, 0])
+    assert starts.max() > 0.9 * (1000 - 4 * coarse)
+    assert set(batch["wave"].lengths.tolist() + batch["mel"].lengths.tolist()) == {fine, coarse}
+    sample["mel"] = np.arange(0, 1001, 4)  # as from a centred spectrogram
+    batch = PadCollator(rules)([sample] * 200)
+    assert fine == coarse or (batch["wave"].data - batch["mel"].data[:, :1])[:, 0].abs().max() <= 8
+
+
+def test_an_unrelated_field_does_not_hold_a_crop_back():
+    rules = {0: CROP, 1: CROP, 2: Pad(truncate=4)}
+    long, *_ = PadCollator(rules)([(np.arange(1001), np.arange(5), np.arange(9))] * 200)
+    assert long.data.max() > 900
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("rate", [1, 2])
+def test_a_random_crop_beside_a_plain_cut_of_the_same_steps_is_refused(order, rate):
+    sample = dict([("x", np.arange(9)), ("y", np.arange(9 * rate))][::order])
+    with pytest.raises(ValueError, match='Give both keep="random"'):
+        PadCollator({"x": CROP, "y": Pad(truncate=4 * rate)})([sample])

@@ -21,17 +21,17 @@ TIMES = 1.7e9 + 0.4 * np.arange(6)
     [
         [TIMES[:3], TIMES],
         [TIMES[:2].tolist()],
+        [1.7e9 + 3600 * np.arange(30)],
         TIMES.tolist(),
         [np.stack([np.ones(6), TIMES], axis=1)] * 2,
         [np.stack([np.ones(6), TIMES])] * 2,
         [48.8583701 + 1e-6 * np.arange(size) for size in (9, 5)],
     ],
 )
-def test_steps_too_fine_for_float32_get_a_warning_and_the_reports_float64(samples):
+def test_steps_too_fine_for_float32_are_refused_and_get_the_reports_float64(samples):
     samples, collator = [{"t": sample} for sample in samples], PadCollator()
-    with pytest.warns(UserWarning, match="field 't'.*dtype=torch.float64"):
+    with pytest.raises(ValueError, match=r"field 't'.*dtype=torch\.float64"):
         collator(samples)
-    collator(samples)
     report = check_dataset(samples)
     assert (report.ok, [note.field for note in report.notes]) == (True, ["t"])
     batch = report.collator()(samples)["t"]
@@ -48,6 +48,39 @@ def test_ordinary_floats_get_neither(scale):
         PadCollator()(samples[start : start + 2])
     assert not check_dataset(samples).notes
     assert Pad(dtype=torch.float32)([TIMES]).data.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "signal",
+    [
+        1000 - 1e-4 * 1.1 ** np.arange(150),  # an epidemic's slow start
+        101325 + np.arange(9) / 10,  # air pressure
+        3e7 + 1001.0 * np.arange(9),  # a running total
+    ],
+)
+def test_a_slow_signal_that_keeps_its_shape_is_not_refused(signal):
+    assert Pad()([signal]).data[0].tolist() == signal.astype(np.float32).tolist()
+
+
+def test_grey_images_alone_do_not_decide_the_layout():
+    with pytest.raises(ValueError, match="channel_axis=-1"):
+        Stack(channels=3)([np.ones((5, 6))])
+    assert Stack(channels=3, channel_axis=-1)([np.ones((5, 6))]).shape == (1, 5, 6, 3)
+
+
+@pytest.mark.parametrize("blank", [[[]], [[], []], []])
+@pytest.mark.parametrize(("code", "dtype"), [(1, torch.int64), (0.5, torch.float32)])
+def test_an_empty_list_however_nested_decides_no_dtype(blank, code, dtype):
+    patients = [[[code, code], [], [code]], blank, [[code]]]
+    collator = check_dataset(patients).collator()
+    assert collator(patients).data.dtype == collator([blank]).data.dtype == dtype
+    assert Pad(axis=(0, 1))(patients).data.dtype == dtype
+    assert Pad()([blank]).data.dtype == torch.int64
+
+
+def test_one_rule_for_a_dict_shows_how_to_name_its_fields():
+    with pytest.raises(ValueError, match=r"PadCollator\({'ids': Pad\(truncate=5\)}\)"):
+        PadCollator(Pad(truncate=5))([{"label": 1, "ids": [1, 2]}])
 
 
 @pytest.mark.parametrize("mode", ["CMYK", "P", "YCbCr", "HSV", "RGBA", "PA"])

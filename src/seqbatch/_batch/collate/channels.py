@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from seqbatch._base.messages import warn
 from seqbatch._batch.collate.dtypes import ArrayOrTensor, as_tensor, dtype_name
 
 CHANNEL_COUNTS = (1, 3, 4)
@@ -39,8 +38,10 @@ def find_channel_axis(shapes: Sequence[Sequence[int]], given: int | None) -> int
         return given % 3
     full = [shape for shape in shapes if len(shape) == 3]
     if not full:
-        warn("No image here has a channel axis, so it goes first. Pass channel_axis to choose.")
-        return 0
+        raise ValueError(
+            "these images are all grey, with two axes, so they do not show where the channels go. "
+            "Pass channel_axis=-1 for (H, W, C), or channel_axis=0 for (C, H, W)."
+        )
     possible = [at for at in (0, 2) if all(shape[at] in CHANNEL_COUNTS for shape in full)]
     if len(possible) == 2:  # tiny images: the channels are what differs
         possible = [at for at in possible if len({shape[at] for shape in full}) > 1]

@@ -75,7 +75,7 @@ class PadCollator(Pickled):
         "_output",
         "_batch_first",
         "_shapes",
-        "_crop_sizes",
+        "_has_crops",
     )
 
     def __init__(
@@ -96,7 +96,7 @@ class PadCollator(Pickled):
         self._rules = _read_rules(fields)
         self._optional = structure.field_names("optional", optional)
         pads = [rule for rule in self._rules.values() if isinstance(rule, Pad)]
-        self._crop_sizes = {pad.truncate for pad in pads if pad.truncate and pad.keep == "random"}
+        self._has_crops = any(pad.keep == "random" for pad in pads)
         for name in dict.fromkeys(self._optional):
             self._rules[dotted_path(name)] = _Optional(self._rules.get(dotted_path(name)), name)
         self._pad = Pad(pad_value=pad_value, axis=axis, side=side, multiple_of=multiple_of)
@@ -155,28 +155,32 @@ class PadCollator(Pickled):
         if not kept:
             reason = f"all {len(given)} in this batch are None" if given else "the batch is empty"
             raise ValueError(f"There are no samples to collate: {reason}. {CHECK_HINT}")
-        crops = Crops(self._crop_sizes)
-        if self._shapes is None:
-            return self._collate(kept, (), self._rules, partial(self._apply, None, crops))
-        return self._collate_to_one_width(kept, SharedWidth(self._shapes, len(given)), crops)
+        if self._shapes is None and not self._has_crops:
+            return self._collate(kept, (), self._rules, partial(self._apply, None, Crops()))
+        width = None if self._shapes is None else SharedWidth(self._shapes, len(given))
+        return self._collate_aligned(kept, width)
 
-    def _collate_to_one_width(self, samples: list[Any], width: SharedWidth, crops: Crops) -> Any:
-        """A field is padded a second time only if a later one needs a greater width."""
+    def _collate_aligned(self, samples: list[Any], width: Any) -> Any:
+        """A field is padded a second time only if a later one changes its width or its crop."""
+        crops = Crops()
         results: dict[FieldPath, Any] = {}
         widths: dict[FieldPath, int] = {}
 
         def apply(rule: Rule, values: list[Any], path: FieldPath) -> Any:
-            if path not in results or widths.get(path, width.value) < width.value:
-                uses = width.uses
+            if path not in results:
+                uses = width and width.uses
                 results[path] = self._apply(width, crops, rule, values, path)
-                if width.uses > uses:
+                if width and width.uses > uses:
                     widths[path] = width.value
             return results[path]
 
         batch = self._collate(samples, (), self._rules, apply)
-        if len(set(widths.values())) > 1:
-            batch = self._collate(samples, (), self._rules, apply)
-        return batch
+        moved = crops.moved()
+        narrow = {path for path, used in widths.items() if used < width.value}
+        outdated = narrow | {path for path in results if label(path) in moved}
+        for path in outdated:
+            del results[path]
+        return self._collate(samples, (), self._rules, apply) if outdated else batch
 
     def _collate(self, values: list[Any], path: FieldPath, rules: _Rules, apply: _Apply) -> Any:
         rule = rules.get("")
@@ -190,6 +194,8 @@ class PadCollator(Pickled):
             if kind in CONTAINERS:
                 return self._collate_fields(values, kind, path, rules, apply)
             rule = self._defaults.get(kind, list)
+        elif isinstance(rule, Pad | Stack) and _has_fields(rule, values[0]):
+            raise _rule_for_container(rule, values[0], path)
         unused = [name for name in rules if name]
         if unused:
             raise _no_such_field(unused[0], values[0], path)
@@ -304,6 +310,22 @@ def _inner_rules(
             raise ValueError(f"fields has two rules for {label((*path, name))}. Keep one.")
         inner[name][rest] = rule
     return dict(inner)
+
+
+def _has_fields(rule: Pad | Stack, value: Any) -> bool:
+    """Whether the value is a container that this rule cannot take as one array."""
+    is_named = kind_of(value) in (Kind.MAPPING, Kind.DATACLASS)
+    return is_named and type(rule).__call__ in _OWN_CALLS
+
+
+def _rule_for_container(rule: Rule, value: Any, path: FieldPath) -> ValueError:
+    fields = structure.walk(value, path)
+    names = [repr(structure.field_name(at)) for at, kind, _ in fields if kind is Kind.SEQUENCE]
+    example = ", ".join(f"{name}: {rule!r}" for name in names[:3] or ["name"])
+    return ValueError(
+        f"{rule!r} is the rule of one field, but {label(path)} has fields of its own. Name each "
+        f"field that it is for, as in PadCollator({{{example}}})."
+    )
 
 
 def _no_such_field(dotted: str, value: Any, path: FieldPath, optional: bool = False) -> ValueError:

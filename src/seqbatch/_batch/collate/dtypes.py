@@ -20,6 +20,7 @@ _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _STEPS = 16  # that are looked at, so that the cost does not grow with a sample
 _OFFSET = 8  # under this, steps too small for float32 are those of a signal that has settled
 _LARGE = 2**24  # from here on, float32 cannot hold every integer
+_LIKE_UNIX_TIME = 2**29  # seconds, since 1987
 
 
 def natural_dtype(dtype: Any) -> torch.dtype:
@@ -133,19 +134,21 @@ def check_pad_value(value: Any, dtype: torch.dtype) -> Any:
     return value
 
 
-def loses_steps(array: Array) -> bool:
+def loses_steps(array: Array, badly: bool = False) -> bool:
     """Whether float32 would distort most differences between neighbours, on an outer axis.
+
+    `badly` leaves out a signal that moves slowly here, but far enough in all to keep its shape.
 
     >>> loses_steps(1.7e9 + np.arange(5) * 0.4), loses_steps(np.arange(5) * 1e9 / 3)
     (True, False)
     """
     if not array.ndim or not array.size:
         return False
-    start = array[:_STEPS]
-    return _along_rows(start) or (array.ndim > 1 and _along_rows(start[..., :_STEPS].T))
+    return _along_rows(array, badly) or (array.ndim > 1 and _along_rows(array[:_STEPS].T, badly))
 
 
-def _along_rows(values: Array) -> bool:
+def _along_rows(whole: Array, badly: bool) -> bool:
+    values = whole[:_STEPS]
     # A quick exit: in ordinary data, the last difference is not tiny beside its values.
     last = zip(*(row.ravel().tolist() for row in values[-2:]), strict=True)
     if len(values) < 2 or not any(abs(b) >= _OFFSET and abs(b - a) < abs(b) / 1e3 for a, b in last):
@@ -158,6 +161,9 @@ def _along_rows(values: Array) -> bool:
         is_large = sizes >= _LARGE
         moves = steps > np.where(is_large, 0, sizes * 1e-13)  # more than float64's own rounding
         wrong = moves & (sizes >= _OFFSET) & (errors > steps * np.where(is_large, 1e-4, 1e-2))
+        if badly and wrong.any():
+            span = np.fmax.reduce(whole) - np.fmin.reduce(whole)
+            wrong &= (sizes >= _LIKE_UNIX_TIME) | (10 * errors > span)
     if not wrong.any():
         return False
     count = wrong.sum(axis=0)

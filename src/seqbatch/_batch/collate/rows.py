@@ -100,46 +100,40 @@ def join_integer_lists(values: Sequence[Any]) -> Array | None:
 
 
 def common_dtype(rows: FieldArrays, field: str, warned: set[tuple[int, str]]) -> torch.dtype | None:
-    """The promoted dtype, with one warning if arrays differ. None if all rows were `[]`."""
+    """The promoted dtype, with a warning if arrays differ. None if all are empty lists."""
     items = rows.items
     found = {item.dtype for item in rows.items}
     are_untyped = False
-    if len(found) > 1 or items[0].shape == (0,):  # empty rows count only if all are empty
+    if len(found) > 1 or 0 in items[0].shape:  # empty rows count only if all are empty arrays
         untyped = {at for at, value in enumerate(rows.values) if is_untyped(value)}
-        typed = [at for at, item in enumerate(items) if item.shape != (0,)]
+        blank = {at for at in untyped if 0 in items[at].shape}
+        typed = [at for at, item in enumerate(items) if item.shape != (0,) and at not in blank]
         typed = typed or [at for at in range(len(items)) if at not in untyped]
         items = [items[at] for at in typed]
         are_untyped = untyped.issuperset(typed)
         found = {item.dtype for item in items}
     dtypes = {natural_dtype(dtype) for dtype in found}
     common = promote(dtypes) if dtypes else None
-    if len(dtypes) > 1 and not are_untyped and _is_first(warned, field):
+    if len(dtypes) > 1 and not are_untyped and (os.getpid(), field) not in warned:
+        warned.add((os.getpid(), field))
         warn(
             f"{field}: samples differ in dtype: {_ranges(items)}. They are promoted to "
             f"{dtype_name(common)} and not rescaled. For one dtype in every batch, give the field "
             f"a rule with dtype=. {CHECK_HINT}"
         )
     if common == torch.float32 and any(map(is_narrowed, found)):
-        _warn_of_lost_steps(items, field, warned)
+        _refuse_lost_steps(items)
     return common
 
 
-def _is_first(warned: set[tuple[int, str]], topic: str) -> bool:
-    is_first = (os.getpid(), topic) not in warned
-    warned.add((os.getpid(), topic))
-    return is_first
-
-
-def _warn_of_lost_steps(
-    items: list[ArrayOrTensor], field: str, warned: set[tuple[int, str]]
-) -> None:
+def _refuse_lost_steps(items: list[ArrayOrTensor]) -> None:
     wide: list[Any] = [item for item in items[:_LOOKED_AT] if is_narrowed(item.dtype)]
     largest = max(wide, key=lambda item: item.size, default=np.zeros(0))
     if largest.size == 1:  # one number in each sample
         largest = np.sort([item.item() for item in wide if item.size])
-    if loses_steps(largest) and _is_first(warned, f"{field}, narrowed"):
-        warn(
-            f"{field}: its float64 values become float32, which is too coarse for the differences "
+    if loses_steps(largest, badly=True):
+        raise ValueError(
+            "its float64 values would become float32, which is too coarse for the differences "
             "between them, as with Unix times. Subtract a starting value, or give the field a rule "
             "with dtype=torch.float64; dtype=torch.float32 accepts the loss."
         )

@@ -148,7 +148,7 @@ class Pad(_Rule):
         multiple_of: rounds the padded width up.
         truncate: the most steps to keep.
         keep: which those are: the "start", the "end", or from a "random" place. That is drawn by
-            torch's generator, and is one place for a sample's fields of one length.
+            torch's generator, and is the same share of the way in all of a sample's fields.
         dtype: the result's dtype. A value that it cannot hold is an error.
         channels: convert images to 1 (grey), 3 (RGB) or 4 (RGBA) channels.
         channel_axis: where a sample's channels are, if its shape does not tell.
@@ -197,7 +197,7 @@ class Pad(_Rule):
         """The first `depth` axes are those of lists whose parts may differ in length."""
         if self.truncate and depth:
             lengths = np.array([len(value) if has_parts(value) else 0 for value in values])
-            pairs = zip(values, self._kept(lengths, context.crops, 0), strict=True)
+            pairs = zip(values, self._kept(lengths, context, 0), strict=True)
             values = [value[kept] if has_parts(value) else value for value, kept in pairs]
         if depth > 1:
             if odd := [at for at, value in enumerate(values) if not has_parts(value)]:
@@ -215,11 +215,11 @@ class Pad(_Rule):
                 shapes = np.fromiter(map(len, values), np.int64, len(values))[:, None]
                 return fill_joined(joined, self._spec(shapes, (0,), torch.int64, context))
         rows, dtype, channel_axis = self._read(values, context.name)
-        shapes, axes = self._shapes(rows, axis, channel_axis, context.crops)
+        shapes, axes = self._shapes(rows, axis, channel_axis, context)
         return fill_rows(rows.items, self._spec(shapes, axes, dtype, context))
 
     def _shapes(
-        self, rows: FieldArrays, axis: Any, channel_axis: int | None, crops: Crops
+        self, rows: FieldArrays, axis: Any, channel_axis: int | None, context: "FieldContext"
     ) -> tuple[Array, tuple[int, ...]]:
         """Check the rows' shapes, and bring the rows to their final lengths."""
         shapes, blank = shapes_of(rows.items, blanks_fit=True)
@@ -241,17 +241,18 @@ class Pad(_Rule):
         if self.truncate is not None:
             by_axis = [[slice(None)] * len(shapes)] * (axes[-1] + 1)
             for number, at in enumerate(axes):
-                by_axis[at] = self._kept(shapes[:, at], crops, number)
+                by_axis[at] = self._kept(shapes[:, at], context, number)
             cuts = zip(*by_axis, strict=True)
             rows.items = [dense(item)[cut] for item, cut in zip(rows.items, cuts, strict=True)]
             shapes[:, axes] = np.minimum(shapes[:, axes], self.truncate)
         return shapes, axes
 
-    def _kept(self, lengths: Array, crops: Crops, axis_number: int) -> list[slice]:
+    def _kept(self, lengths: Array, context: "FieldContext", axis_number: int) -> list[slice]:
         """Each sample's steps on one length axis."""
         size = self.truncate or 0
+        context.crops.note(context.name, axis_number, lengths, size, self.keep == "random")
         if self.keep == "random":
-            return [slice(at, at + size) for at in crops.starts(lengths, size, axis_number)]
+            return [slice(at, at + size) for at in context.crops.starts(context.name, axis_number)]
         return [slice(size) if self.keep == "start" else slice(-size, None)] * len(lengths)
 
     def _spec(

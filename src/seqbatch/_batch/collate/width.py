@@ -1,8 +1,8 @@
 """What keeps a batch's padded fields aligned: one width, and one place for random crops."""
 
 import reprlib
-from collections.abc import Collection
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -59,24 +59,79 @@ class SharedWidth:
         return self.value
 
 
+class _Cut(NamedTuple):
+    lengths: Array
+    size: int
+    is_random: bool
+
+
 class Crops:
-    """The random draws of one batch. `sizes` has the `truncate` of each rule that crops."""
+    """Where one batch's random crops begin. A field's place may move when a later one is noted."""
 
-    def __init__(self, sizes: Collection[int] = ()) -> None:
-        self._sizes = sizes
+    def __init__(self) -> None:
         self._draws: dict[int, Array] = {}  # from 0 to 1 for each sample, by the length axis
+        self._cuts: dict[int, dict[str, _Cut]] = defaultdict(dict)  # likewise, and by the field
+        self._given: dict[tuple[int, str], list[int]] = {}
+        self._are_alike = True  # in their lengths and sizes, so that no crop depends on another
 
-    def starts(self, lengths: Array, truncate: int, axis_number: int = 0) -> list[int]:
-        """Where each sample's crop begins.
+    def note(self, name: str, axis_number: int, lengths: Array, size: int, is_random: bool) -> None:
+        """Every field that is truncated is noted, so that none loses its alignment in silence."""
+        cuts = self._cuts[axis_number]
+        cuts[name] = own = _Cut(lengths.copy(), size, is_random)
+        for other_name, other in cuts.items():
+            if other is not own and is_random and other.is_random:
+                self._are_alike &= other.size == size and np.array_equal(other.lengths, lengths)
+            if other.is_random != is_random and _are_aligned(own, other):
+                raise ValueError(
+                    f"it has the same steps as {other_name}, but only one of them is cut at a "
+                    'random place, so they would no longer line up. Give both keep="random".'
+                )
 
-        A sample's fields of equal length begin together, so the start leaves room for the largest
-        of `sizes` that fits that length.
-        """
+    def starts(self, name: str, axis_number: int) -> list[int]:
         if axis_number not in self._draws:
-            draws = torch.rand(len(lengths), dtype=torch.float64, device="cpu")
-            self._draws[axis_number] = draws.numpy()
-        spare = np.maximum(lengths - truncate, 0)
-        for size in self._sizes:
-            spare = np.where(size <= lengths, np.minimum(spare, lengths - size), spare)
-        starts: list[int] = (self._draws[axis_number] * (spare + 1)).astype(np.int64).tolist()
+            count = len(self._cuts[axis_number][name].lengths)
+            self._draws[axis_number] = torch.rand(count, dtype=torch.float64, device="cpu").numpy()
+        self._given[axis_number, name] = self._starts(name, axis_number)
+        return self._given[axis_number, name]
+
+    def moved(self) -> set[str]:
+        """The fields that must be cut again."""
+        given = () if self._are_alike else self._given.items()
+        return {name for (axis, name), starts in given if starts != self._starts(name, axis)}
+
+    def _starts(self, name: str, axis_number: int) -> list[int]:
+        """Each field begins at the same share of the room that it has.
+
+        Fields of which one's length is a multiple of the other's begin at the very same time. That
+        is a whole step of the coarsest, and leaves room for the crops of all.
+        """
+        own = self._cuts[axis_number][name]
+        rate: Any = 1
+        room = own.lengths - own.size
+        if not self._are_alike:
+            cuts = [cut for cut in self._cuts[axis_number].values() if cut.is_random]
+            coarsest = _coarsest(own, cuts)
+            rate = np.maximum(own.lengths // coarsest, 1)
+            for cut in cuts:
+                shared = (cut.lengths - cut.size) // np.maximum(cut.lengths // coarsest, 1)
+                room = np.where(_coarsest(cut, cuts) == coarsest, np.minimum(room, shared), room)
+        steps = (self._draws[axis_number] * (np.maximum(room, 0) + 1)).astype(np.int64)
+        starts: list[int] = (rate * steps).tolist()
         return starts
+
+
+def _coarsest(own: _Cut, cuts: list[_Cut]) -> Array:
+    """For each sample, the shortest length that is cut and divides this one."""
+    coarsest = np.maximum(own.lengths, 1)
+    for cut in cuts:
+        divides = (cut.lengths > cut.size) & (own.lengths % np.maximum(cut.lengths, 1) == 0)
+        coarsest = np.where(divides, np.minimum(coarsest, cut.lengths), coarsest)
+    return coarsest
+
+
+def _are_aligned(one: _Cut, other: _Cut) -> bool:
+    """Whether the random one cuts a sample, and all have equal lengths, or those of two rates."""
+    random = one if one.is_random else other
+    are_equal = (one.lengths == other.lengths).all()
+    are_in_ratio = (one.lengths * other.size == other.lengths * one.size).all()
+    return bool((are_equal or are_in_ratio) and (random.lengths > random.size).any())

@@ -36,8 +36,10 @@ class ArrayCheck:
 
     def _choose_dtype(self, has_blanks: bool) -> None:
         """One that keeps every value. The rule names it unless every batch would get it anyway."""
-        field = self._field
+        field = self._field.where(lambda info: info.dtype)
         dtypes = [dtype for dtype in field.tally(lambda info: info.dtype) if dtype is not None]
+        if not dtypes:
+            return
         common = promote(dtypes)
         if common.is_floating_point or common.is_complex:
             common = self._widen(common)
@@ -49,7 +51,7 @@ class ArrayCheck:
                 f"collator below makes all {dtype_name(common)}, without rescaling: check that "
                 "their ranges agree.",
             )
-        if has_blanks or dtypes != [common]:
+        if has_blanks or len(field) < len(self._field) or dtypes != [common]:
             self._options["dtype"] = common
 
     def _widen(self, usual: torch.dtype) -> torch.dtype:
@@ -179,7 +181,9 @@ class ArrayCheck:
             high = max(map(abs, sizes))
             spans.append(str(low) if low == high else f"{low}..{high}")
         shape = f"({spans[0]},)" if len(spans) == 1 else f"({', '.join(spans)})"
-        dtypes = self._field.tally(lambda info: dtype_name(info.dtype or torch.get_default_dtype()))
+        dtypes = self._field.where(lambda info: info.dtype).tally(
+            lambda info: dtype_name(info.dtype)
+        )
         named = [name if len(dtypes) == 1 else f"{name} ({dtypes[name]:,})" for name in dtypes]
         return f"{shape if spans else 'number'}  {', '.join(named)}"
 

@@ -89,14 +89,14 @@ def _describe(kind: Kind, value: Any) -> ValueInfo:
             return ragged._replace(needs_rule=name)
         stays_a_list = name and not isinstance(error, MissingValueError)
         return ValueInfo(Kind.OBJECT, error_text="" if stays_a_list else str(error))
-    info = _of_numbers(found)
-    if not name:
-        return info._replace(untyped=True) if is_untyped(value) else info
-    return info._replace(untyped=is_untyped(value), needs_rule=name, mode=mode)
+    info = _of_numbers(found, is_untyped(value))
+    return info._replace(needs_rule=name, mode=mode) if name else info
 
 
-def _of_numbers(found: Numbers) -> ValueInfo:
+def _of_numbers(found: Numbers, untyped: bool) -> ValueInfo:
     info = _of_row(found.array)
+    if untyped:  # so an empty list, however nested, decides no dtype
+        info = info._replace(untyped=True, dtype=info.dtype if found.array.size else None)
     if len(found.integers):
         fitting = (b for b in _FLOATS if first_changed(found.integers, _FLOATS[b]) is None)
         info = info._replace(float_bits=max(info.float_bits, next(fitting, 128)))
@@ -144,6 +144,6 @@ def _of_ragged(value: Any) -> ValueInfo | None:
             break
         steps = [step for part in steps for step in part]
         with suppress(NotNumbersError):
-            info = _of_numbers(to_numbers(steps))
-            return info._replace(shape=shape, untyped=True, ragged_axes=depth)
+            info = _of_numbers(to_numbers(steps), untyped=True)
+            return info._replace(shape=shape, ragged_axes=depth)
     return None
