@@ -1,14 +1,19 @@
-"""A sample that draws random numbers is read under a seed of its index."""
+"""What counts as a dataset, and how its samples are read."""
 
 import random
 
 import numpy as np
+import pandas as pd
+import pyarrow
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from seqbatch import check_dataset, scan_lengths
+from seqbatch import BucketSampler, check_dataset, scan_lengths
+from seqbatch._samples.reading import Rows
+from seqbatch.bench import find_budget
 
 DRAWS = {
     "python": lambda: random.randrange(50),
@@ -85,3 +90,42 @@ def test_a_sample_that_draws_nothing_is_read_once():
     dataset = Stretched("python", stretched=())
     scan_lengths(dataset)
     assert dataset.reads == len(dataset)
+
+
+TABLE = pd.DataFrame({"id": [3, 1, 2], "x": [[1], [1, 2], [1, 2, 3]]})
+SORTED = TABLE.sort_values("id").x
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        check_dataset,
+        lambda dataset: BucketSampler.from_dataset(dataset, 2),
+        lambda dataset: find_budget(dataset, print, lengths=[1, 2, 3]),
+    ],
+)
+@pytest.mark.parametrize(
+    ("dataset", "cure"),
+    [
+        (SORTED, r"\.tolist\(\)"),
+        (TABLE.x[1:], r"\.tolist\(\)"),
+        (Subset(SORTED, [0]), r"\.tolist\(\)"),
+        (ConcatDataset([[[1]], SORTED]), r"\.tolist\(\)"),
+        (StackDataset(x=SORTED), r"\.tolist\(\)"),
+        (TABLE, "to_dict"),
+        (TABLE.groupby("id"), "for _, rows in"),
+        (TABLE.groupby("id").x, "for _, rows in"),
+        ({0: [1], 2: [1]}, "values"),
+        (Subset(pyarrow.table({"x": [[1]]}), [0]), "to_pylist"),
+    ],
+)
+def test_what_is_not_read_by_position_is_refused(use, dataset, cure):
+    with pytest.raises(TypeError, match=cure):
+        use(dataset)
+
+
+def test_labels_that_are_positions_are_taken():
+    by_key = {2: [1, 2, 3], 0: [1], 1: [1, 2]}
+    for dataset in (TABLE.x, by_key, Subset({5: [1], 7: [1, 2], 9: [1, 2, 3]}, [5, 7, 9])):
+        assert scan_lengths(dataset).tolist() == [1, 2, 3]
+    assert Rows({"x": SORTED})[0] == {"x": [1, 2]}

@@ -38,7 +38,7 @@ def open_parquet(path: Path) -> "ArrowRows":
             f"{printable(path)} is a Parquet file, which needs pyarrow. Run: pip install pyarrow"
         ) from None
     try:
-        return ArrowRows(pyarrow.parquet.ParquetFile(path))
+        return ArrowRows(pyarrow.parquet.ParquetFile(path), path)
     except (ValueError, OSError) as error:
         raise ValueError(f"{printable(path)} cannot be read ({error}). Copy it again.") from None
 
@@ -60,8 +60,9 @@ def as_rows(dataset: Any) -> Any:
 class ArrowRows:
     """A `pyarrow.Table`, or a `ParquetFile`, of which one row group is in memory at a time."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, path: Path | None = None) -> None:
         self._source = source
+        self._path = path
         self._is_file = hasattr(source, "read_row_group")
         self.schema = source.schema_arrow if self._is_file else source.schema
         if self._is_file:
@@ -70,6 +71,12 @@ class ArrowRows:
         else:
             self._edges = np.array([0, len(source)])
         self._last_read: tuple[int, Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An open file cannot go to a spawned worker, which opens it again."""
+        if self._is_file and self._path is None:
+            raise TypeError("an open ParquetFile cannot be pickled, so pass its path")
+        return (open_parquet, (self._path,)) if self._is_file else (ArrowRows, (self._source,))
 
     def __len__(self) -> int:
         return int(self._edges[-1])

@@ -11,18 +11,23 @@ from seqbatch._base.arguments import Array, require_int
 from seqbatch._base.messages import first_few, progress
 from seqbatch._base.random_state import host_generators_as_found, next_draws, seed_host
 from seqbatch._plan.lengths import MAX_SAMPLES
+from seqbatch._samples.values import comes_from
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
 _MOST_IN_CHUNK = 256
+_SAMPLES_OF_TABLE = (
+    'Make a list of them: table.to_dict("records") has one for each row, and '
+    '[rows[columns].to_numpy() for _, rows in table.groupby("id")] has one for each group.'
+)
 
 
 def count_samples(dataset: Any) -> int:
+    """It refuses a container whose `[i]`, which a DataLoader reads, is not its i-th item."""
+    _require_positions(dataset, set())
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    streamed = is_torchs(dataset, "IterableDataset")
-    keyed = isinstance(dataset, dict) and 0 not in dataset
-    if not indexed or streamed or keyed or isinstance(dataset, str | bytes):
+    if not indexed or is_torchs(dataset, "IterableDataset") or isinstance(dataset, str | bytes):
         raise TypeError(
             "dataset must have __len__ and __getitem__ for the indices from 0, but is a "
             f"{type(dataset).__name__}. For data without an index, use BucketStream."
@@ -37,13 +42,51 @@ def count_samples(dataset: Any) -> int:
     return len(dataset)
 
 
+def refuse_table(table: Any) -> None:
+    """Its `[i]` is a column, and a loop over it gives no rows."""
+    name = type(table).__name__
+    if comes_from(table, "pandas") and hasattr(type(table), "columns"):
+        raise TypeError(f"A {name} gives its columns, and not samples. {_SAMPLES_OF_TABLE}")
+    if comes_from(table, "pyarrow") and hasattr(table, "column_names"):
+        raise TypeError(f"A {name} gives its columns, and not samples. Pass table.to_pylist().")
+
+
+def _require_positions(dataset: Any, checked: set[int]) -> None:
+    """It also looks inside torch's wrappers, at each dataset once."""
+    if id(dataset) in checked:
+        return
+    checked.add(id(dataset))
+    refuse_table(dataset)
+    if comes_from(dataset, "pandas") and hasattr(type(dataset), "iloc"):
+        if dataset.index.tolist() != list(range(len(dataset))):
+            raise _by_label(dataset, dataset.index, "series.tolist()")
+    elif comes_from(dataset, "pandas") and hasattr(type(dataset), "agg"):
+        raise TypeError(f"A {type(dataset).__name__} has no samples by index. {_SAMPLES_OF_TABLE}")
+    elif isinstance(dataset, Mapping) and not is_torchs(dataset, "Dataset"):
+        if set(dataset) != set(range(len(dataset))):
+            raise _by_label(dataset, dataset, "a list of samples, such as list(mapping.values())")
+    elif wraps(dataset, "Subset") and not isinstance(dataset.dataset, Mapping):  # it has the keys
+        _require_positions(dataset.dataset, checked)
+    elif wraps(dataset, "ConcatDataset") or wraps(dataset, "StackDataset"):
+        parts = dataset.datasets
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            _require_positions(part, checked)
+
+
+def _by_label(dataset: Any, labels: Any, cure: str) -> TypeError:
+    return TypeError(
+        f"A DataLoader reads a {type(dataset).__name__} by label and not by position, and this "
+        f"one's labels are not 0, 1, 2 and so on, but {first_few(labels, 3)}. Pass {cure}."
+    )
+
+
 def is_torchs(dataset: Any, name: str) -> bool:
     """Whether its class derives from that one of `torch.utils.data`, which is not imported here."""
     return issubclass(type(dataset), getattr(sys.modules.get("torch.utils.data"), name, ()))
 
 
 def wraps(dataset: Any, name: str) -> bool:
-    """Whether `dataset` is torch's `Subset` or `ConcatDataset`, with its samples unchanged."""
+    """Whether `dataset` is that wrapper of torch's, with its samples unchanged."""
     base = getattr(sys.modules.get("torch.utils.data"), name, None)
     return base is not None and getattr(type(dataset), "__getitem__", None) is base.__getitem__
 
@@ -122,10 +165,11 @@ class Rows:
     """A mapping of columns as a dataset."""
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
-        self._columns = dict(columns)
+        # pandas reads by position only through `iloc`.
+        self._columns = {name: getattr(column, "iloc", column) for name, column in columns.items()}
         sizes = {
             name: None if isinstance(column, str) or not hasattr(column, "__len__") else len(column)
-            for name, column in self._columns.items()
+            for name, column in columns.items()
         }
         first, *others = set(sizes.values())
         if first is None or others:

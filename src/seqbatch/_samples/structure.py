@@ -78,6 +78,8 @@ def _kind_of_list(value: list[Any], top: bool) -> Kind:
         return Kind.EMPTY
     if top and _holds_fields(value):
         return Kind.TUPLE
+    if type(value[0]) in (int, float):
+        return Kind.SEQUENCE
     first: Any = value
     for _ in range(MAX_DEPTH):
         if not isinstance(first, list | tuple):

@@ -36,12 +36,12 @@ class Numbers(NamedTuple):
     meaning: str = ""  # its columns and units of time, in which all samples must agree
 
 
-def _comes_from(value: Any, package: str) -> bool:
+def comes_from(value: Any, package: str) -> bool:
     return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
 
 
 def is_image(value: Any) -> bool:
-    return hasattr(value, "getbands") and _comes_from(value, "PIL")
+    return hasattr(value, "getbands") and comes_from(value, "PIL")
 
 
 def needs_rule(value: Any) -> str:
@@ -53,8 +53,8 @@ def needs_rule(value: Any) -> str:
         return kinds.get(value.dtype.kind, "")
     if is_image(value):
         return "a PIL image"
-    is_table = hasattr(value, "to_numpy") and _comes_from(value, "pandas")
-    is_sparse = hasattr(value, "toarray") and _comes_from(value, "scipy")
+    is_table = hasattr(value, "to_numpy") and comes_from(value, "pandas")
+    is_sparse = hasattr(value, "toarray") and comes_from(value, "scipy")
     return f"a {type(value).__name__}" if is_table or is_sparse else ""
 
 
@@ -160,6 +160,8 @@ def shape_of(value: Any) -> Shape | None:
     >>> shape_of([[6], [7, 8, 9]]), shape_of("word"), shape_of(1.5), shape_of(None)
     ((2, 3), (4,), (), None)
     """
+    if type(value) is list and value and type(value[0]) in (int, float, str):
+        return (len(value),)
     if hasattr(value, "shape") and not (is_nested(value) and len(value.shape) == 1):
         return tuple(value.shape)
     if isinstance(value, int | float):

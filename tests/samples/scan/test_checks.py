@@ -6,10 +6,12 @@ import shutil
 import types
 import warnings
 from collections import OrderedDict
+from pathlib import Path
 
 import datasets
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 import pytest
 import torch
 from support import FROZEN
@@ -97,19 +99,95 @@ def tables(rows):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dataset", tables([{"speaker": [1] * 9, "x": [1] * n} for n in (1, 2)]))
-def test_a_constant_first_field_names_the_one_that_varies(dataset, tmp_path):
+def test_a_constant_first_field_gives_way_to_one_that_varies(dataset, tmp_path):
     for _ in range(2):
-        with pytest.warns(UserWarning, match='key="x"'):
-            scan_lengths(dataset, cache=tmp_path / "lengths")
+        assert scan_lengths(dataset, cache=tmp_path / "lengths").tolist() == [1, 2]
     assert scan_lengths(dataset, key="speaker").tolist() == [9, 9]
 
 
-def test_a_cap_on_one_of_a_pair_names_the_other():
-    pairs = [([1] * (1 + n % 5), [1] * (1 + n % 7)) for n in range(40)]
-    with pytest.warns(UserWarning, match=r"key=\(0, 1\)"):
-        BucketSampler.from_dataset(pairs, max_tokens=20)
-    BucketSampler.from_dataset(pairs, 4)
-    BucketSampler.from_dataset([(a + b, b, [0] * 50) for a, b in pairs], max_tokens=20)
+class InFolder(Dataset):
+    def __init__(self, root):
+        self.root = root
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        root = self.root["clips"] if isinstance(self.root, dict) else self.root
+        return [*Path(root, "inner", str(index)).read_bytes()]
+
+
+@pytest.mark.parametrize("root", ["data", "./data/", Path("data"), {"clips": "data"}, "."], ids=str)
+def test_a_cache_notices_a_changed_file_in_a_folder(tmp_path, monkeypatch, rebuilds, root):
+    (tmp_path / "data/inner").mkdir(parents=True)
+    (tmp_path / "data/inner/loop").symlink_to(tmp_path / "data")
+    for index in range(40):
+        (tmp_path / f"data/inner/{index}").write_bytes(b"x" * (1 + index))
+    monkeypatch.chdir(tmp_path / "data" if root == "." else tmp_path)
+    for name in ("a.npz", "b.npz") * 2:  # caches in the folder are no change
+        assert scan_lengths(InFolder(root), cache=tmp_path / "data" / name)[5] == 6
+    (tmp_path / "data/inner/5").write_bytes(b"x" * 99)
+    with rebuilds("dataset.root has changed"):
+        assert scan_lengths(InFolder(root), cache=tmp_path / "data/a.npz")[5] == 99
+
+
+def test_a_word_of_a_text_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    for name in ("one", "two"):
+        (tmp_path / "data" / name).touch()
+        assert scan_lengths([["data", ".", "./"]] * 20, key=len, cache="lengths")[0] == 3
+
+
+class Clips(Dataset):
+    def __init__(self):
+        self.lengths, self.reads = [1 + index * 37 % 200 for index in range(200)], 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return np.ones(self.lengths[index])
+
+    def __len__(self):
+        return 200
+
+
+class Changed(Clips):
+    def __getitem__(self, index):
+        return self.change(super().__getitem__(index))
+
+
+class Wrapper:
+    def __init__(self):
+        self.inner = Clips()
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def __getitem__(self, index):
+        return self.change(self.inner[index])
+
+    def __len__(self):
+        return 200
+
+
+@pytest.mark.parametrize("kind", [Changed, Wrapper])
+@pytest.mark.parametrize(
+    "change", [lambda x: x[::2], lambda x: x[:199], lambda x: np.ones(max(2, len(x)))]
+)
+def test_inherited_lengths_that_do_not_follow_are_measured_again(kind, change):
+    dataset = kind()
+    dataset.change = change
+    expected = [len(dataset[index]) for index in range(200)]
+    assert scan_lengths(dataset).tolist() == expected
+    assert scan_lengths(Subset(dataset, range(100))).tolist() == expected[:100]
+
+
+@pytest.mark.parametrize("kind", [Changed, Wrapper])
+def test_inherited_lengths_that_still_hold_are_used(kind):
+    dataset = kind()
+    dataset.change = lambda clip: (clip, "label")
+    assert scan_lengths(dataset).tolist() == dataset.lengths
+    assert dataset.reads <= 32
 
 
 def test_a_ragged_field_has_its_largest_size():
@@ -167,3 +245,13 @@ def test_a_lambda_cannot_go_to_spawned_workers(monkeypatch):
     warnings.simplefilter("ignore")  # torch's own
     with pytest.raises(TypeError, match="function at the top level"):
         scan_lengths([[1]], key=lambda sample: 1, num_workers=1)
+
+
+@pytest.mark.slow
+def test_spawned_workers_open_a_parquet_file_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch, "multiprocessing", multiprocessing.get_context("spawn"))
+    path = tmp_path / "x.parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"x": [[[1]], [[1, 2]]]}), path)
+    assert scan_lengths(str(path), axis=1, num_workers=1).tolist() == [1, 2]
+    with pytest.raises(TypeError, match="pass its path"):
+        scan_lengths(pyarrow.parquet.ParquetFile(path), axis=1, num_workers=1)

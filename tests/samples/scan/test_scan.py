@@ -64,10 +64,11 @@ def test_workers_give_the_same_lengths_and_leave_the_random_state():
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_a_constant_axis_beside_a_varying_one_gets_a_warning():
+def test_a_constant_axis_gives_way_unless_it_was_asked_for():
     dataset = [np.zeros((2, size)) for size in (10, 30)]
+    assert scan_lengths(dataset).tolist() == [10, 30]
     with pytest.warns(UserWarning, match="pass axis=1"):
-        scan_lengths(dataset)
+        assert scan_lengths(dataset, axis=-2).tolist() == [2, 2]
     assert list(BucketSampler.from_dataset(dataset, 1, axis=-1, shuffle=False)) == [[1], [0]]
 
 
@@ -127,10 +128,19 @@ def test_a_stale_cache_is_rebuilt(tmp_path, rebuilds):
 
 
 def test_changes_that_only_reading_shows_are_noticed(tmp_path, monkeypatch, rebuilds):
+    monkeypatch.setattr(Counting, "__getitem__", lambda self, index: self.read(index))
+    monkeypatch.setattr(Counting, "read", lambda self, index: [0] * index, raising=False)
     scan_lengths(Counting(range(20)), cache=tmp_path / "lengths")
-    monkeypatch.setattr(Counting, "__getitem__", lambda self, index: [0] * 2 * index)
+    monkeypatch.setattr(Counting, "read", lambda self, index: [0] * 2 * index)
     with rebuilds("sample 19 has another length"):
         assert scan_lengths(Counting(range(20)), cache=tmp_path / "lengths")[-1] == 38
+
+
+def test_an_edit_to_getitem_is_noticed(tmp_path, monkeypatch, rebuilds):
+    scan_lengths(Counting(range(20)), cache=tmp_path / "lengths")
+    monkeypatch.setattr(Counting, "__getitem__", lambda self, at: [0] * (99 if at == 5 else at))
+    with rebuilds("__getitem__ has changed"):
+        assert scan_lengths(Counting(range(20)), cache=tmp_path / "lengths")[5] == 99
 
 
 def test_a_damaged_cache_is_rebuilt(tmp_path, rebuilds):

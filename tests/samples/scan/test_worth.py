@@ -1,14 +1,24 @@
-"""Lengths that are not worth bucketing by get a warning, with a key that would be."""
+"""The lengths are those that decide a batch's size, or a warning names a key that would be."""
 
 import re
 import warnings
 from collections import namedtuple
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
+from torch.utils.data import ConcatDataset
 
-from seqbatch import BinPackStream, BucketSampler, BucketStream, Pad, PadCollator, scan_lengths
+from seqbatch import (
+    BinPackSampler,
+    BinPackStream,
+    BucketSampler,
+    BucketStream,
+    Pad,
+    PadCollator,
+    scan_lengths,
+)
 from seqbatch.bench import benchmark
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -37,9 +47,13 @@ POOR = {  # a sample of some real length, and the key that it is measured by
         lambda n: (np.pad(np.ones((n, 3)), ((0, 17 - n), (0, 0))), 0),
         None,
     ),
-    "an embedding first": (lambda n: {"voice": np.ones(64), "x": np.ones((n, 3))}, None),
-    "text before its spectrogram": (lambda n: ([4] * (1 + n % 3), np.ones((n, 80))), None),
-    "the same, with time last": (lambda n: ([4] * (1 + n % 3), np.ones((80, n))), None),
+}
+CHOSEN = {  # a sample of some real length, and the arguments that measure that
+    "channels first": (lambda n: np.ones((1, n)), "axis=1"),
+    "with a transcript": (lambda n: (torch.ones(2, n), [3] * (1 + n % 2)), "key=0, axis=1"),
+    "a constant first": (lambda n: {"voice": np.ones(4), "x": np.ones((n, 3))}, 'key="x"'),
+    "text before its spectrogram": (lambda n: ([4] * (1 + n // 6), np.ones((n, 80))), "key=1"),
+    "with time last": (lambda n: ([4] * (1 + n // 6), np.ones((80, n))), "key=1, axis=1"),
 }
 USERS = {
     "sampler": lambda samples, key: BucketSampler.from_dataset(samples, 4, key=key),
@@ -60,9 +74,82 @@ def test_the_key_that_is_named_gives_the_real_lengths(case, user):
 
 
 def test_the_benchmark_says_where_the_key_goes():
-    samples = [([4] * (1 + n % 3), np.ones((n, 80))) for n in LENGTHS]
-    with pytest.warns(UserWarning, match=r"key=1.*lengths=scan_lengths"):
-        benchmark(samples, lambda batch: None, batch_size=4, seconds=0.05)
+    with pytest.warns(UserWarning, match=r"key=lambda.*lengths=scan_lengths"):
+        benchmark([*map(ids, LENGTHS)], lambda batch: None, batch_size=4, seconds=0.05)
+
+
+@pytest.mark.parametrize("case", CHOSEN)
+def test_the_field_and_axis_that_vary_are_measured_and_logged(case, caplog, tmp_path):
+    make, arguments = CHOSEN[case]
+    samples = [*map(make, LENGTHS)]
+    for _ in range(2):
+        assert scan_lengths(samples, cache=tmp_path / "lengths").tolist() == LENGTHS
+    assert [f"with {arguments}," in message for message in caplog.messages] == [True, True]
+    assert BucketSampler.from_dataset(samples, max_tokens=30).lengths.tolist() == LENGTHS
+    named = eval(f"dict({arguments})")
+    for stream in (BucketStream, BinPackStream):
+        chosen, asked = (stream(samples, max_tokens=30, **given) for given in ({}, named))
+        assert [[*map(id, batch)] for batch in chosen] == [[*map(id, batch)] for batch in asked]
+
+
+@pytest.mark.parametrize("key", ["x", lambda sample: sample["x"], ("x", "y")])
+def test_the_axis_is_found_for_a_key_and_where_one_sample_alone_differs(key):
+    sizes = [7 if index == 301 else 5 for index in range(500)]
+    lengths = scan_lengths([{"x": np.ones((1, n)), "y": [1, 2]} for n in sizes], key=key)
+    assert lengths.reshape(500, -1)[:, 0].tolist() == sizes
+
+
+PAIRS = [{"source": [1] * (5 + n % 5), "target": [1] * (1 + n % 4)} for n in range(500)]
+PAIRS[301]["target"] = [1] * 20
+CAPPED = {
+    "buckets": lambda data: BucketSampler.from_dataset(data, max_tokens=40),
+    "shapes": lambda data: BucketSampler.from_dataset(data, max_tokens=40, shapes=3),
+    "cost": lambda data: BucketSampler.from_dataset(data, max_tokens=40, cost=lambda n: n),
+    "boundaries": lambda data: BucketSampler.from_dataset(data, max_tokens=40, boundaries=[7]),
+    "bins": lambda data: BinPackSampler.from_dataset(data, max_tokens=40),
+}
+
+
+@pytest.mark.parametrize("form", [list, pyarrow.Table.from_pylist])
+@pytest.mark.parametrize("sampler", CAPPED)
+def test_max_tokens_caps_a_field_that_is_longer_in_one_sample(sampler, form):
+    lengths = CAPPED[sampler](form(PAIRS)).lengths
+    pairs = scan_lengths(PAIRS, key=("source", "target"))
+    assert np.array_equal(lengths, pairs if sampler == "buckets" else pairs.max(axis=1))
+    assert CAPPED[sampler](form(PAIRS[:300])).lengths.tolist() == pairs[:300, 0].tolist()
+
+
+def test_a_stream_caps_a_field_that_is_longer_only_later():
+    for batch in BucketStream(PAIRS, max_tokens=40):
+        assert len(batch) * max(len(row) for pair in batch for row in pair.values()) <= 40
+
+
+@pytest.mark.parametrize("form", [list, pyarrow.Table.from_pylist])
+def test_a_sample_may_lack_a_field_that_was_chosen(form):
+    rows = [*PAIRS, {"source": [1], "target": None}, {"source": [1, 2]}]
+    assert CAPPED["buckets"](form(rows)).lengths[-2:].tolist() == [[1, 0], [2, 0]]
+
+
+def test_a_cache_made_without_a_cap_does_not_break_one(tmp_path, rebuilds):
+    assert scan_lengths(PAIRS, cache=tmp_path / "lengths").shape == (500,)
+    options = {"max_tokens": 40, "cache": tmp_path / "lengths"}
+    with rebuilds("other fields"):
+        assert BucketSampler.from_dataset(PAIRS, **options).lengths.max() == 20
+    assert BucketSampler.from_dataset(PAIRS, **options).lengths.max() == 20
+
+
+def test_a_constant_field_that_is_always_the_longer_stays_under_the_cap():
+    samples = [(ids(17), [1] * n) for n in LENGTHS]
+    with pytest.warns(UserWarning, match="pass key=1"):
+        assert set(BucketSampler.from_dataset(samples, max_tokens=40).lengths) == {17}
+
+
+def test_a_part_with_lengths_of_its_own_keeps_them():
+    class Knowing(list):
+        lengths = (8, 9)
+
+    joined = ConcatDataset([Knowing([None, None]), [np.ones((1, n)) for n in LENGTHS]])
+    assert scan_lengths(joined).tolist() == [8, 9, *LENGTHS]
 
 
 @pytest.mark.parametrize("user", USERS)

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
-from seqbatch._base.arguments import require_positive
+from seqbatch._base.arguments import Array, require_positive
 from seqbatch._loading.samplers.base import EpochSampler
 from seqbatch._plan.lengths import as_lengths
 from seqbatch._plan.options import options_among
@@ -142,7 +142,8 @@ class BucketSampler(EpochSampler):
             dataset: a map-style dataset, a pyarrow table or a Parquet file.
             batch_size: the most samples in a batch.
             key: a field's name, position or dotted path; a tuple of them; or a function of the
-                sample. By default the first sequence is measured.
+                sample. By default, `scan_lengths` chooses, and `max_tokens` also caps any longer
+                field.
             axis: the field's length axis.
             cache: a file that keeps the lengths.
             cache_key: a name for this data, by which the cache goes instead of by its attributes.
@@ -155,9 +156,10 @@ class BucketSampler(EpochSampler):
         """
         _check_early(cls, batch_size=batch_size, **options)
         is_capped = options.get("max_tokens") is not None
-        lengths = find_lengths(
-            dataset, Measurer(key, axis), cache, cache_key, num_workers, is_capped
-        )
+        measurer = Measurer(key, axis)
+        lengths = find_lengths(dataset, measurer, cache, cache_key, num_workers, is_capped)
+        if any(options.get(name) is not None for name in ("cost", "boundaries", "shapes")):
+            lengths = _one_for_each(lengths, measurer)
         return cls(lengths, batch_size, **options)
 
 
@@ -223,7 +225,8 @@ class BinPackSampler(EpochSampler):
             dataset: a map-style dataset, a pyarrow table or a Parquet file.
             max_tokens: the most that a batch's lengths may sum to.
             key: a field's name, position or dotted path; a tuple of them; or a function of the
-                sample. By default the first sequence is measured.
+                sample. By default, `scan_lengths` chooses, and `max_tokens` also caps any longer
+                field.
             axis: the field's length axis.
             cache: a file that keeps the lengths.
             cache_key: a name for this data, by which the cache goes instead of by its attributes.
@@ -235,8 +238,14 @@ class BinPackSampler(EpochSampler):
             2
         """
         _check_early(cls, max_tokens=max_tokens, **options)
-        lengths = find_lengths(dataset, Measurer(key, axis), cache, cache_key, num_workers, True)
-        return cls(lengths, max_tokens=max_tokens, **options)
+        measurer = Measurer(key, axis)
+        lengths = find_lengths(dataset, measurer, cache, cache_key, num_workers, is_capped=True)
+        return cls(_one_for_each(lengths, measurer), max_tokens=max_tokens, **options)
+
+
+def _one_for_each(lengths: Array, measurer: Measurer) -> Array:
+    """Of several fields that were chosen for the user, the longest stands for all."""
+    return lengths if measurer.chosen is None else lengths.reshape(len(lengths), -1).max(axis=1)
 
 
 def _check_early(sampler: Any, **arguments: Any) -> None:

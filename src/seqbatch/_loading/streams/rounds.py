@@ -14,7 +14,7 @@ from seqbatch._loading.streams.reader import Mark, Reader, Snapshot
 from seqbatch._loading.streams.share import Sharing
 from seqbatch._loading.workers import worker_place
 from seqbatch._samples.scan.measure import Length
-from seqbatch._samples.scan.worth import warn_of_constant_axis, warn_of_poor_lengths
+from seqbatch._samples.scan.stream import check_one_length
 
 _LOOKED_AT = 32  # samples of the first buffer, for the checks of their lengths
 
@@ -84,13 +84,10 @@ class Rounds:
         """On the first buffer. One that is small and not the last may have one length by chance."""
         if len(self._buffer) < _LOOKED_AT and not self._is_drained:
             return
-        measurer = self._batching.source.measurer
-        some = self._buffer[:: 1 + len(self._buffer) // _LOOKED_AT]
-        glimpses = [*filter(None, (measurer.glimpse(sample) for sample, _, _ in some))]
-        is_constant = len({length for _, length, _ in self._buffer}) == 1
-        warn_of_constant_axis({one.shapes[one.measured] for one in glimpses}, measurer.axis)
-        is_capped = self._batching.options.max_tokens is not None
-        warn_of_poor_lengths(glimpses, measurer, is_constant, is_capped)
+        if len({length for _, length, _ in self._buffer}) == 1:
+            some = [sample for sample, _, _ in self._buffer[:: 1 + len(self._buffer) // _LOOKED_AT]]
+            is_capped = self._batching.options.max_tokens is not None
+            check_one_length(some, self._batching.source.measurer, is_capped)
 
     def _hold(self, sample: Any, length: Length, place: int) -> bool:
         """Put it in the buffer, if it fits. One that will be split counts as its last piece."""

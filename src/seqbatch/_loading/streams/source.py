@@ -16,6 +16,7 @@ import torch
 from seqbatch._loading.duplicates import digest_of
 from seqbatch._loading.position import has_state, pass_on_epoch
 from seqbatch._samples.scan.measure import Length, Measurer
+from seqbatch._samples.scan.stream import length_in_stream, looking_ahead
 
 MAX_STATE = 2**20  # characters; a source with a larger state is resumed by replaying
 _KIND = "$"  # the key under which a value that JSON lacks names its type
@@ -120,10 +121,15 @@ class Source:
     def measured(self, first: int = 0, own: Own | None = None) -> Iterator[tuple[int, Any, Length]]:
         """Each sample's place, counted from `first`, the sample and its length."""
         samples = self.samples() if own is None else own(first > 0)
+        samples = looking_ahead(samples, self.measurer, is_capped=True)
         return starmap(self._with_length, enumerate(samples, first))
 
     def _with_length(self, place: int, sample: Any) -> tuple[int, Any, Length]:
-        return place, sample, self.measurer(sample, f"sample {place} of the stream")
+        return (
+            place,
+            sample,
+            length_in_stream(sample, self.measurer, f"sample {place} of the stream"),
+        )
 
     def _find_reset(self, start: EpochStart, unloaded: str | None, own: Own) -> str | None:
         """Sources differ in how they forget a loaded state, so each way is tried on this one.

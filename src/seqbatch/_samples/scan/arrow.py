@@ -15,7 +15,7 @@ from seqbatch._samples.arrow import (
     list_depth,
     measure_columns,
 )
-from seqbatch._samples.scan.measure import Measurer
+from seqbatch._samples.scan.measure import ChosenFields, Measurer
 
 _LOOKED_AT = 64  # rows
 _AT_ONCE = 2**18  # cells, each of which is a slice of its own in a shuffled dataset
@@ -26,6 +26,15 @@ def arrow_lengths(dataset: Any, measurer: Measurer) -> Array | None:
     """None where the rows must be read."""
     if callable(measurer.key) or measurer.axis != 0:
         return None
+    try:
+        return _of_columns(dataset, measurer)
+    except BadLengthError:
+        if isinstance(measurer, ChosenFields):
+            return None  # there, a null is an empty field
+        raise
+
+
+def _of_columns(dataset: Any, measurer: Measurer) -> Array | None:
     if isinstance(dataset, ArrowRows):
         return _of_table(dataset, measurer)
     datasets = sys.modules.get("datasets")

@@ -17,7 +17,8 @@ from seqbatch._base.messages import printable, warn
 from seqbatch._base.random_state import seeded
 from seqbatch._samples.scan.fingerprint import fingerprint
 from seqbatch._samples.scan.fingerprint_1 import fingerprint_1
-from seqbatch._samples.scan.measure import Measurer
+from seqbatch._samples.scan.measure import ChosenFields, Measurer
+from seqbatch._samples.scan.worth import Survey
 
 _log = logging.getLogger("seqbatch")
 
@@ -28,35 +29,51 @@ _HEAD = 300  # bytes, which reach past it
 
 
 def cached_lengths(
-    path: Path, dataset: Any, measurer: Measurer, cache_key: str | None, scan: Callable[[], Array]
+    path: Path,
+    dataset: Any,
+    measurer: Measurer,
+    cache_key: str | None,
+    is_capped: bool,
+    scan: Callable[[], Array],
 ) -> Array:
+    """Like `scan`, it leaves in `measurer.chosen` what was measured in place of the default."""
     if os.path.isdir(path):
         raise ValueError(
             f"cache must be a file, but {printable(path)} is a folder. Name a file in it."
         )
-    before = fingerprint(dataset, measurer, cache_key)
+
+    def is_cache(file: str) -> bool:  # caches often lie among the data
+        return os.path.splitext(file)[1] == path.suffix and not _why_not_ours(Path(file))
+
+    before = fingerprint(dataset, measurer, cache_key, is_cache)
 
     def digests(version: int) -> dict[str, str]:
         return fingerprint_1(dataset, measurer) if version == 1 and cache_key is None else before
 
     def save(lengths: Array) -> None:
         # What reading changes, such as a counter or an open file, says nothing about the data.
-        after = fingerprint(dataset, measurer, cache_key)
-        kept = {name: digest for name, digest in before.items() if after.get(name) == digest}
-        header = json.dumps({"format_version": FORMAT_VERSION, "fingerprint": kept})
+        after = fingerprint(dataset, measurer, cache_key, is_cache)
+        chosen = measurer.chosen
+        header = {
+            "format_version": FORMAT_VERSION,
+            "fingerprint": {name: text for name, text in before.items() if after.get(name) == text},
+            "capped": is_capped,
+            "chosen": chosen and {"names": chosen.names, "axis": chosen.axis},
+        }
         with atomic_write(path, _why_not_ours) as file:
-            np.savez(file, header=np.array(header), lengths=lengths)
+            np.savez(file, header=np.array(json.dumps(header, default=str)), lengths=lengths)
 
     if os.path.isfile(path) and not _why_not_ours(path):
-        version, found = _load(path, digests)
+        header, found = _load(path, digests)
         if not isinstance(found, str):
-            found = _probe(found, dataset, measurer)
+            found = _probe(found, header, dataset, measurer, is_capped)
         if not isinstance(found, str):
-            if version < FORMAT_VERSION:  # whose digests miss more changes
+            if "capped" not in header:  # an earlier release's, whose digests miss more changes
                 with suppress(OSError):
                     save(found)
             return found
         _log.info("The length cache %s is %s. Rebuilding it.", printable(path), found)
+        measurer.glimpses.clear()
     lengths = scan()
     try:
         save(lengths)
@@ -78,20 +95,20 @@ def _why_not_ours(path: Path) -> str | None:
     return "It is not a length cache, so it is left alone. Name another file, or delete this one"
 
 
-def _load(path: Path, digests: Callable[[int], dict[str, str]]) -> tuple[int, Array | str]:
-    """Its version; and the lengths, or why they cannot be used."""
+def _load(path: Path, digests: Callable[[int], dict[str, str]]) -> tuple[Any, Array | str]:
+    """Its header; and the lengths, or why they cannot be used."""
     try:
         with zipfile.ZipFile(path) as archive:
             header = json.loads(str(_member(archive, "header")))
             if (version := header["format_version"]) not in (1, FORMAT_VERSION):
-                return 0, f"in format {version}, which this seqbatch cannot read"
+                return header, f"in format {version}, which this seqbatch cannot read"
             current = digests(version)
             for name, digest in header["fingerprint"].items():
                 if current.get(name) != digest:
-                    return version, f"stale: {printable(name)} has changed"
-            return version, _member(archive, "lengths")
+                    return header, f"stale: {printable(name)} has changed"
+            return header, _member(archive, "lengths")
     except Exception:  # zipfile, json and NumPy each have their own ways to fail
-        return 0, "damaged"
+        return None, "damaged"
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> Array:
@@ -101,15 +118,25 @@ def _member(archive: zipfile.ZipFile, name: str) -> Array:
     return array
 
 
-def _probe(lengths: Array, dataset: Any, measurer: Measurer) -> Array | str:
+def _probe(
+    lengths: Array, header: Any, dataset: Any, asked: Measurer, is_capped: bool
+) -> Array | str:
     if lengths.shape[:1] != (len(dataset),) or lengths.dtype.kind not in "iuf":
         return "damaged"
+    has_same_use = header.get("capped") == is_capped
+    stored = header.get("chosen") if has_same_use else None
+    chosen = ChosenFields(stored["names"], stored["axis"], asked.key) if stored else None
     probes = min(_PROBES, max(2, len(lengths) // 8))
     for index in np.unique(np.linspace(0, len(lengths) - 1, probes).astype(int)).tolist():
         with seeded(index):
             sample = dataset[index]
-            length = measurer(sample, f"sample {index}")
-        measurer.look_at(sample)
+            length = (chosen or asked)(sample, f"sample {index}")
+            asked.look_at(sample)
         if not np.array_equal(length, lengths[index]):
             return f"stale: sample {index} has another length now"
+    if not has_same_use:
+        better = Survey(asked.glimpses, asked).choose(False, is_capped, is_whole=False)
+        if better is not None or header.get("chosen") or lengths.min() == lengths.max():
+            return "stale: it may be of other fields than are needed"
+    asked.chosen = chosen
     return lengths

@@ -5,7 +5,7 @@ import logging
 import os
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from seqbatch._samples.reading import is_torchs
+from seqbatch._samples.scan.files import Folders, file_state
 from seqbatch._samples.scan.measure import Measurer
 from seqbatch._samples.structure import is_tensor
 
@@ -21,7 +22,9 @@ _WRAPPERS = 3  # datasets inside datasets, whose attributes each get a digest
 _PLAIN = (type(None), int, float, complex, range, slice, np.generic, np.dtype)
 
 
-def fingerprint(dataset: Any, measurer: Measurer, cache_key: str | None) -> dict[str, str]:
+def fingerprint(
+    dataset: Any, measurer: Measurer, cache_key: str | None, is_cache: Callable[[str], bool]
+) -> dict[str, str]:
     """Digests of the question asked, and of each attribute, unless the user names the data."""
     parts = {
         "the number of samples": len(dataset),
@@ -31,11 +34,20 @@ def fingerprint(dataset: Any, measurer: Measurer, cache_key: str | None) -> dict
     }
     if cache_key is None:
         parts |= _attributes(dataset, "dataset", _WRAPPERS)
-    return {name: _digest([value], _DEPTH, {}) for name, value in parts.items()}
+    folders = Folders(is_cache)
+    digests = {}
+    for name, value in parts.items():
+        if name != "key":
+            folders.allow([value])
+        digests[name] = _Reader(folders).digest([value], _DEPTH)
+    return digests
 
 
 def _attributes(dataset: Any, name: str, wrappers: int) -> dict[str, Any]:
-    parts: dict[str, Any] = {f"{name}'s type": type(dataset)}
+    parts: dict[str, Any] = {
+        f"{name}'s type": type(dataset),
+        f"{name}'s __getitem__": getattr(type(dataset), "__getitem__", None),
+    }
     if isinstance(dataset, list | tuple | dict | np.ndarray) or is_tensor(dataset):
         parts[f"{name}'s samples"] = dataset
     bases = (vars(base) for base in reversed(type(dataset).__mro__))
@@ -61,37 +73,44 @@ def _state(value: Any) -> dict[str, Any]:
     return {**in_slots, **getattr(value, "__dict__", {})}
 
 
-def _digest(values: Iterable[Any], depth: int, met: dict[int, Any]) -> str:
-    digest = hashlib.sha256()
-    for value in values:
-        for fact in _facts(value, depth, met):
-            digest.update(ascii(fact).encode())
-    return digest.hexdigest()[:16]
+class _Reader:
+    def __init__(self, folders: Folders) -> None:
+        self._folders = folders
+        self._met: dict[int, Any] = {}
+
+    def digest(self, values: Iterable[Any], depth: int) -> str:
+        digest = hashlib.sha256()
+        for value in values:
+            for fact in self._facts(value, depth):
+                digest.update(ascii(fact).encode())
+        return digest.hexdigest()[:16]
+
+    def _facts(self, value: Any, depth: int) -> Iterator[Any]:
+        """Plain values that stay the same from run to run."""
+        met = self._met
+        if isinstance(value, str | os.PathLike):
+            yield os.fspath(value), file_state(value) or self._folders.state(value)
+        elif isinstance(value, _PLAIN):
+            yield value
+        elif isinstance(value, bytes | bytearray):
+            yield len(value), zlib.crc32(value)
+        elif isinstance(value, type | ModuleType | logging.Logger):
+            yield getattr(value, "__qualname__", None)
+        elif isinstance(value, list | tuple) and set(map(type, value)) <= {int, float}:
+            yield value[:]
+        elif isinstance(value, set | frozenset):
+            digests = (_Reader(self._folders).digest([member], depth - 1) for member in value)
+            yield sorted(digests) if depth else None
+        elif id(value) in met:
+            yield met[id(value)][0]  # what all samples share is read once
+        elif depth:
+            met[id(value)] = None, value  # which keeps it alive, and so its id its own
+            parts = _parts(value, self._folders)
+            met[id(value)] = self.digest([type(value), *parts], depth - 1), value
+            yield met[id(value)][0]
 
 
-def _facts(value: Any, depth: int, met: dict[int, Any]) -> Iterator[Any]:
-    """Plain values that stay the same from run to run."""
-    if isinstance(value, str | os.PathLike):
-        yield os.fspath(value), file_state(value)
-    elif isinstance(value, _PLAIN):
-        yield value
-    elif isinstance(value, bytes | bytearray):
-        yield len(value), zlib.crc32(value)
-    elif isinstance(value, type | ModuleType | logging.Logger):
-        yield getattr(value, "__qualname__", None)
-    elif isinstance(value, list | tuple) and set(map(type, value)) <= {int, float}:
-        yield value[:]
-    elif isinstance(value, set | frozenset):
-        yield sorted(_digest([member], depth - 1, {}) for member in value) if depth else None
-    elif id(value) in met:
-        yield met[id(value)][0]  # what all samples share is read once
-    elif depth:
-        met[id(value)] = None, value  # which keeps it alive, and so its id its own
-        met[id(value)] = _digest([type(value), *_parts(value)], depth - 1, met), value
-        yield met[id(value)][0]
-
-
-def _parts(value: Any) -> Iterable[Any]:
+def _parts(value: Any, folders: Folders) -> Iterable[Any]:
     if isinstance(value, np.ndarray) or is_tensor(value):
         return tuple(value.shape), _contents(value)
     if isinstance(value, list | tuple | deque):
@@ -106,6 +125,7 @@ def _parts(value: Any) -> Iterable[Any]:
         empty = CellType()
         cells = [cell.cell_contents for cell in value.__closure__ or () if cell != empty]
         constants = _settings(value.__code__.co_names, value.__globals__)
+        folders.allow(constant for _, constant in constants)
         return value.__code__, value.__defaults__, value.__kwdefaults__, cells, constants
     package = type(value).__module__.partition(".")[0]
     if package == "pandas" and hasattr(value, "to_numpy"):
@@ -114,7 +134,9 @@ def _parts(value: Any) -> Iterable[Any]:
         return value.func, value.args, value.keywords
     if package in ("operator", "array", "re"):
         return [repr(value).encode()]
-    return getattr(value, "__name__", None) if callable(value) else None, _state(value)
+    state = _state(value)
+    folders.allow(state.values())
+    return getattr(value, "__name__", None) if callable(value) else None, state
 
 
 def _contents(array: Any) -> Any:
@@ -128,15 +150,3 @@ def _contents(array: Any) -> Any:
     if array.dtype.kind in "OU":
         return array.ravel().tolist()  # paths, perhaps
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-
-def file_state(path: Any) -> tuple[int, int] | None:
-    """The size and time of a file that the dataset names."""
-    text = os.fspath(path)
-    if "." not in text[-8:] or len(text) > 1024:
-        return None
-    try:
-        status = os.stat(text)
-    except (OSError, ValueError):
-        return None
-    return None if os.path.isdir(text) else (status.st_size, status.st_mtime_ns)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seqbatch._samples.scan.fingerprint import file_state
+from seqbatch._samples.scan.files import file_state
 from seqbatch._samples.scan.measure import Measurer
 from seqbatch._samples.structure import is_tensor
 

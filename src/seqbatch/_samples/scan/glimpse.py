@@ -12,9 +12,24 @@ from seqbatch._samples.values import Shape, shape_of
 
 class Glimpse(NamedTuple):
     measured: Any  # the name of the field whose length was taken, or "" for the whole sample
-    length: int
     shapes: dict[Any, Shape]  # of each sequence, by its field's name
     real_lengths: dict[str, int]  # what it may have been before padding, by a `key` that gives it
+
+    def size(self, name: Any, axis: int) -> int:
+        return size_on(self.shapes.get(name), axis)
+
+    def length(self, axis: int) -> int:
+        return size_on(self.shapes[self.measured], axis)
+
+    def longer(self, axis: int) -> set[Any]:
+        """The fields that are longer than the measured one."""
+        length = self.length(axis)
+        return {name for name, shape in self.shapes.items() if size_on(shape, axis) > length}
+
+
+def size_on(shape: Shape | None, axis: int) -> int:
+    """0 if it has no such axis."""
+    return shape[axis] if shape and -len(shape) <= axis < len(shape) else 0
 
 
 def spell(name: Any) -> str:

@@ -1,26 +1,31 @@
 """Lengths that a dataset, or its parts, can give without samples being read."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from seqbatch._base.arguments import Array
-from seqbatch._base.messages import warn
 from seqbatch._base.random_state import seeded
 from seqbatch._samples.reading import wraps
 from seqbatch._samples.scan.arrow import arrow_lengths
-from seqbatch._samples.scan.measure import Measurer
+from seqbatch._samples.scan.measure import Length, Measurer
 
-_PROBES = 4
+_log = logging.getLogger("seqbatch")
+
+_PROBES = 16
 
 
 class KnownLengths:
     """Asks each dataset once, however many `Subset`s share it."""
 
-    def __init__(self, measurer: Measurer) -> None:
+    def __init__(self, measurer: Measurer, takes_own: bool) -> None:
+        """`takes_own` allows a dataset's `.lengths`."""
         self._measurer = measurer
+        self._takes_own = takes_own
         self._answers: dict[tuple[Any, int], tuple[Any, Any]] = {}
 
     def of(self, dataset: Any) -> Array | None:
@@ -51,11 +56,9 @@ class KnownLengths:
         return self._answers[key][0]
 
     def _own(self, dataset: Any) -> Array | None:
-        measurer = self._measurer
-        is_default = measurer.key is None and measurer.axis == 0
-        given = getattr(dataset, "lengths", None) if is_default else None
+        given = getattr(dataset, "lengths", None) if self._takes_own else None
         if given is None:
-            return arrow_lengths(dataset, measurer)
+            return arrow_lengths(dataset, self._measurer)
         given = given() if callable(given) else given
         lengths = np.array(given.tolist() if hasattr(given, "detach") else given)
         if lengths.shape[:1] != (len(dataset),) or lengths.dtype.kind not in "iuf":
@@ -64,8 +67,7 @@ class KnownLengths:
                 f"has shape {lengths.shape} and dtype {lengths.dtype}. Correct it, or pass key to "
                 "measure the samples instead."
             )
-        warn_of_changed_items(dataset, measurer)
-        return lengths
+        return None if _changes_lengths(dataset, lengths) else lengths
 
 
 def _chosen(subset: Any) -> Array:
@@ -78,34 +80,48 @@ def _starts(joined: Any) -> Array:
     return np.array([0, *joined.cumulative_sizes[:-1]])
 
 
-def warn_of_changed_items(dataset: Any, measurer: Measurer) -> None:
-    """A subclass inherits `lengths`, also where its `__getitem__` gives longer or shorter items."""
-    parent = _overridden_getitem(type(dataset))
-    if parent is None:
-        return
-    for index in np.unique(np.linspace(0, len(dataset) - 1, _PROBES).astype(int)).tolist():
-        own = None
-        inherited = None
-        with suppress(Exception):  # without this check, no sample would have been read
-            with seeded(index):
-                inherited = measurer(parent(dataset, index), "")
-            with seeded(index):
-                own = measurer(dataset[index], "")
-        if own != inherited:
-            warn(
-                f"{type(dataset).__name__} overrides __getitem__ but inherits .lengths, which does "
-                f"not follow: sample {index} has {own} steps instead of {inherited}. Set its "
-                "lengths too, or pass key to measure the samples."
+def _changes_lengths(dataset: Any, lengths: Array) -> bool:
+    """A subclass or a wrapper gets `lengths`, also where it gives longer or shorter samples."""
+    original = _original_getitem(dataset)
+    if original is None:
+        return False
+    # A crop shows in the longest samples, and padding in the shortest.
+    by_length = np.argsort(lengths.reshape(len(lengths), -1)[:, 0], kind="stable")
+    ranks = np.unique(np.linspace(0, len(lengths) - 1, _PROBES).astype(int))
+    for index in by_length[ranks].tolist():
+        before = _length_of(original, index)
+        if before is not None and _length_of(dataset.__getitem__, index) != before:
+            _log.info(
+                "%s changes the length of sample %d, and the .lengths that it inherits does not "
+                "follow. So its samples are measured. To spare that, set its lengths.",
+                type(dataset).__name__,
+                index,
             )
-            return
+            return True
+    return False
 
 
-def _overridden_getitem(kind: type) -> Any:
-    """The `__getitem__` of the class that defines `lengths`, if a subclass has replaced it."""
+def _length_of(read: Callable[[int], Any], index: int) -> Length | None:
+    with suppress(Exception), seeded(index):  # without this check, no sample would have been read
+        return Measurer(None, 0)(read(index), "")
+    return None
+
+
+def _original_getitem(dataset: Any) -> Any:
+    """That of the class or inner dataset that defines `lengths`, if another has replaced it."""
+    kind = type(dataset)
+    attributes = getattr(dataset, "__dict__", {})
+    if (
+        hasattr(kind, "__getattr__")
+        and not hasattr(kind, "lengths")
+        and "lengths" not in attributes
+    ):
+        inner = next((value for value in attributes.values() if hasattr(value, "lengths")), None)
+        return getattr(inner, "__getitem__", None)
     for base in kind.__mro__:
         methods = (value for name, value in vars(base).items() if name != "__getitem__")
         codes = (getattr(method, "__code__", None) for method in methods)
         if "lengths" in vars(base) or any(code and "lengths" in code.co_names for code in codes):
             parent = getattr(base, "__getitem__", None)
-            return None if parent is getattr(kind, "__getitem__", None) else parent
+            return None if parent in (None, kind.__getitem__) else partial(parent, dataset)
     return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from seqbatch._base.arguments import require_int
 from seqbatch._base.messages import first_few
-from seqbatch._samples.scan.glimpse import Glimpse, possible_real_lengths
+from seqbatch._samples.scan.glimpse import Glimpse, possible_real_lengths, size_on
 from seqbatch._samples.structure import (
     CONTAINERS,
     FieldPath,
@@ -26,8 +26,6 @@ from seqbatch._samples.values import Shape, needs_rule, shape_of
 Key = str | int | tuple[str | int, ...] | list[str | int] | Callable[[Any], Any] | None
 Length = float | tuple[float, ...]
 
-SAMPLES_LOOKED_AT = 200  # samples whose other fields are looked at
-
 
 class Measurer:
     def __init__(self, key: Key, axis: int) -> None:
@@ -42,6 +40,7 @@ class Measurer:
         self.axis = require_int("axis", axis, least=None)
         self.paths = tuple(map(str, paths)) if named else ()
         self.glimpses: list[Glimpse] = []  # of some samples
+        self.chosen: ChosenFields | None = None  # what is measured in place of `key` and `axis`
         self.how_to_pass_key = ""  # a sentence, where the caller has no such argument
 
     def __call__(self, sample: Any, where: str) -> Length:
@@ -59,22 +58,38 @@ class Measurer:
     def measure(self, sample: Any, where: str) -> tuple[Length, Shape]:
         """The length, and the shape of the first field that it came from."""
         values = self.fields(sample, where)
+        if len(values) == 1:
+            shape = _shape(values[0], where)
+            return self._length(values[0], shape, where), shape
         shapes = [_shape(value, where) for value in values]
         lengths = tuple(self._length(*pair, where) for pair in zip(values, shapes, strict=True))
-        return (lengths[0] if len(lengths) == 1 else lengths), shapes[0]
+        return lengths, shapes[0]
 
-    def glimpse(self, sample: Any) -> Glimpse | None:
+    def outline(self, sample: Any) -> Glimpse | None:
         """None unless one of its sequences is measured, by default or by its name."""
         if callable(self.key) or len(self.paths) > 1:
             return None
         with suppress(Exception):  # a hint is not worth an error, and measuring reports its own
-            [measured] = self.fields(sample, "")
-            sequences = {field_name(path): value for path, value in _sequences(sample)}
-            shapes = {name: shape_of(value) or () for name, value in sequences.items()}
-            name = next(name for name, value in sequences.items() if value is measured)
-            real_lengths = possible_real_lengths(sample, measured)
-            return Glimpse(name, shapes[name][self.axis], shapes, real_lengths)
+            sequences = [*_sequences(sample)]
+            shapes = {field_name(path): shape_of(value) or () for path, value in sequences}
+            name = next(iter(shapes))
+            if self.paths:
+                [measured] = self.fields(sample, "")
+                name = next(field_name(path) for path, value in sequences if value is measured)
+            return Glimpse(name, shapes, {})
         return None
+
+    def glimpse(self, sample: Any) -> Glimpse | None:
+        """Its outline, with what its length may have been before it was padded."""
+        glimpse = self.outline(sample)
+        # Lengths that differ are not those of padded samples.
+        if glimpse and all(
+            glimpse.length(self.axis) == x.length(self.axis) for x in self.glimpses[:1]
+        ):
+            with suppress(Exception):
+                [measured] = self.fields(sample, "")
+                glimpse.real_lengths.update(possible_real_lengths(sample, measured))
+        return glimpse
 
     def look_at(self, sample: Any) -> None:
         if (glimpse := self.glimpse(sample)) is not None:
@@ -97,6 +112,26 @@ class Measurer:
                 "seqbatch.check_dataset(dataset) to list the fields' shapes."
             )
         return shape[self.axis]
+
+
+class ChosenFields(Measurer):
+    """What is measured in place of the default. The name "" stands for what `key` picks out."""
+
+    def __init__(self, names: list[Any], axis: int, key: Key) -> None:
+        super().__init__(key if names == [""] else tuple(map(str, names)), axis)
+        self.names = names
+        self.in_place_of: Length | None = None  # the default's one length, in a stream
+
+    def measure(self, sample: Any, where: str) -> tuple[Length, Shape]:
+        """The user has not named these fields, so one that a sample lacks is empty."""
+        if self.names == [""]:
+            return super().measure(sample, where)
+        shapes = (shape_of(_follow(sample, path, top=True)) for path in self.paths)
+        lengths = tuple(size_on(shape, self.axis) for shape in shapes)
+        return (lengths[0] if len(lengths) == 1 else lengths), ()
+
+    def outline(self, sample: Any) -> None:
+        return None
 
 
 def _shape(value: Any, where: str) -> Shape:

@@ -11,11 +11,13 @@ from seqbatch._base.atomic import Location, user_path
 from seqbatch._samples.arrow import as_rows
 from seqbatch._samples.reading import count_samples, summaries
 from seqbatch._samples.scan.cache import cached_lengths
-from seqbatch._samples.scan.glimpse import Glimpse
+from seqbatch._samples.scan.glimpse import Glimpse, size_on
 from seqbatch._samples.scan.known import KnownLengths
-from seqbatch._samples.scan.measure import SAMPLES_LOOKED_AT, Key, Length, Measurer
-from seqbatch._samples.scan.worth import warn_of_constant_axis, warn_of_poor_lengths
+from seqbatch._samples.scan.measure import ChosenFields, Key, Length, Measurer
+from seqbatch._samples.scan.worth import Survey, log_choice
 from seqbatch._samples.values import Shape
+
+_LOOKED_AT = 200  # samples whose other fields are looked at
 
 
 def scan_lengths(
@@ -38,8 +40,9 @@ def scan_lengths(
             table or column, or a Parquet file or its path. A `datasets.Dataset` is measured far
             more quickly before it is shuffled, sorted or filtered, or after `flatten_indices()`.
         key: a field's name, position or dotted path; a tuple of them; or a function of the sample.
-            A field or result that is a number is itself the length. None: the first sequence.
-        axis: the field's length axis.
+            A field or result that is a number is itself the length. None: the first sequence,
+            unless it never varies or another has ten times its values.
+        axis: the field's length axis. If axis 0 never varies, the first that does is measured.
         cache: a file that keeps the result. A stale or damaged one is rebuilt, and the logger
             "seqbatch" says why at the level INFO. Any other file is left alone.
         cache_key: a name for this data, by which the cache goes instead of by its attributes.
@@ -61,51 +64,129 @@ def find_lengths(
     num_workers: int,
     is_capped: bool = False,
 ) -> Array:
-    """`is_capped` says that `max_tokens` will rely on them."""
+    """`is_capped` says that `max_tokens` will rely on them. It may make them (N, k)."""
     workers = require_int("num_workers", num_workers, least=0)
     if cache_key is not None and (cache is None or not isinstance(cache_key, str)):
         raise TypeError("cache_key must be a string, and has no effect without cache. Pass both.")
     dataset = as_rows(dataset)
     count_samples(dataset)
-    known = KnownLengths(measurer)
-    if (own := known.of(dataset)) is not None:
-        lengths = own.astype(np.float64 if own.dtype.kind == "f" else np.int64, copy=False)
+    scan = _Scan(dataset, measurer, measurer, workers, is_capped)
+    if cache is None or not len(scan.unknown):
+        lengths = scan.best_lengths()
     else:
-        # Only the samples whose lengths no part of the dataset knows are read.
-        everything = np.arange(len(dataset))
-        parts = list(known.parts(dataset, everything, everything))
-        unknown = np.delete(everything, np.concatenate([everything[:0], *(at for at, _ in parts)]))
-
-        def scan() -> Array:
-            read = [(unknown, _read(dataset, unknown, measurer, workers))] if len(unknown) else []
-            return _join(parts + read, len(everything))
-
-        if cache is None or not len(unknown):
-            lengths = scan()
-        else:
-            lengths = cached_lengths(user_path(cache), dataset, measurer, cache_key, scan)
-    if measurer.glimpses:
-        warn_of_poor_lengths(measurer.glimpses, measurer, lengths.min() == lengths.max(), is_capped)
+        path = user_path(cache)
+        lengths = cached_lengths(path, dataset, measurer, cache_key, is_capped, scan.best_lengths)
+    if measurer.chosen is not None:
+        log_choice(measurer.chosen, measurer)
+    elif measurer.glimpses and _is_constant(lengths):
+        Survey(measurer.glimpses, measurer).warn_of_one_length()
     return lengths
 
 
-def _join(parts: list[tuple[Array, Array]], count: int) -> Array:
-    """Each part has its places, and their lengths."""
-    if len(shapes := {some.shape[1:] for _, some in parts}) > 1:
-        raise ValueError(
-            "The parts of this ConcatDataset have different numbers of lengths for a sample. Pass "
-            "key, so that all are measured in the same way."
-        )
-    are_whole = all(some.dtype.kind != "f" for _, some in parts)
-    lengths = np.empty((count, *shapes.pop()), np.int64 if are_whole else np.float64)
-    for places, some in parts:
-        lengths[places] = some
-    return lengths
+def _is_constant(lengths: Array) -> bool:
+    """Of the first field that was measured."""
+    first = lengths if lengths.ndim == 1 else lengths[:, 0]
+    return bool(first.min() == first.max())
+
+
+class _Scan:
+    """Only the samples whose lengths no part of the dataset knows are read.
+
+    `asked` is what the user asked for, and `measurer` is that, or what was chosen in its place.
+    """
+
+    def __init__(
+        self, dataset: Any, asked: Measurer, measurer: Measurer, workers: int, is_capped: bool
+    ) -> None:
+        self._dataset = dataset
+        self._asked = asked
+        self._measurer = measurer
+        self._workers = workers
+        self._caps_all_fields = is_capped and measurer.key is None
+        self._is_capped = is_capped
+        self._shapes: list[Shape] = []  # of the measured field, in the samples that were read
+        known = KnownLengths(measurer, takes_own=asked.key is None and asked.axis == 0)
+        self._whole = known.of(dataset)
+        everything = np.arange(len(dataset) if self._whole is None else 0)
+        self._parts = list(known.parts(dataset, everything, everything)) if len(everything) else []
+        places = np.concatenate([everything[:0], *(at for at, _ in self._parts)])
+        self.unknown = np.delete(everything, places)
+
+    def best_lengths(self) -> Array:
+        """It leaves in `asked.chosen` what it has measured in place of the default."""
+        asked = self._asked
+        lengths = self.lengths()
+        if not (asked.glimpses or self._shapes):
+            return lengths
+        is_constant = _is_constant(lengths[self.unknown] if self._shapes else lengths)
+        ends = {min(self._shapes), max(self._shapes)} if is_constant and self._shapes else ()
+        name = asked.glimpses[0].measured if asked.glimpses else ""
+        if len(ends) > 1:  # which may have escaped the glimpses
+            asked.glimpses += [Glimpse(name, {name: shape}, {}) for shape in ends]
+        is_whole = len(self.unknown) == len(lengths)
+        chosen = Survey(asked.glimpses, asked).choose(is_constant, self._is_capped, is_whole)
+        if chosen is None:
+            return lengths
+        asked.chosen = chosen
+        if is_whole and chosen.names == [name] and lengths.ndim == 1:
+            return np.array([size_on(shape, chosen.axis) for shape in self._shapes])
+        table = _Scan(self._dataset, asked, chosen, self._workers, False).lengths()
+        if len(chosen.names) > 1:  # of which some may never be the longer
+            kept = [0, *np.flatnonzero((table > table[:, :1]).any(axis=0)).tolist()]
+            names = [chosen.names[at] for at in kept]
+            is_default = names == [name] and chosen.axis == asked.axis
+            asked.chosen = None if is_default else ChosenFields(names, chosen.axis, asked.key)
+            table = table[:, kept]
+        return table[:, 0].copy() if table.shape[1] == 1 else table
+
+    def lengths(self) -> Array:
+        whole = self._whole
+        if whole is not None and self._measurer is self._asked:
+            return whole.astype(np.float64 if whole.dtype.kind == "f" else np.int64, copy=False)
+        parts: list[tuple[Any, Array]] = self._parts if whole is None else [(..., whole)]
+        if len(self.unknown):
+            parts = [*parts, (self.unknown, self._read())]
+        if self._measurer is not self._asked:  # a part's own lengths stand for all those fields
+            parts = [(places, some.reshape(len(some), -1)) for places, some in parts]
+        elif len({some.shape[1:] for _, some in parts}) > 1:
+            raise ValueError(
+                "The parts of this ConcatDataset have different numbers of lengths for a sample. "
+                "Pass key, so that all are measured in the same way."
+            )
+        are_whole = all(some.dtype.kind != "f" for _, some in parts)
+        shape = (len(self._dataset), *max(some.shape[1:] for _, some in parts))
+        lengths = np.empty(shape, np.int64 if are_whole else np.float64)
+        for places, some in parts:
+            lengths[places] = some
+        return lengths
+
+    def _read(self) -> Array:
+        measurer = self._measurer
+        indices = self.unknown
+        looked_at = set(indices[:: 1 + len(indices) // _LOOKED_AT].tolist())
+        measure = partial(_measure, self._dataset, measurer, looked_at, self._caps_all_fields)
+        lengths = []
+        distinct: dict[Shape, Shape] = {}  # so that equal shapes take memory once
+        seen_longer: set[Any] = set()
+        with summaries(measure, indices, self._workers, "Measuring") as measured:
+            for index, length, shape, glimpse in measured:
+                lengths.append(length)
+                self._shapes.append(distinct.setdefault(shape, shape))
+                if glimpse is not None:
+                    longer = glimpse.longer(measurer.axis)
+                    if index in looked_at or not longer <= seen_longer:
+                        measurer.glimpses.append(glimpse)
+                        seen_longer |= longer
+        if len({len(length) if isinstance(length, tuple) else 1 for length in lengths}) > 1:
+            raise ValueError(
+                "key must give the same number of lengths for every sample, but does not."
+            )
+        return np.array(lengths)
 
 
 def _measure(
-    dataset: Any, measurer: Measurer, looked_at: set[int], index: int
-) -> tuple[Length, Shape, Glimpse | None]:
+    dataset: Any, measurer: Measurer, looked_at: set[int], looks_at_all: bool, index: int
+) -> tuple[int, Length, Shape, Glimpse | None]:
     try:
         sample = dataset[index]
     except Exception as error:
@@ -113,22 +194,10 @@ def _measure(
             f"sample {index} cannot be read: {type(error).__name__}: {error}. Run "
             "seqbatch.check_dataset(dataset) to list every such sample."
         ) from error
-    glimpse = measurer.glimpse(sample) if index in looked_at else None
-    return *measurer.measure(sample, f"sample {index}"), glimpse
-
-
-def _read(dataset: Any, indices: Array, measurer: Measurer, workers: int) -> Array:
-    looked_at = set(indices[:: 1 + len(indices) // SAMPLES_LOOKED_AT].tolist())
-    measure = partial(_measure, dataset, measurer, looked_at)
-    lengths = []
-    shapes = set()
-    with summaries(measure, indices, workers, "Measuring") as measured:
-        for length, shape, glimpse in measured:
-            lengths.append(length)
-            shapes.add(shape)
-            if glimpse is not None:
-                measurer.glimpses.append(glimpse)
-    if len({len(length) if isinstance(length, tuple) else 1 for length in lengths}) > 1:
-        raise ValueError("key must give the same number of lengths for every sample, but does not.")
-    warn_of_constant_axis(shapes, measurer.axis)
-    return np.array(lengths)
+    if index in looked_at:
+        glimpse = measurer.glimpse(sample)
+    else:
+        glimpse = measurer.outline(sample) if looks_at_all else None
+    if glimpse is not None and (length := glimpse.length(measurer.axis)):
+        return index, length, glimpse.shapes[glimpse.measured], glimpse
+    return index, *measurer.measure(sample, f"sample {index}"), glimpse
