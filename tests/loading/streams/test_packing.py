@@ -84,6 +84,8 @@ def test_the_pieces_of_a_split_sample_join_up_to_it(lengths, cost, buffer_size):
         ({"text": "abcde", "n": 1}, {"key": "text"}, {"text": "abc", "n": 1}),
         (([1] * 5, list("abcde"), [9]), {}, ([1] * 3, list("abc"), [9])),
         (([[1] * 5] * 2, [2] * 5), {"axis": 1}, ([[1] * 3] * 2, [2] * 3)),
+        ((np.ones((2, 5)), np.ones((5, 4))), {"axis": 1}, (np.ones((2, 3)), np.ones((3, 4)))),
+        (([1] * 5, np.ones((4, 5))), {"key": 0}, ([1] * 3, np.ones((4, 3)))),
         ((np.ones((2, 5)), 7), {"axis": -1}, (np.ones((2, 3)), 7)),
     ],
 )
@@ -97,6 +99,7 @@ def test_samples_of_any_structure_are_split(sample, options, first):
     ("sample", "options", "message"),
     [
         ({"n": 5, "ids": [1] * 5}, {"key": "n"}, "not that of a field that can be cut"),
+        (([1] * 5, np.ones((5, 5))), {}, "which axis of field 1"),
         ({"seconds": 5.5}, {"key": "seconds"}, "5.5, not a number of steps"),
         ([1] * 5, {"cost": lambda n: n + 9}, "even one step"),
         (([1], [1]), {"key": (0, 1)}, "one length for each sample"),
@@ -108,6 +111,25 @@ def test_samples_of_any_structure_are_split(sample, options, first):
 def test_what_cannot_be_packed_is_explained(sample, options, message):
     with pytest.raises(ValueError, match=message):
         list(BinPackStream([sample], **{"max_tokens": 3, "oversize": "split", **options}))
+
+
+def test_an_axis_of_fixed_size_is_not_cut_where_it_is_as_long_by_chance():
+    samples = [([1] * n, np.ones((n, 5)), np.ones(5)) for n in (2, 5)]
+    for ids, frames, voice in flat(BinPackStream(samples, max_tokens=3, oversize="split")):
+        assert (frames.shape, voice.shape) == ((len(ids), 5), (5,))
+
+
+def test_a_long_list_is_not_read_again_for_each_piece():
+    class Counting(list):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    tokens = Counting(range(2000))
+    assert len(flat(BinPackStream([tokens], max_tokens=4, oversize="split"))) == 500
+    assert tokens.passes < 50
 
 
 def test_a_pickle_goes_on_with_the_next_epoch():
