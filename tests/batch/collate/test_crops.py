@@ -99,3 +99,14 @@ def test_a_random_crop_beside_a_plain_cut_of_the_same_steps_is_refused(order, ra
     sample = dict([("x", np.arange(9)), ("y", np.arange(9 * rate))][::order])
     with pytest.raises(ValueError, match='Give both keep="random"'):
         PadCollator({"x": CROP, "y": Pad(truncate=4 * rate)})([sample])
+
+
+def test_crops_repeat_after_a_resume_that_restores_the_generator():
+    loader = DataLoader([np.arange(10**5)] * 4, collate_fn=PadCollator(CROP))
+    batches = iter(loader)
+    next(batches)
+    saved = torch.get_rng_state()
+    expected = next(batches).data
+    resumed = iter(loader)
+    torch.set_rng_state(saved)
+    assert next(resumed).data.equal(expected)

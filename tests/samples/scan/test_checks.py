@@ -253,5 +253,6 @@ def test_spawned_workers_open_a_parquet_file_again(monkeypatch, tmp_path):
     path = tmp_path / "x.parquet"
     pyarrow.parquet.write_table(pyarrow.table({"x": [[[1]], [[1, 2]]]}), path)
     assert scan_lengths(str(path), axis=1, num_workers=1).tolist() == [1, 2]
+    warnings.simplefilter("ignore")  # torch's own
     with pytest.raises(TypeError, match="pass its path"):
         scan_lengths(pyarrow.parquet.ParquetFile(path), axis=1, num_workers=1)

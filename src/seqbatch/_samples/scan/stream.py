@@ -69,13 +69,14 @@ def _choose(measurer: Measurer, is_capped: bool) -> None:
 
 def length_in_stream(sample: Any, measurer: Measurer, where: str) -> Length:
     """That of the longest chosen field, or of the default one where that is not constant."""
-    length: Any = measurer(sample, where)
+    length = measurer(sample, where)
     chosen = measurer.chosen
     if chosen is None:
         return length
-    found: Any = chosen(sample, where)
-    lengths: list[float] = [*found] if isinstance(found, tuple) else [found]
-    return max(lengths if length == chosen.in_place_of else [length, *lengths])
+    found = chosen(sample, where)
+    longest = max(found) if isinstance(found, tuple) else found
+    is_longer = not isinstance(length, tuple) and length > longest
+    return length if is_longer and length != chosen.in_place_of else longest
 
 
 def check_one_length(samples: list[Any], measurer: Measurer, is_capped: bool) -> None:
