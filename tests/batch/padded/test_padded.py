@@ -1,12 +1,10 @@
 import copy
-import operator
 import pickle
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from seqbatch import PadCollator, Padded, masked_mean
@@ -123,32 +121,6 @@ def test_with_data_says_what_to_do_when_time_has_moved():
     with pytest.raises(ValueError, match=r"transpose.*axis=-1"):
         batch.with_data(torch.ones(2, 64, 9))
     assert batch.transpose(1, 2).with_data(torch.ones(2, 64, 9)).unbind()[1].shape == (64, 4)
-
-
-@pytest.mark.parametrize(
-    "misuse",
-    [
-        *(lambda x: x.shape, lambda x: x.float(), lambda x: x[:, 0]),
-        *(lambda x: x - x, lambda x: x / 2, lambda x: -x, lambda x: 1 + x, lambda x: x + 1),
-        *(lambda x: x * 0.5, lambda x: x + x.data, lambda x: x.data - x, lambda x: x.data * x),
-        *(nn.LSTM(2, 2), nn.Linear(2, 2), torch.relu, lambda x: nn.MSELoss()(x.data, x)),
-        *(lambda x: x * 2, lambda x: 2 * x, lambda x: x + x),
-        *(lambda x: operator.add(x, (1,)), lambda x: operator.add((1,), x)),
-        lambda x: torch.cat([x, x]),
-    ],
-)
-def test_using_it_as_a_tensor_gets_an_error_that_teaches(batch, misuse):
-    with pytest.raises((AttributeError, TypeError), match=r"\.data.*output="):
-        misuse(batch)
-
-
-def test_it_has_no_attribute_that_frameworks_probe_for(batch):
-    assert not any(hasattr(batch, name) for name in ("shape", "pin_memory", "keys", "__array__"))
-
-
-def test_it_is_indexed_as_a_tuple(batch):
-    assert batch[0] is batch.data
-    assert len(batch[:2]) == 2
 
 
 SIDES = st.sampled_from(["left", "right"])

@@ -34,6 +34,8 @@ class Padded(NotATensor, _Fields):
     Where time is not the sample's first axis, the mask has size 1 on the axes before it: (B, C, T)
     data has a (B, 1, T) mask. With k length axes, `lengths` is (B, k), in the order of the axes.
 
+    It is no tensor, so compare, index and count its `data`. `len(padded)` is an error.
+
     Args:
         data: the padded values, batch first.
         lengths: each row's number of real steps.
@@ -88,6 +90,10 @@ class Padded(NotATensor, _Fields):
         if (lengths.device, lengths.dtype) != (data.device, torch.int64):
             lengths = send(known, data.device)
         return cls(data, lengths, send(mask.view(data.shape[0], *shape), data.device))
+
+    def _replace(self, **parts: Any) -> "Padded":  # type: ignore[override]
+        # Under torch.compile, the named tuple's own gives an empty tuple.
+        return type(self)(**{**self._asdict(), **parts})
 
     @property
     def padding_mask(self) -> Tensor:
