@@ -50,10 +50,6 @@ def stack():
     )
 
 
-def twice(helper):
-    return lambda module, batch: (helper(module, batch), helper(module, batch))
-
-
 # What makes the module, and the call.
 HELPERS = {
     "last_step": (nn.Identity, lambda _, x: last_step(x, bidirectional=True)),
@@ -62,7 +58,7 @@ HELPERS = {
     "masked_softmax": (nn.Identity, lambda _, x: masked_softmax(x)),
     "masked_loss": (nn.MSELoss, lambda loss, x: masked_loss(loss, x.data.sin(), x)),
     "slice": (nn.Identity, lambda _, x: x.slice(1, -1).slice(1)),
-    "unbind": (nn.Identity, lambda _, x: x.transpose(1, 2).unbind() + x.unbind()),
+    "unbind": (nn.Identity, lambda _, x: x.transpose(1, 2).unbind()),
     "from_lengths": (nn.Identity, lambda _, x: Padded.from_lengths(x.data, [1, 2, 3]).unbind()),
     "pack": (lambda: nn.GRU(4, 2), lambda rnn, x: unpack(rnn(pack(x))[0]).slice(1)),
     "run_rnn": (lambda: nn.LSTM(4, 2, 2, bidirectional=True), run_rnn),
@@ -108,11 +104,11 @@ def test_after_to_device_a_helper_gives_the_cpus_result_and_never_waits(
 
 
 @EACH_HELPER
-def test_a_batch_that_a_framework_moved_is_read_once(make, helper, accelerator, waits):
+def test_a_batch_that_a_framework_moved_is_read_once_in_a_call(make, helper, accelerator, waits):
     module = make().to(accelerator)
     batch = one_by_one(batch_of([7, 3, 5], 4), accelerator)
     with waits(1):
-        forward_and_backward(twice(helper), module, batch)
+        forward_and_backward(helper, module, batch)
 
 
 @EACH_HELPER
@@ -229,6 +225,25 @@ def test_a_change_in_place_is_noticed(device, mode, move):
             run_rnn(rnn, batch)
         shorten_lengths_and_mask(batch)
         assert pack(batch).batch_sizes.tolist() == pack(turned).batch_sizes.tolist() == [2, 1]
+
+
+def test_lengths_that_a_replayed_graph_rewrites_are_read_again(accelerator):
+    outputs = one_by_one(batch_of([3, 2]), accelerator)
+    assert [len(row) for row in outputs.unbind()] == [3, 2]
+    for output, values in zip(outputs, batch_of([1, 3]), strict=True):
+        output.data.copy_(values)  # as a replay does, this changes no version
+    assert [len(row) for row in outputs.unbind()] == [1, 3]
+
+
+def test_a_hidden_write_to_lengths_that_were_sent_is_an_error(accelerator):
+    if accelerator.type != simulated_device.NAME:
+        pytest.skip("a failed assertion ends a CUDA context")
+    batch = batch_of([3, 2]).to(accelerator)
+    batch.lengths.data[0] = 1
+    batch.mask.data[0, 1:] = False
+    with pytest.raises(RuntimeError, match=r"lengths\.clone\(\)"):
+        batch.unbind()
+    assert len(Padded(batch.data, batch.lengths.clone(), batch.mask.clone()).unbind()[0]) == 1
 
 
 def test_parts_of_two_batches_get_no_remembered_layout(device):

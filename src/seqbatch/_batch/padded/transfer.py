@@ -1,8 +1,10 @@
 """Copies between the host and a device that do not make either wait.
 
 Helpers branch on a batch's lengths and mask, and reading those from a device would wait for all of
-its queued work. So the host keeps a copy of each. The copy is tied to the identity and version of
-the device's tensor: it survives a framework's rebuilding of the tuple, and no in-place operation.
+its queued work. So the host keeps a copy of each one that it sends. The copy is tied to the
+identity and version of the device's tensor: it survives a framework's rebuilding of the tuple, and
+no in-place operation. What is read back is never kept, as a replayed CUDA graph rewrites its
+outputs without changing either.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from seqbatch._frameworks.torch import base_of, has_memory, version_of
+from seqbatch._frameworks.torch import assert_in_graph, base_of, has_memory, version_of
 from seqbatch._frameworks.torch_graphs import is_in_cuda_graph, is_in_graph
 
 
@@ -22,6 +24,11 @@ class _Copy(NamedTuple):
 
 
 _copies: Any = WeakIdKeyDictionary()
+_WITHOUT_ASSERTIONS = ("mps", "xla", "meta")
+_STALE = (
+    "The lengths or mask of a Padded were overwritten on the device, through .data or by a "
+    "collective. After that, go on with Padded(data, lengths.clone(), mask.clone())."
+)
 
 
 def move(tensor: Tensor, device: Any, non_blocking: bool | None = None) -> Tensor:
@@ -39,13 +46,16 @@ def send(tensor: Tensor, device: Any, non_blocking: bool | None = None) -> Tenso
         return move(tensor, device, non_blocking)
     with torch.inference_mode(False):  # an inference tensor has no version
         known = tensor.contiguous() if tensor.is_cpu else _recall(tensor)
-        source = tensor.contiguous()
-        if tensor.is_cpu and torch.device(device).type == "cuda" and has_memory(source):
-            source = source.pin_memory()  # a copy from pageable memory may wait for the device
-        moved = move(source, device, non_blocking)
+        moved = _move_pinned(tensor.contiguous(), device, non_blocking)
         if known is not None:
             _remember(moved, known)
     return moved
+
+
+def _move_pinned(tensor: Tensor, device: Any, non_blocking: bool | None = None) -> Tensor:
+    if tensor.is_cpu and torch.device(device).type == "cuda" and has_memory(tensor):
+        tensor = tensor.pin_memory()  # a copy from pageable memory may wait for the device
+    return move(tensor, device, non_blocking)
 
 
 def derive(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
@@ -65,13 +75,17 @@ def on_host(*tensors: Tensor) -> list[Tensor]:
         )
     if is_in_graph():
         return [tensor.cpu() for tensor in tensors]
-    values = [tensor if tensor.is_cpu else _recall(tensor) for tensor in tensors]
-    unknown = [place for place, known in enumerate(values) if known is None]
-    wholes = [_whole(tensors[place]) for place in unknown]
-    for place, whole, copy in zip(unknown, wholes, to_host(wholes), strict=True):
-        _remember(whole, copy)
-        values[place] = _view_like(tensors[place], whole, copy)
-    return values  # type: ignore[return-value]
+    return to_host([_host_copy_or_itself(tensor) for tensor in tensors])
+
+
+def _host_copy_or_itself(tensor: Tensor) -> Tensor:
+    known = None if tensor.is_cpu else _recall(tensor)
+    if known is None:
+        return tensor
+    if tensor.device.type not in _WITHOUT_ASSERTIONS:
+        # Some writes change no version. The device checks for those, and the host does not wait.
+        assert_in_graph((tensor == _move_pinned(known.contiguous(), tensor.device)).all(), _STALE)
+    return known
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -101,20 +115,13 @@ def _recall(tensor: Tensor) -> Tensor | None:
     copy = _copies.get(whole)
     if copy is None or copy.version != version_of(whole):
         return None
-    return _view_like(tensor, whole, copy.values.clone())
+    offset = tensor.storage_offset() - whole.storage_offset()
+    return copy.values.clone().as_strided(tensor.shape, tensor.stride(), offset)
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    """What `tensor` is a full view of, or itself. So a mask and its transposes are read once."""
+    """What `tensor` is a full view of, or itself. So one copy serves a mask's transposes."""
     base = base_of(tensor)
     if base is None or not base.is_contiguous():
         return tensor
     return base if (base.numel(), base.dtype) == (tensor.numel(), tensor.dtype) else tensor
-
-
-def _view_like(tensor: Tensor, whole: Tensor, values: Tensor) -> Tensor:
-    """`values`, which are those of `whole`, seen as `tensor` sees that."""
-    if tensor is whole:
-        return values
-    offset = tensor.storage_offset() - whole.storage_offset()
-    return values.as_strided(tensor.shape, tensor.stride(), offset)
