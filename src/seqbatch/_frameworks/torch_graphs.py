@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from importlib.util import find_spec
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -38,6 +39,11 @@ def is_capturing() -> bool:
 def is_in_graph() -> bool:
     """Captured or compiled. There, a branch on a tensor's values is frozen, or breaks the graph."""
     return torch.compiler.is_compiling() or is_capturing()
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Meanwhile, compiled functions run as they were written, and nothing is compiled."""
+    return torch.compiler.set_stance("force_eager") if _COMPILER in sys.modules else nullcontext()
 
 
 def never_compiled(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:

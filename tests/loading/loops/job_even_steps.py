@@ -1,6 +1,7 @@
 """Three ranks. Each runs every scenario, and checks its own results."""
 
 import copy
+import random
 import warnings
 from collections import Counter
 from itertools import islice
@@ -177,13 +178,31 @@ def first_values(batch):
     return batch.data[:, 0].tolist()
 
 
+class Augmented:
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return [float(index), self.draw()]
+
+
 def ranks_with_samples_of_their_own_are_told(rank):
     own = [[rank] * (1 + n) for n in range(4 + rank)]
     assert map_batches(first_values, own, shard=False) == [rank] * (4 + rank)
     with pytest.raises(ValueError, match="shard=False"):
         map_batches(first_values, own)
-    with pytest.warns(UserWarning, match="shard=False"):
-        map_batches(first_values, own[:4])
+    for others in (own[:4], own[:rank], [[0], [rank], [0], [0], [0]]):
+        with pytest.raises(ValueError, match="shard=False"):
+            map_batches(first_values, others)
+    assert map_batches(first_values, []) == []
+    torch.manual_seed(rank)
+    for draw in (lambda: float(torch.rand(())), random.SystemRandom().random):
+        assert map_batches(first_values, Augmented(draw), lengths=[2] * 7) == list(range(7))
+    # Only one rank has a batch whose list could be several results.
+    assert map_batches(lambda batch: batch.data.tolist(), [[1, 2]] * 4) == [[1, 2]] * 4
 
 
 def only_the_group_communicates(rank):
