@@ -105,7 +105,7 @@ def ignore_index(loss_fn: object) -> Any:
 
 def function_of(loss_fn: object) -> object:
     """The loss itself, or what a `functools.partial` wraps."""
-    return getattr(loss_fn, "func", loss_fn)
+    return loss_fn.func if isinstance(loss_fn, partial) else loss_fn
 
 
 def is_elementwise(loss_fn: object) -> bool:

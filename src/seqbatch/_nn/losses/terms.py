@@ -46,8 +46,10 @@ def require_one_number(loss: Any) -> None:
 def proves_a_mean(loss_fn: Callable[..., Tensor], predicted: Tensor, wanted: Tensor) -> bool:
     """A mean stays as it is when each row comes twice, and any other loss is an error.
 
-    False if this batch cannot tell, as its loss is zero or not finite.
+    False if this batch cannot tell, as it is empty, or its loss is zero or not finite.
     """
+    if not predicted.numel():
+        return False
     plain = 0.0
     doubled = 0.0
     for _ in range(_MOST_TRIES):
@@ -68,22 +70,25 @@ def proves_a_mean(loss_fn: Callable[..., Tensor], predicted: Tensor, wanted: Ten
     raise not_a_mean(f"becomes {doubled / plain:.2g} times as large when each row comes twice")
 
 
-def class_weights(loss_fn: object, wanted: Tensor) -> Tensor | None:
-    """Those by whose sum the loss divides. With probabilities as targets, torch's does not."""
-    if wanted.is_floating_point() or not takes_classes(loss_fn):
-        return None
-    return option_of(loss_fn, "weight")  # type: ignore[no-any-return]
-
-
-def count_terms(loss_fn: object, wanted: Tensor) -> Number:
-    """What the loss divides by, for the targets that it gets."""
+def count_values(loss_fn: object, wanted: Tensor) -> int | None:
+    """What the loss divides by, or None for labels, some of which it may ignore or weight."""
     if option_of(loss_fn, "reduction") == "batchmean":
         return len(wanted)
     if wanted.is_floating_point() or wanted.is_complex() or is_elementwise(loss_fn):
         return wanted.numel()
+    return None
+
+
+def class_weights(loss_fn: object) -> Tensor | None:
+    """Those by whose sum the loss divides, if its targets are labels."""
+    return option_of(loss_fn, "weight") if takes_classes(loss_fn) else None
+
+
+def count_labels(loss_fn: object, wanted: Tensor) -> Number:
+    """What the loss divides by, for targets that are labels."""
     labels = wanted.long()
     each = labels != ignore_index(loss_fn)
-    if (weights := class_weights(loss_fn, wanted)) is not None:
+    if (weights := class_weights(loss_fn)) is not None:
         each = weights.detach()[labels * each] * each
     terms: Tensor = each.sum(dtype=torch.float32 if each.is_mps else torch.float64)
     return terms.item() if terms.is_cpu else terms

@@ -47,7 +47,7 @@ class UnbiasedLoss(Pickled, AdaptsStateDict):
         0.5
     """
 
-    _ENCODED = ("_mean", "_is_mean", "_was_padded")
+    _ENCODED = ("_mean", "_is_torchs", "_is_mean", "_was_padded")
 
     def __init__(self, loss_fn: Callable[..., Tensor]) -> None:
         super().__init__()
@@ -58,7 +58,8 @@ class UnbiasedLoss(Pickled, AdaptsStateDict):
             )
         self.loss_fn = loss_fn
         self._mean = RunningMean()  # no buffer: DDP would overwrite it, and `half` would round it
-        self._is_mean = terms.is_known_mean(loss_fn)
+        self._is_torchs = terms.is_known_mean(loss_fn)
+        self._is_mean = self._is_torchs
         self._was_padded: bool | None = None
 
     @property
@@ -77,23 +78,28 @@ class UnbiasedLoss(Pickled, AdaptsStateDict):
             prediction: as for `masked_loss`, or a plain tensor with a row for each sample.
             target: likewise. Two plain tensors are taken to have no padding, except ignored labels.
         """
-        is_padded = _is_padded(prediction, target)
-        is_weighted = self._is_weighted(is_padded)
-        inside = _is_inside_another.set(True)
-        try:
-            loss, count = self._loss_and_terms(prediction, target, is_weighted)
-        finally:
-            _is_inside_another.reset(inside)
+        is_padded = isinstance(target, Padded) or isinstance(prediction, Padded)
+        if not is_padded:
+            _check_plain(prediction, target)
+        is_weighted = self.training and torch.is_grad_enabled() and not _is_inside_another.get()
+        if is_weighted and (weighers or is_padded is not self._was_padded):
+            is_weighted = self._may_weight(is_padded)
+        if self._is_torchs:
+            # `self.loss_fn` finds a submodule only after a slow, failed look-up.
+            loss_fn = vars(self).get("loss_fn") or self.__getattr__("loss_fn")
+            loss, count = _loss_and_terms(loss_fn, prediction, target)
+        else:
+            loss, count = self._checked_loss_and_terms(prediction, target, is_weighted)
         if not is_weighted:
             return loss
         if self._was_padded is None:  # setting a module's attribute is slow
             self._was_padded = is_padded
         scale = self._mean.add(count)
-        return loss * (scale.to(loss) if isinstance(scale, Tensor) else scale)
+        return loss.mul(scale if isinstance(scale, float) else scale.to(loss))
 
-    def _is_weighted(self, is_padded: bool) -> bool:
-        is_training = self.training and torch.is_grad_enabled()
-        if not is_training or "Trainer" in weighers or _is_inside_another.get():
+    def _may_weight(self, is_padded: bool) -> bool:
+        """For a first call, a change of targets, or a batch that something else weights."""
+        if "Trainer" in weighers:
             return False
         if weighers:
             raise RuntimeError(
@@ -110,24 +116,20 @@ class UnbiasedLoss(Pickled, AdaptsStateDict):
             )
         return True
 
-    def _loss_and_terms(
+    def _checked_loss_and_terms(
         self, prediction: Any, target: Any, is_weighted: bool
     ) -> tuple[Tensor, Number]:
-        loss_fn = self.loss_fn
-        if is_ctc(loss_fn):
-            loss = ctc_loss(loss_fn, prediction, target)
+        """For the user's own loss, which may be no mean, or may call another `UnbiasedLoss`."""
+        inside = _is_inside_another.set(True)
+        try:
+            loss, count = _loss_and_terms(self.loss_fn, prediction, target)
             terms.require_one_number(loss)
-            return loss, len(prediction.data)
-        predicted, wanted = paired_rows(loss_fn, prediction, target)
-        count = terms.count_terms(loss_fn, wanted)
-        if terms.class_weights(loss_fn, wanted) is not None:
-            # Where all the labels have a weight of 0, torch's gradient is NaN.
-            wanted = wanted.long().masked_fill(torch.as_tensor(count == 0), ignore_index(loss_fn))
-        loss = loss_of_rows(loss_fn, predicted, wanted)
-        terms.require_one_number(loss)
-        if is_weighted and not self._is_mean and predicted.numel():
-            with modes.left_as_found(self), modes.on_copied_buffers(self):
-                self._is_mean = terms.proves_a_mean(loss_fn, predicted, wanted)
+            if is_weighted and not (self._is_mean or is_ctc(self.loss_fn)):
+                rows = paired_rows(self.loss_fn, prediction, target)
+                with modes.left_as_found(self), modes.on_copied_buffers(self):
+                    self._is_mean = terms.proves_a_mean(self.loss_fn, *rows)
+        finally:
+            _is_inside_another.reset(inside)
         return loss, count
 
     def get_extra_state(self) -> Tensor:
@@ -162,14 +164,26 @@ class UnbiasedLoss(Pickled, AdaptsStateDict):
         self._mean = RunningMean()
         self._mean.load(values["mean"])
         self._mean.scale = values["scale"]
+        self._is_torchs = terms.is_known_mean(self.loss_fn)
         self._is_mean = values["is_mean"]
         self._was_padded = values["was_padded"]
 
 
-def _is_padded(prediction: Any, target: Any) -> bool:
-    """Whether either one is a `Padded`. Otherwise they must be tensors with the same rows."""
-    if isinstance(prediction, Padded) or isinstance(target, Padded):
-        return True
+def _loss_and_terms(loss_fn: Any, prediction: Any, target: Any) -> tuple[Tensor, Number]:
+    if is_ctc(loss_fn):
+        return ctc_loss(loss_fn, prediction, target), len(prediction.data)
+    predicted, wanted = paired_rows(loss_fn, prediction, target)
+    if (values := terms.count_values(loss_fn, wanted)) is not None:
+        return loss_of_rows(loss_fn, predicted, wanted), values
+    count = terms.count_labels(loss_fn, wanted)
+    if terms.class_weights(loss_fn) is not None:
+        # Where all the labels have a weight of 0, torch's gradient is NaN.
+        wanted = wanted.long().masked_fill(torch.as_tensor(count == 0), ignore_index(loss_fn))
+    return loss_of_rows(loss_fn, predicted, wanted), count
+
+
+def _check_plain(prediction: Any, target: Any) -> None:
+    """Where neither is a `Padded`, they must be tensors with the same rows."""
     for name, value in {"prediction": prediction, "target": target}.items():
         if not isinstance(value, Tensor) or not value.ndim:
             raise TypeError(
@@ -181,4 +195,3 @@ def _is_padded(prediction: Any, target: Any) -> bool:
             f"prediction has {len(prediction)} rows, but target has {len(target)}. Both must have "
             "one for each sample."
         )
-    return False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class _Options:
 
 
 def is_ctc(loss_fn: object) -> bool:
-    function = getattr(loss_fn, "func", loss_fn)  # through functools.partial
+    function = loss_fn.func if isinstance(loss_fn, partial) else loss_fn
     return function is functional.ctc_loss or isinstance(loss_fn, nn.CTCLoss)
 
 
