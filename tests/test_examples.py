@@ -7,6 +7,7 @@ import digits_attention
 import encoder
 import pytest
 import tagger
+import time_series
 import torch
 from support import ROOT
 
@@ -32,6 +33,21 @@ def test_denoising_trains_where_the_default_collate_fails(run):
     output = run("denoise.py", "--epochs", "2")
     assert "[1219, 13] at entry 0 and [440, 13] at entry 1" in output
     assert losses(output)[1] < losses(output)[0]
+
+
+def test_time_series_from_a_long_table_are_learned(run):
+    assert float(run("time_series.py").split()[-1]) >= 0.85
+
+
+def test_each_id_gets_its_own_prediction_whatever_the_order_of_the_rows():
+    table, patients = time_series.make_tables(9)
+    model = time_series.Model().eval()
+    samples = time_series.make_samples(table[::-1], patients[::-1], patients.index)
+    risks = patients.join(time_series.predict(model, samples))["risk"]
+    for patient, sample in time_series.make_samples(table, patients, patients.index).items():
+        assert len(sample["steps"]) == (table["id"] == patient).sum()
+        alone = model(time_series.collate([sample])).sigmoid().item()
+        assert risks[patient] == pytest.approx(alone, abs=1e-5)
 
 
 def test_ctc_learns(run):
