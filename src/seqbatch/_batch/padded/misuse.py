@@ -34,11 +34,11 @@ def _operator(symbol: str) -> Any:
 def _refused_for_numbers(name: str, what: str) -> Any:
     """The tuple's own method stays for questions such as `batch == None` or `"loss" in batch`."""
 
-    def method(self: Any, other: Any, *rest: Any) -> Any:
+    def method(self: Any, other: Any) -> Any:
         is_sequence = isinstance(other, list | tuple) and other
         if is_sequence or isinstance(other, Number) or hasattr(other, "__array__"):
             _refuse(what)
-        return getattr(tuple, name)(self, other, *rest)
+        return getattr(tuple, name)(self, other)
 
     return method
 
@@ -85,8 +85,7 @@ class NotATensor:
         __eq__ = _refused_for_numbers("__eq__", "The operator ==")
         __ne__ = _refused_for_numbers("__ne__", "The operator !=")
         __contains__ = _refused_for_numbers("__contains__", "The operator in")
-        count = _refused_for_numbers("count", "count")
-        index = _refused_for_numbers("index", "index")
+        count = index = property(lambda _: _refused("A search"), doc="A tuple's, and refused.")
         __reversed__ = _refused("reversed")
         __lt__ = __gt__ = __le__ = __ge__ = _refused("A comparison")
         __add__ = __radd__ = _operator("+")

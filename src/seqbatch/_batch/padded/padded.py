@@ -91,7 +91,7 @@ class Padded(NotATensor, _Fields):
             lengths = send(known, data.device)
         return cls(data, lengths, send(mask.view(data.shape[0], *shape), data.device))
 
-    def _replace(self, **parts: Any) -> "Padded":  # type: ignore[override]
+    def _replace(self, **parts: Any) -> "Padded":
         # Under torch.compile, the named tuple's own gives an empty tuple.
         return type(self)(**{**self._asdict(), **parts})
 

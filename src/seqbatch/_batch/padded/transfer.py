@@ -116,7 +116,8 @@ def _recall(tensor: Tensor) -> Tensor | None:
     if copy is None or copy.version != version_of(whole):
         return None
     offset = tensor.storage_offset() - whole.storage_offset()
-    return copy.values.clone().as_strided(tensor.shape, tensor.stride(), offset)
+    values: Tensor = copy.values.clone()
+    return values.as_strided(tensor.shape, tensor.stride(), offset)
 
 
 def _whole(tensor: Tensor) -> Tensor:

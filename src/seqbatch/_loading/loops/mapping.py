@@ -159,7 +159,7 @@ def map_stream(
         for place, sample, length in islice(measured, buffer_size):
             samples[place] = sample
             lengths[place] = length
-        results = {}
+        results: dict[int, Any] = {}
         for places in _stream_batches(lengths, oversize, options):
             batch = runner.collate([samples[place] for place in places])
             results.update(zip(places, runner.rows(batch, len(places)), strict=True))
