@@ -124,6 +124,11 @@ def rebatches(calls: list[Call], sampler: object) -> bool:
     return any(isinstance(one, BatchSampler) and one.sampler is sampler for one in owners)
 
 
+def dataset_of(calls: list[Call]) -> Any:
+    """That of the loader which is starting a pass, or None."""
+    return next((call.owner.dataset for call in calls if isinstance(call.owner, DataLoader)), None)
+
+
 def is_starting_a_worker(dataset: object) -> bool:
     """Whether a loader is the one that is pickling its dataset."""
     return loader_with_workers(callers(dataset)) is not None

@@ -24,8 +24,7 @@ _SAMPLES_OF_TABLE = (
 
 
 def count_samples(dataset: Any) -> int:
-    """It refuses a container whose `[i]`, which a DataLoader reads, is not its i-th item."""
-    _require_positions(dataset, set())
+    require_positions(dataset)
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not indexed or is_torchs(dataset, "IterableDataset") or isinstance(dataset, str | bytes):
         raise TypeError(
@@ -47,8 +46,18 @@ def refuse_table(table: Any) -> None:
     name = type(table).__name__
     if comes_from(table, "pandas") and hasattr(type(table), "columns"):
         raise TypeError(f"A {name} gives its columns, and not samples. {_SAMPLES_OF_TABLE}")
+    is_grouped = hasattr(type(table), "agg") and not hasattr(type(table), "iloc")
+    if comes_from(table, "pandas") and is_grouped:
+        raise TypeError(
+            f"A {name} gives its groups' keys too, and not samples. {_SAMPLES_OF_TABLE}"
+        )
     if comes_from(table, "pyarrow") and hasattr(table, "column_names"):
         raise TypeError(f"A {name} gives its columns, and not samples. Pass table.to_pylist().")
+
+
+def require_positions(dataset: Any) -> None:
+    """Refuse a container whose `[i]`, which a DataLoader reads, is not its i-th item."""
+    _require_positions(dataset, set())
 
 
 def _require_positions(dataset: Any, checked: set[int]) -> None:
@@ -60,8 +69,6 @@ def _require_positions(dataset: Any, checked: set[int]) -> None:
     if comes_from(dataset, "pandas") and hasattr(type(dataset), "iloc"):
         if dataset.index.tolist() != list(range(len(dataset))):
             raise _by_label(dataset, dataset.index, "series.tolist()")
-    elif comes_from(dataset, "pandas") and hasattr(type(dataset), "agg"):
-        raise TypeError(f"A {type(dataset).__name__} has no samples by index. {_SAMPLES_OF_TABLE}")
     elif isinstance(dataset, Mapping) and not is_torchs(dataset, "Dataset"):
         if set(dataset) != set(range(len(dataset))):
             raise _by_label(dataset, dataset, "a list of samples, such as list(mapping.values())")

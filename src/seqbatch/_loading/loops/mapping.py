@@ -1,6 +1,5 @@
 """`map_batches` and `map_stream`."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
@@ -20,8 +19,9 @@ from seqbatch._loading.streams.source import Source
 from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planning import MaxTokens, plan_batches
 from seqbatch._plan.schedule import RepeatedSamplesWarning
-from seqbatch._samples.reading import Rows, count_samples, start_loader
+from seqbatch._samples.reading import Rows, count_samples, refuse_table, start_loader
 from seqbatch._samples.scan.measure import Key, Length, Measurer
+from seqbatch._samples.values import comes_from
 
 _BATCH_SIZE = 32
 _SAMPLES_COMPARED = 16  # between the ranks
@@ -150,7 +150,7 @@ def map_stream(
     options = _options(batch_size, max_tokens)
     oversize = Oversize(make_plan_options(**options))
     buffer_size = require_int("buffer_size", buffer_size)
-    measured = Source(_by_position(source), Measurer(key, axis)).measured()
+    measured = Source(_by_position(source), Measurer(key, axis), max_tokens is not None).measured()
     runner = Runner(fn, collate_fn or PadCollator(axis=axis or None), device, allow_training)
 
     def of_next_buffer() -> list[Any]:
@@ -199,22 +199,10 @@ def _options(batch_size: int | None, max_tokens: MaxTokens) -> dict[str, Any]:
 def _by_position(samples: Any) -> Any:
     """The samples, such that `[i]` is the i-th of them, and so is the i-th step of a loop."""
     if isinstance(samples, Mapping) and samples and all(isinstance(name, str) for name in samples):
-        return Rows({name: _listed(column) for name, column in samples.items()})
-    return _listed(samples)
-
-
-def _listed(samples: Any) -> Any:
-    """pandas looks a number up among a column's labels, and loops over a table's column names."""
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(samples, pandas.Series):
-        return list(samples.array)
-    if pandas and (isinstance(samples, pandas.DataFrame) or hasattr(samples, "ngroups")):
-        raise TypeError(
-            f"A pandas {type(samples).__name__} is no list of samples. For a sample in each row, "
-            'pass one column, or table.to_dict("records"). For a sample in each group, pass '
-            '[rows[columns].to_numpy("float32") for _, rows in table.groupby("id")].'
-        )
-    return samples
+        return Rows(samples)
+    refuse_table(samples)
+    is_series = comes_from(samples, "pandas") and hasattr(samples, "iloc")
+    return list(samples.array) if is_series else samples
 
 
 def _require_one_dataset(ranks: Ranks, dataset: Any) -> None:

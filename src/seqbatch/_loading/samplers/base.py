@@ -11,7 +11,7 @@ from seqbatch._base.arguments import Array, require_int
 from seqbatch._base.pickling import Pickled, Values
 from seqbatch._frameworks import lightning
 from seqbatch._frameworks.accelerate import preparing_accelerator
-from seqbatch._frameworks.dataloader import callers, is_counting_passes
+from seqbatch._frameworks.dataloader import callers, dataset_of, is_counting_passes
 from seqbatch._loading.lightning.callback import require_callback
 from seqbatch._loading.samplers import loader as loaders
 from seqbatch._loading.samplers import state as stored
@@ -27,6 +27,7 @@ from seqbatch._plan.planner import Planner, decode_planner, encode_planner
 from seqbatch._plan.planning import check_rank, make_schedule
 from seqbatch._plan.result import BatchPlan
 from seqbatch._plan.schedule import Schedule, plan_of
+from seqbatch._samples.reading import require_positions
 
 _log = logging.getLogger("seqbatch")
 
@@ -100,7 +101,9 @@ class EpochSampler(Pickled, Sampler[list[int]]):
 
     def __iter__(self) -> BatchIterator:
         self._cursor.current = None
-        loader = measuring_loader(callers(self))
+        calls = callers(self)
+        require_positions(dataset_of(calls))
+        loader = measuring_loader(calls)
         self._serve(loader)
         if loader.dispatches:  # here, as only one of its ranks asks for batches
             loaders.refuse_uneven_dispatch(self._upcoming_run())

@@ -126,7 +126,8 @@ class StreamIterator:
             raise ValueError(
                 "The source gives other samples, or another order, than when the state was saved, "
                 "so resuming would lose some. Its order must depend only on the epoch: give it a "
-                "seed, and a set_epoch method."
+                "seed, and a set_epoch method. For a state from release 0.3.0, pass the first "
+                "sequence's name as key."
             )
         if not has_same_batches:
             raise ValueError(

@@ -67,7 +67,7 @@ class Look:
     def _seeded_look(self) -> list[tuple[Any, int]]:
         source = self._source
         if not source.has_index:  # a copy, so that its own position stays where it is
-            source = Source(copy.copy(source.iterable), source.measurer)
+            source = Source(copy.copy(source.iterable), source.measurer, source.is_capped)
         with seeded(0):
             return self._describe(islice(source.samples(), _SAMPLES))
 

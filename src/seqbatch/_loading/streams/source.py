@@ -15,6 +15,7 @@ import torch
 
 from seqbatch._loading.duplicates import digest_of
 from seqbatch._loading.position import has_state, pass_on_epoch
+from seqbatch._samples.reading import refuse_table
 from seqbatch._samples.scan.measure import Length, Measurer
 from seqbatch._samples.scan.stream import length_in_stream, looking_ahead
 
@@ -70,7 +71,8 @@ class _NotOverwritten:
 
 
 class Source:
-    def __init__(self, iterable: Any, measurer: Measurer) -> None:
+    def __init__(self, iterable: Any, measurer: Measurer, is_capped: bool) -> None:
+        refuse_table(iterable)
         if isinstance(iterable, str | bytes | os.PathLike):
             raise TypeError(
                 f"source must be an iterable of samples, but is the text or path {iterable!r:.60}. "
@@ -82,6 +84,7 @@ class Source:
         is_stepwise = isinstance(iterable, deque) or has_state(iterable)
         self.has_index = is_indexed and hasattr(iterable, "__len__") and not is_stepwise
         self.measurer = measurer
+        self.is_capped = is_capped  # by max_tokens, which must then hold for every field
         self.reset_state: str | None = None  # makes it forget the state that it was given
 
     def set_epoch(self, epoch: int) -> None:
@@ -121,15 +124,12 @@ class Source:
     def measured(self, first: int = 0, own: Own | None = None) -> Iterator[tuple[int, Any, Length]]:
         """Each sample's place, counted from `first`, the sample and its length."""
         samples = self.samples() if own is None else own(first > 0)
-        samples = looking_ahead(samples, self.measurer, is_capped=True)
+        samples = looking_ahead(samples, self.measurer, self.is_capped)
         return starmap(self._with_length, enumerate(samples, first))
 
     def _with_length(self, place: int, sample: Any) -> tuple[int, Any, Length]:
-        return (
-            place,
-            sample,
-            length_in_stream(sample, self.measurer, f"sample {place} of the stream"),
-        )
+        length = length_in_stream(sample, self.measurer, f"sample {place} of the stream")
+        return place, sample, length
 
     def _find_reset(self, start: EpochStart, unloaded: str | None, own: Own) -> str | None:
         """Sources differ in how they forget a loaded state, so each way is tried on this one.

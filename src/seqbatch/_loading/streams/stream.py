@@ -47,7 +47,7 @@ class Stream(Pickled, IterableDataset[list[Any]]):
     ) -> None:
         planned = "error" if self._FILLS_BINS and oversize == "split" else oversize
         options = make_plan_options(batch_size, max_tokens=max_tokens, seed=seed, oversize=planned)
-        measured = Source(source, Measurer(key, axis))
+        measured = Source(source, Measurer(key, axis), options.max_tokens is not None)
         if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
             raise TypeError(
                 f"source must be an iterable of samples, but is a {type(source).__name__}."

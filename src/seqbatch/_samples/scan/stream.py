@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from seqbatch._samples.reading import refuse_table
 from seqbatch._samples.scan.glimpse import Glimpse
 from seqbatch._samples.scan.measure import Length, Measurer
 from seqbatch._samples.scan.worth import Survey, as_arguments, log_choice
@@ -15,7 +14,6 @@ _LOOKED_AT = 20
 
 def looking_ahead(samples: Iterable[Any], measurer: Measurer, is_capped: bool) -> Iterator[Any]:
     """The same samples. Before the first is given, `measurer.chosen` is set for this pass."""
-    refuse_table(samples)
     rest = chain(iter(samples))  # which stays at its end, whatever the source does
     return chain(_first_few(rest, measurer, is_capped), rest)
 
