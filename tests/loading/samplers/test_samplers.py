@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -70,3 +71,10 @@ class Filtering(BucketSampler):
 def test_a_subclass_knows_its_loader_as_the_plain_class_does(kind):
     with pytest.raises(TypeError, match="passed as sampler="):
         next(iter(torch.utils.data.BatchSampler(kind([1, 2, 3], 2), 1, False)))
+
+
+def test_a_loader_that_would_read_a_column_by_label_is_refused():
+    column = pd.Series([[1, 2], [3], [4, 5, 6]]).sort_values(key=lambda rows: rows.map(len))
+    sampler = BucketSampler(column.map(len).tolist(), 2)
+    with pytest.raises(TypeError, match=r"tolist\(\)"):
+        iter(torch.utils.data.DataLoader(column, batch_sampler=sampler))
