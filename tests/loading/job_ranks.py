@@ -101,7 +101,9 @@ def a_stream_gives_each_sample_once(rank):
         (samples, {"num_workers": 1, "multiprocessing_context": "spawn"}),
     ]
     for source, options in sources:
-        loader = DataLoader(BucketStream(source, 4, key="x"), None, collate_fn=indices, **options)
+        loader = DataLoader(
+            BucketStream(source, 4, key="x", seed=rank), None, collate_fn=indices, **options
+        )
         assert of_all_ranks(loader) == list(range(150)), (source, options)
     if rank == 0:
         assert len(flat(BucketStream(samples, 4, key="x", world_size=1))) == 150

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.tuner import Tuner
 from loading.lightning.modules import LENGTHS, fit, recorder, sampled, stateful, streamed, trainer
 from support import FROZEN, flat
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -95,6 +96,20 @@ def test_another_batch_size_goes_on_with_the_samples_not_yet_seen(tmp_path, make
     for stop in (4, 6):
         rest = fit(make(batch_size=batch_size), tmp_path, resume=stop, validates=True)
         assert_three_whole_epochs(whole[:stop] + rest)
+
+
+@pytest.mark.parametrize("name", ["stateful", "stateful stream"])
+def test_a_learning_rate_search_before_a_fit_and_a_validation_after_it_do_no_harm(tmp_path, name):
+    made = trainer(default_root_dir=tmp_path)
+    module = recorder(lr=0.1)
+    loader = LOADERS[name]()
+    Tuner(made).lr_find(module, loader, num_training=8, update_attr=False)
+    module.seen.clear()
+    made.fit(module, loader)
+    assert_three_whole_epochs(module.seen)
+    made.validate(module, sampled(), verbose=False)
+    made.save_checkpoint(tmp_path / "18.ckpt")
+    assert len(flat(fit(LOADERS[name](), tmp_path, resume=18, max_epochs=4))) == 24
 
 
 def test_a_stream_in_other_workers_is_refused(tmp_path):

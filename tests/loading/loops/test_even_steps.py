@@ -137,8 +137,9 @@ def test_a_stream_by_itself_resumes_when_the_epoch_is_set_late():
     assert [*map(indices, again)] == [*map(indices, batches)]
 
 
-def test_a_stored_state_still_resumes():
-    frozen = json.loads((FROZEN / "even-steps-state-1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_still_resumes(version):
+    frozen = json.loads((FROZEN / f"even-steps-state-{version}.json").read_text())
     steps = even_steps(BucketStream(frozen["lengths"], 4, key=int, buffer_size=8))
     steps.load_state_dict(frozen["state"])
     assert list(steps) == frozen["rest"]

@@ -25,7 +25,7 @@ class Tracker:
         self.loader = loader
         self.needs_lightnings_state = True
 
-    def has_begun_another(self) -> bool:
+    def has_begun_another(self, has_fetched: bool) -> bool:
         """Whether the iterator that Lightning made for epoch 0 is of another epoch."""
         return False
 
@@ -57,9 +57,9 @@ class _OfSampler(Tracker):
         self._cycles = cycles
         self._run = sampler._upcoming_run()  # a validation loop may move the sampler on
 
-    def has_begun_another(self) -> bool:
-        has_workers = getattr(self.loader, "num_workers", 0) > 0
-        return has_workers and self._sampler._cursor.current is None
+    def has_begun_another(self, has_fetched: bool) -> bool:
+        has_begun = has_fetched or getattr(self.loader, "num_workers", 0) > 0
+        return has_begun and self._sampler._cursor.current is None
 
     def set_epoch(self, epoch: int) -> None:
         self._go_to(SamplerPlace(epoch))
@@ -100,7 +100,7 @@ class _Replayed(Tracker):
         self._stream = stream
         self._skipped = 0
 
-    def has_begun_another(self) -> bool:
+    def has_begun_another(self, has_fetched: bool) -> bool:
         return self._stream is not None and self._stream._position.epoch != 0
 
     def set_epoch(self, epoch: int) -> None:

@@ -6,6 +6,7 @@ as if they were of today's size. So each epoch's start is wrapped, where both ca
 
 import warnings
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from seqbatch._base.states import check_fields, check_version
@@ -47,7 +48,8 @@ class Training:
         else:
             saved.reopen(self._epoch)
             loaders = [tracker.state(batches - self._start) for tracker in self._trackers]
-        for number, tracker in enumerate(one for one in self._trackers if has_state(one.loader)):
+        stateful = (tracker for tracker in self._trackers if has_state(tracker.loader))
+        for number, tracker in enumerate(islice(stateful, len(saved.loader_states))):
             if not tracker.needs_lightnings_state:
                 saved.loader_states[number] = {}  # which StatefulDataLoader takes for none
         return state | {"batches": batches, "loaders": loaders}
@@ -65,12 +67,11 @@ class Training:
         if self._loaded is not None:
             self._resume(*self._loaded)
             self._loaded = None
-        # After epoch 0, `start` makes the iterator.
-        elif self._epoch == 0 and any(tracker.has_begun_another() for tracker in self._trackers):
-            self._restart()
-        elif self._epoch > 0:
+        elif self._epoch > 0:  # for which `start` makes the iterator
             for tracker in self._trackers:
                 tracker.set_epoch(self._epoch)
+        elif any(one.has_begun_another(loop.batches_fetched() > 0) for one in self._trackers):
+            self._restart()
         start(fetcher)
         self._start = loop.batches_used()
         self.note_states()

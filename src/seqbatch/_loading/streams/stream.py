@@ -24,7 +24,7 @@ from seqbatch._plan.options import make_plan_options
 from seqbatch._plan.planning import CostFunction, MaxTokens, Oversize, check_rank
 from seqbatch._samples.scan.measure import Key, Measurer
 
-_made = Counter[str]()  # the streams of each kind in this process
+_made = Counter[str]()  # this process's streams, from before and after its process group
 
 
 class Stream(Pickled, IterableDataset[list[Any]]):
@@ -72,7 +72,8 @@ class Stream(Pickled, IterableDataset[list[Any]]):
     def _take_name(self) -> None:
         """Each rank makes the same streams in the same order, so they can be counted."""
         if None in self._given:
-            kind = f"stream {has_process_group()} {self._batching.identity}"
+            # One that was made before the group may come from the process that spawned the ranks.
+            kind = f"stream {has_process_group()}"
             _made[kind] += 1
             self._name = f"{kind} {_made[kind]}"
 
