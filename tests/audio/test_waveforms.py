@@ -111,7 +111,7 @@ def test_a_change_of_folder_changes_no_file(tmp_path, monkeypatch):
     assert [len(part) for part in dataset[0]] == [5, 5]
 
 
-def test_a_subclass_that_stretches_its_items_gets_a_warning(tmp_path, recwarn):
+def test_a_subclass_that_stretches_its_items_is_measured_again(tmp_path, recwarn):
     class Stretched(MFCCDataset):
         factor = 1
 
@@ -121,8 +121,7 @@ def test_a_subclass_that_stretches_its_items_gets_a_warning(tmp_path, recwarn):
     dataset = Stretched([write_noise(tmp_path / "a.wav", 900)])
     assert (scan_lengths(dataset), len(recwarn)) == (5, 0)
     dataset.factor = 3
-    with pytest.warns(UserWarning, match="inherits .lengths.* 15 steps instead of 5"):
-        scan_lengths(dataset)
+    assert (scan_lengths(dataset), len(recwarn)) == (15, 0)
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,12 @@ class EpochSampler(Pickled, Sampler[list[int]]):
             save_with(accelerator, self)
         return _EpochSetter(self)
 
+    @sampler.setter
+    def sampler(self, own: "_EpochSetter") -> None:
+        """accelerate's `set_sampler` hands it to each of its wrappers, and back to us."""
+        if not isinstance(own, _EpochSetter):
+            raise TypeError("This batch sampler chooses its own indices, and takes no sampler.")
+
     @cached_property
     def lengths(self) -> Array:
         """The samples' lengths, read-only: (N,), or (N, k) for pairs; int64 or float64."""
