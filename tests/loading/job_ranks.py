@@ -1,5 +1,6 @@
 """Two ranks with samplers and streams. Each runs every scenario, and checks its own results."""
 
+import random
 import time
 import warnings
 from datetime import timedelta
@@ -14,7 +15,14 @@ from sources import Source
 from support import flat, spread_lengths
 from torch.utils.data import DataLoader
 
-from seqbatch import BinPackSampler, BucketSampler, BucketStream, SeqbatchWarning, StepSampler
+from seqbatch import (
+    BinPackSampler,
+    BucketSampler,
+    BucketStream,
+    SeqbatchWarning,
+    StepSampler,
+    even_steps,
+)
 from seqbatch._frameworks.torch_distributed import gloo_twin, timeout_of
 from seqbatch._loading import board
 from seqbatch._loading.ranks import Ranks
@@ -131,6 +139,51 @@ def ranks_that_shuffle_one_source_differently_are_an_error(rank):
             list(batches)
 
 
+def workers_do_not_hide_that_ranks_read_the_same_samples(rank):
+    samples = list(Source(spread_lengths(101)))
+    random.Random(42 + rank).shuffle(samples)
+    for source in (samples, iter(samples)):
+        loader = DataLoader(BucketStream(source, 4), None, collate_fn=indices, num_workers=2)
+        batches = iter(loader)
+        failure = ""
+        try:
+            list(batches)
+        except ValueError as error:
+            failure = str(error)
+        batches._shutdown_workers()
+        assert "ranks read the same samples" in "".join(Ranks(None).objects(failure))
+
+
+def one_rank_may_look_at_a_stream_with_an_index_but_not_read_it_alone(rank):
+    samples = list(Source(spread_lengths(40)))
+    for source in (samples[rank::2], samples):
+        stream = BucketStream(source, 4)
+        if rank == 0:
+            next(iter(stream))
+        distributed.barrier()
+        stream.set_epoch(0)
+        assert of_all_ranks(map(indices, stream)) == list(range(40))
+    if rank == 0:
+        short = mock.patch.object(board, "timeout_of", return_value=timedelta(seconds=1))
+        with short, pytest.raises(RuntimeError, match="world_size=1"):
+            list(stream)
+
+
+def a_state_from_the_start_of_a_repeat_leads_to_the_next_epoch(rank):
+    def steps():
+        own = Source(spread_lengths(8 if rank else 40, rank))
+        return even_steps(BucketStream(own, 4))
+
+    first = steps()
+    first.set_epoch(0)
+    batches = iter(first)
+    list(islice(batches, 3))
+    again = steps()
+    again.load_state_dict(first.state_dict())
+    assert [*map(indices, again)] == [*map(indices, batches)]
+    assert [*map(indices, again)] == [*map(indices, first)]
+
+
 def the_hosts_group_has_the_users_timeout(rank):
     assert timeout_of(gloo_twin(None)) == TIMEOUT
     group = distributed.new_group([0, 1])
@@ -155,6 +208,9 @@ SCENARIOS = [
     a_stream_gives_each_sample_once,
     a_shared_stream_stays_shared_and_leaves_the_store_as_it_was,
     ranks_that_shuffle_one_source_differently_are_an_error,
+    workers_do_not_hide_that_ranks_read_the_same_samples,
+    one_rank_may_look_at_a_stream_with_an_index_but_not_read_it_alone,
+    a_state_from_the_start_of_a_repeat_leads_to_the_next_epoch,
     the_hosts_group_has_the_users_timeout,
     results_do_not_go_through_the_users_group,
 ]

@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import flat
 
@@ -122,6 +122,7 @@ def plain_sizes(order, ranks, is_fine):
 
 @pytest.mark.filterwarnings("ignore:.*too many to be sure")
 @MANY
+@example(([0, 0], {"max_tokens": 20, "shapes": 2}, 1), 0)
 @given(set_ups(), st.integers(0, 3))
 def test_same_sizes_gives_one_ranks_samples_in_even_steps_with_repeats_last(set_up, stop):
     lengths, options, ranks = set_up

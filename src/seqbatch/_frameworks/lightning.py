@@ -130,6 +130,11 @@ class TrainingLoop:
         return int(fetcher.fetched - waiting)
 
     @relying_on("lightning")
+    def batches_pending(self) -> int:
+        """Those of them whose gradients wait for an optimizer step. No checkpoint holds these."""
+        return int(self._progress.current.processed % self._trainer.accumulate_grad_batches)
+
+    @relying_on("lightning")
     def is_epoch_over(self) -> bool:
         counts = self._progress.current
         has_last = self._fit.epoch_loop._num_ready_batches_reached()

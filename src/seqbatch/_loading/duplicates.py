@@ -13,6 +13,7 @@ from seqbatch._samples.structure import CONTAINERS, FieldPath, Kind, walk
 
 _VALUES = 16  # of each array, by which a worker knows a sample
 _FIELDS = 64  # of a sample, likewise
+_MODULUS = 2**62
 _PLAIN = (str, bytes, int, float, bool, type(None))
 _READABLE = (*_PLAIN, np.ndarray, torch.Tensor)
 
@@ -100,23 +101,36 @@ def sure_digest(batch: Any) -> int | None:
 class Summary:
     """Of some samples, whatever their order. It reads the contents only of the longest."""
 
-    def __init__(self) -> None:
-        self._lengths = 0
-        self._longest: Any = None
-        self._of_longest = 0
+    def __init__(self, lengths: int = 0, longest: int = -1, of_longest: int = 0) -> None:
+        """The arguments are what `values` gave."""
+        self._lengths = lengths
+        self._longest = longest
+        self._of_longest = of_longest
         self._first: tuple[Any, int] | None = None
-        self._is_varied = False
+        self._is_varied = lengths != 0
+
+    @classmethod
+    def of_all(cls, parts: list["Summary"]) -> "Summary":
+        longest = max(part._longest for part in parts)
+        of_longest = sum(part._of_longest for part in parts if part._longest == longest)
+        return cls(sum(part._lengths for part in parts), longest, of_longest)
 
     def add(self, sample: Any, length: Any) -> None:
+        size = int(min(1000 * (sum(length) if isinstance(length, tuple) else length), _MODULUS))
         self._lengths += hash((length,))
-        if self._longest is None or length > self._longest:
-            self._longest = length
+        if size > self._longest:
+            self._longest = size
             self._of_longest = 0
-        digest = digest_of(sample, is_quick=True) if length == self._longest else 0
+        digest = digest_of(sample, is_quick=True) if size == self._longest else 0
         self._of_longest += digest
         self._first = self._first or (length, digest)
         self._is_varied |= (length, digest) != self._first
 
+    def values(self) -> tuple[int, int, int]:
+        """Each fits an int64. The first is 0 for samples that are all alike."""
+        lengths = self._lengths % _MODULUS if self._is_varied else 0
+        return lengths, self._longest, self._of_longest % _MODULUS
+
     def digest(self) -> int:
         """0 for samples that are all alike, as other shards' may be so too."""
-        return digest_of((self._lengths, self._of_longest)) if self._is_varied else 0
+        return digest_of(self.values()) if self._is_varied else 0

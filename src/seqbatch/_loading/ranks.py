@@ -79,8 +79,11 @@ class Ranks:
     def objects(self, own: Any) -> list[Any]:
         found = [own] * self.size
         if self.size > 1:
-            with torch.device("cpu"):
-                distributed.all_gather_object(found, own, self._group)
+            try:
+                with torch.device("cpu"):
+                    distributed.all_gather_object(found, own, self._group)
+            except ValueError as error:  # from torch's log of a failure, which knows no such group
+                raise error.__context__ or error from None
         return found
 
     def results_of(self, work: Callable[[], Found]) -> list[Found]:

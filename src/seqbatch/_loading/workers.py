@@ -1,8 +1,10 @@
 """What the copies of a stream in DataLoader workers must know of each other."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
@@ -11,7 +13,16 @@ from seqbatch._loading.position import Position, Saved
 
 MAX_WORKERS = 256
 
-Topic = Literal["lengths", "contents", "second look", "share", "end"]
+Topic = Literal[
+    "lengths",
+    "contents",
+    "second look",
+    "share",
+    "sequence",
+    "sum of lengths",
+    "longest",
+    "sum of digests",
+]
 
 _TOPICS = get_args(Topic)
 _MEMORY = 3  # numbers that each worker keeps for its successor in the next pass
@@ -96,9 +107,13 @@ class SharedState:
 
     def posted(self, topic: Topic) -> list[int]:
         """What the workers of this pass have posted so far."""
-        column = _MEMORY + 2 * _TOPICS.index(topic)
+        return [value for [value] in self.posted_together([topic])]
+
+    def posted_together(self, topics: Sequence[Topic]) -> list[list[int]]:
+        """The values of each worker that has posted all of these topics."""
+        columns = np.array([_MEMORY + 2 * _TOPICS.index(topic) for topic in topics])
         rows = map(self._row_of, range(worker_place()[1]))
-        return [int(row[column]) for row in rows if row[column + 1] == self._mark]
+        return [row[columns].tolist() for row in rows if (row[columns + 1] == self._mark).all()]
 
     def _row_of(self, worker: int) -> Any:
         """By the process's number, as the workers of an abandoned pass may still be running."""

@@ -11,6 +11,7 @@ from seqbatch._base.arguments import Array
 from seqbatch._plan.batches import Batches, greedy_edges, place_among_equals
 from seqbatch._plan.cost import sample_caps
 from seqbatch._plan.drawn.apart import separate
+from seqbatch._plan.lengths import MAX_SAMPLES
 from seqbatch._plan.planner import Planner
 from seqbatch._plan.planning import make_schedule
 from seqbatch._plan.schedule import Epoch, Schedule
@@ -198,7 +199,8 @@ class SameSizes(_OneEpoch):
         while (left := len(order) - start) > 0:
             # The last step may hold repeats, unless those would be copies that must be apart.
             enough = -(-left // ranks) if clash_at is None else left // ranks
-            if self._counts and enough <= self._counts[-1]:
+            # Samples without any step have no cap, and their count is not worth filling up to.
+            if self._counts and enough <= self._counts[-1] < MAX_SAMPLES:
                 enough = self._counts[bisect_left(self._counts, enough)]
             size = self._accepted(_largest_size(cap_at, start, enough, ranks))
             while clash_at is not None and size > least and _clash(clash_at, start, size, ranks):

@@ -112,6 +112,14 @@ def test_a_learning_rate_search_before_a_fit_and_a_validation_after_it_do_no_har
     assert len(flat(fit(LOADERS[name](), tmp_path, resume=18, max_epochs=4))) == 24
 
 
+@pytest.mark.parametrize("name", ["sampler", "stream", "stream in workers", "even and stateful"])
+def test_batches_whose_gradients_a_checkpoint_lacks_come_again(tmp_path, name):
+    options = {"validates": True, "val_check_interval": 5, "accumulate_grad_batches": 3}
+    whole = fit(LOADERS[name](), tmp_path, saving={"save_on_train_epoch_end": False}, **options)
+    for step in (1, 3):  # each saved after two batches of the next optimizer step
+        assert fit(LOADERS[name](), tmp_path, resume=step, **options) == whole[3 * step :]
+
+
 def test_a_stream_in_other_workers_is_refused(tmp_path):
     fit(streamed(), tmp_path, saving=EACH_STEP, max_steps=2)
     with pytest.raises(ValueError, match="Resume with the same"):

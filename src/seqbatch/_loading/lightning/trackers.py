@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from seqbatch._loading.loops.even_steps import EvenSteps
+from seqbatch._loading.loops.even_steps import EvenSteps, StatefulEvenSteps
 from seqbatch._loading.parts import own_part
 from seqbatch._loading.position import has_state
 from seqbatch._loading.ranks import Ranks, world_size
@@ -19,7 +19,7 @@ _START_ANEW = "or from a checkpoint at the end of an epoch"
 
 
 class Tracker:
-    """For a loader that is not ours, or that Lightning saves in full by itself."""
+    """For a loader that is not ours, and the base of those for ours."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -31,11 +31,9 @@ class Tracker:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass a whole one."""
-        if isinstance(self.loader, EvenSteps):
-            self.loader.set_epoch(epoch)
 
-    def note(self, fetched: int) -> None:
-        """That many batches have been fetched from the iterator."""
+    def note(self, fetched: int, oldest: int) -> None:
+        """That many batches have been fetched, and no state from before `oldest` is needed."""
 
     def state(self, used: int) -> Any:
         """After that many batches of the iterator. It is called on every rank."""
@@ -142,9 +140,9 @@ class _OfStream(_Replayed):
         self._holder = holder
         self._states: dict[int, Any] = {}  # by the number of batches that had been fetched
 
-    def note(self, fetched: int) -> None:
+    def note(self, fetched: int, oldest: int) -> None:
         self._states[fetched] = self._holder.state_dict()
-        self._states.pop(fetched - 3, None)
+        self._states.pop(oldest - 1, None)
 
     def state(self, used: int) -> Any:
         return super().state(used) | {"states": Ranks(None).objects(self._states.get(used))}
@@ -159,6 +157,31 @@ class _OfStream(_Replayed):
         return self.loader
 
 
+class _OfEvenSteps(Tracker):
+    """Lightning saves its state too, but cannot go back to the last optimizer step."""
+
+    def __init__(self, loader: StatefulEvenSteps[Any]) -> None:
+        super().__init__(loader)
+        self._places: dict[int, Any] = {}  # by the number of batches that had been used
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
+
+    def note(self, fetched: int, oldest: int) -> None:
+        if len(history := self.loader._history) > 1:
+            self._places.setdefault(fetched + 1 - len(history), history[0])
+        self._places.pop(oldest - 1, None)
+
+    def state(self, used: int) -> Any:
+        place = self._places.get(used)
+        return None if place is None else self.loader._state_at(place)
+
+    def resume(self, state: Any, epoch: int, batches: int) -> Any:
+        if state is not None:
+            self.loader.load_state_dict(state | {"epoch": epoch})
+        return self.loader
+
+
 def is_ours(loader: Any) -> bool:
     return isinstance(loader, EvenSteps) or own_part(loader) is not None
 
@@ -166,7 +189,11 @@ def is_ours(loader: Any) -> bool:
 def tracker_for(loader: Any, cycles: bool) -> Tracker:
     """With `cycles`, a loader starts again while a longer one goes on."""
     if isinstance(loader, EvenSteps):
-        return Tracker(loader) if has_state(loader) else _Replayed(loader, None)
+        return (
+            _OfEvenSteps(loader)
+            if isinstance(loader, StatefulEvenSteps)
+            else _Replayed(loader, None)
+        )
     part = own_part(loader)
     if isinstance(part, EpochSampler):
         return _OfSampler(loader, part, cycles)

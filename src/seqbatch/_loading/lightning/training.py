@@ -35,8 +35,9 @@ class Training:
         patches.wrap_epoch_start(trainer, self._reset, self._start_epoch)
 
     def note_states(self) -> None:
+        fetched = self._loop.batches_fetched() - self._start
         for tracker in self._trackers:
-            tracker.note(self._loop.batches_fetched() - self._start)
+            tracker.note(fetched, oldest=fetched - self._trainer.accumulate_grad_batches - 2)
 
     def save(self, saved: SavedLoop) -> dict[str, Any]:
         loop = self._loop
@@ -47,6 +48,8 @@ class Training:
             loaders = [None] * len(self._trackers)
         else:
             saved.reopen(self._epoch)
+            if all(is_ours(tracker.loader) for tracker in self._trackers):
+                batches = max(batches - loop.batches_pending(), self._start)
             loaders = [tracker.state(batches - self._start) for tracker in self._trackers]
         stateful = (tracker for tracker in self._trackers if has_state(tracker.loader))
         for number, tracker in enumerate(islice(stateful, len(saved.loader_states))):

@@ -209,9 +209,13 @@ class StatefulEvenSteps(EvenSteps[Batch]):
     def state_dict(self) -> dict[str, Any]:
         """Every rank's position. Call it on all of them."""
         history = self._history or [_RankState(self._loader.state_dict())]
+        return self._state_at(history[0])
+
+    def _state_at(self, own: _RankState) -> dict[str, Any]:
         # Between passes, the next one's epoch may have been set.
-        epoch = self._saved_epoch if self._is_loaded or history[-1].has_ended else self._epoch
-        ranks = Ranks(self._group).objects(dict(vars(history[0])))
+        has_ended = bool(self._history) and self._history[-1].has_ended
+        epoch = self._saved_epoch if self._is_loaded or has_ended else self._epoch
+        ranks = Ranks(self._group).objects(dict(vars(own)))
         return {"format_version": FORMAT_VERSION, "epoch": epoch, "ranks": ranks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

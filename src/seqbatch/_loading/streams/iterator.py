@@ -6,9 +6,10 @@ from typing import Any
 from seqbatch._base.messages import counted, warn
 from seqbatch._loading.position import has_state
 from seqbatch._loading.streams.batching import Batching
+from seqbatch._loading.streams.peers import Peers
 from seqbatch._loading.streams.reader import Snapshot
 from seqbatch._loading.streams.rounds import Rounds
-from seqbatch._loading.streams.share import Peers, Sharing, announce
+from seqbatch._loading.streams.share import Sharing, announce
 from seqbatch._loading.streams.source import ChangedSourceError
 from seqbatch._loading.streams.state import Progress, Share, StreamPlace, read_place
 from seqbatch._loading.workers import SharedState, worker_place
@@ -42,6 +43,7 @@ class StreamIterator:
             self._note(rounds, is_finished=batch is None)
         if batch is None:
             self._refuse_a_spent_iterator(rounds)
+            rounds.sharing.end_pass()
             raise StopIteration
         return batch
 

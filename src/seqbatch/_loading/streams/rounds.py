@@ -75,7 +75,7 @@ class Rounds:
                 break
         else:
             self._is_drained = True
-            self.sharing.finish()
+            self.sharing.finish_reading()
         if not self._has_checked_lengths:
             self._has_checked_lengths = True
             self._check_lengths()

@@ -2,39 +2,27 @@
 
 Workers always share out a source that has an index. In every other case the processes compare
 their first samples, and take every nth sample only where those agree. At the end of a pass they
-compare again, in case the first samples misled them. Workers talk through shared memory, and ranks
-through the process group's store.
+compare again, in case the first samples misled them.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property, partial
 from itertools import chain, compress, count, cycle
-from typing import Any, NamedTuple
+from typing import Any
 
-from seqbatch._loading.board import Address, Board, wait_until
 from seqbatch._loading.duplicates import Summary, all_alike, any_alike, digest_of
 from seqbatch._loading.streams.look import UNSTEADY, Look
+from seqbatch._loading.streams.peers import AlreadyDecidedError, AmongRanks, AmongWorkers, Peers
 from seqbatch._loading.streams.source import Source
 from seqbatch._loading.streams.state import Share
 from seqbatch._loading.workers import SharedState, Topic, worker_place
 
 _SPACING = 16  # of the samples whose lengths show that processes have read the same sequence
-_FAILED = -1  # in place of a share, from a worker whose source has raised an error
-_WORKERS_TIMEOUT = 1800  # seconds, as for a process group
 _FOR_EVER = -1  # in place of the epoch for which a verdict on the ranks holds
+_WORKERS = "DataLoader workers"
 
 Exchange = Callable[[Topic, int], list[int]]  # gives every process's value for this one's
-
-
-class Peers(NamedTuple):
-    """The ranks among which a stream may be shared."""
-
-    rank: int = 0
-    size: int = 1
-    address: Address | None = None  # of their store; without one, the user has said to share
-    name: str = ""  # of the stream, which is the same on every rank
 
 
 class Sharing:
@@ -48,17 +36,23 @@ class Sharing:
         self._peers = peers
         self._epoch = epoch
         self.share = share
+        self._workers = AmongWorkers(shared, source.name)
+        self._ranks: AmongRanks | None = None  # if they are compared in this pass
+        self._has_compared_workers = False
         self._held: deque[Any] = deque()  # read for the look, and not yet passed on
-        self._checks: set[str] = set()  # "workers" and "ranks", where they are compared at the end
         self._own = Summary()
         self._sequence = 0  # a digest of all that was read, the others' samples too
         if share is not None:
-            shared.post("share", _encode(share))
+            self._workers.announce(share)
 
     @property
     def is_ahead(self) -> bool:
         """Whether the source has been read further than the samples that were passed on."""
         return bool(self._held)
+
+    @property
+    def _is_checked(self) -> bool:
+        return self._has_compared_workers or self._ranks is not None
 
     def samples(self, is_continued: bool) -> Iterator[Any]:
         """This process's own. With `is_continued`, the source is just past one of them."""
@@ -73,47 +67,56 @@ class Sharing:
             every = chain((self._held.popleft() for _ in range(len(self._held))), every)
         if total == 1:
             return every
-        if self._checks:
+        if self._is_checked:
             every = map(self._note_in_sequence, every, count())
         first = total - 1 if is_continued else index
         return compress(every, cycle(place == first for place in range(total)))
 
     def see(self, sample: Any, length: Any) -> None:
-        if self._checks:
+        if self._is_checked:
             self._own.add(sample, length)
 
-    def finish(self) -> None:
+    def finish_reading(self) -> None:
         """It never waits. Of two processes, the one that ends later finds what is wrong."""
         share = self.share
-        if share is not None and "workers" in self._checks:
-            self._shared.post("end", self._summary(share.splits_workers))
-            self._check_end("DataLoader workers", share.splits_workers, self._shared.posted("end"))
-        if share is not None and "ranks" in self._checks:
-            board = self._board
-            worker = worker_place()[0]
-            key = f"{self._peers.name} end {worker}"
-            board.write(f"{key} {board.rank}", [self._epoch, self._summary(share.splits_ranks)])
-            near = {(board.rank + step) % board.size for step in (-1, 0, 1)}
-            ends = filter(None, (board.read(f"{key} {rank}") for rank in near))
-            summaries = [summary for epoch, summary in ends if epoch == self._epoch]
-            self._check_end("ranks", share.splits_ranks, summaries)
-        self._checks.clear()
+        if share is None or not self._is_checked:
+            return
+        sequence = digest_of(self._sequence)
+        summaries = self._workers.at_end(self._own)
+        if self._has_compared_workers and share.splits_workers:
+            self._shared.post("sequence", sequence)
+            self._require_one_sequence(_WORKERS, self._shared.posted("sequence"))
+        elif self._has_compared_workers:
+            self._require_own_samples(_WORKERS, [summary.digest() for summary in summaries])
+        if self._ranks is None:
+            return
+        if share.splits_ranks:
+            self._require_one_sequence("ranks", self._ranks.at_end(worker_place()[0], sequence))
+        elif len(summaries) == self._workers.count:
+            of_rank = Summary.of_all(summaries).digest()
+            self._require_own_samples("ranks", self._ranks.at_end(0, of_rank))
+
+    def end_pass(self) -> None:
+        """The last batch has been given. The rest of a shared source must be in other hands."""
+        if self._ranks is not None and self.share is not None and self.share.splits_ranks:
+            self._ranks.wait_until_all_have_begun()
 
     def _decide(self, look: Look) -> Share:
         peers = self._peers
-        splits_workers = worker_place()[1] > 1 and not self._shared.is_of_one_worker
+        splits_workers = self._workers.count > 1
         if splits_workers and not self._source.has_index:
             try:
-                splits_workers = self._agree(look, self._among_workers, "DataLoader workers")
-            except _AlreadyDecidedError as decided:
-                return Share(peers.rank, peers.size, *map(bool, divmod(decided.args[0], 2)))
+                splits_workers = self._agree(look, self._workers.exchange, _WORKERS)
+            except AlreadyDecidedError as decided:
+                return Share(peers.rank, peers.size, *decided.args)
             except BaseException:
-                self._shared.post("share", _FAILED)  # so that the others do not wait
+                self._workers.announce(None)
                 raise
-            self._checks.add("workers")
+            self._has_compared_workers = True
         splits_ranks = peers.size > 1
         if peers.address is not None:
-            splits_ranks = self._ranks_agree(look, 0 if splits_workers else worker_place()[0])
+            ranks = AmongRanks(peers, self._epoch, 0 if splits_workers else worker_place()[0])
+            splits_ranks = self._ranks_agree(look, ranks)
         return Share(peers.rank, peers.size, splits_ranks, splits_workers)
 
     def _agree(self, look: Look, exchange: Exchange, who: str) -> bool:
@@ -133,70 +136,22 @@ class Sharing:
             )
         return all_alike(again)
 
-    def _among_workers(self, topic: Topic, value: int) -> list[int]:
-        shared = self._shared
-        shared.post(topic, value)
-
-        def all_values() -> list[int] | None:
-            if len(values := shared.posted(topic)) == worker_place()[1]:
-                return values
-            if _FAILED in (decided := shared.posted("share")):
-                raise RuntimeError(
-                    f"Another DataLoader worker could not read this {self._source.name}. To see "
-                    "its error, try num_workers=0."
-                )
-            if decided:
-                raise _AlreadyDecidedError(decided[0])
-            return None
-
-        for_what = (
-            "the other DataLoader workers to read their first samples from a stream. They must "
-            "begin it together, so chain several sources in one stream, and not several streams."
-        )
-        values: list[int] = wait_until(all_values, _WORKERS_TIMEOUT, for_what)
-        return values
-
-    @cached_property
-    def _board(self) -> Board:
-        assert self._peers.address is not None
-        return Board.at(self._peers.address)
-
-    def _ranks_agree(self, look: Look, worker: int) -> bool:
+    def _ranks_agree(self, look: Look, ranks: AmongRanks) -> bool:
         """Each epoch of a shared source is compared anew, so no rank can make a pass alone."""
-        workers, epoch, agree = self._shared.memory
+        memory = self._shared.memory
+        workers, epoch, agree = memory.tolist()
         if workers == worker_place()[1] and epoch in (self._epoch, _FOR_EVER):
+            if epoch == _FOR_EVER:  # which a rank that has resumed does not know
+                ranks.announce(False)
             return bool(agree)
         try:
-            agree = self._agree(look, partial(self._among_ranks, worker), "ranks")
-        except _AlreadyDecidedError as decided:
-            agree = bool(decided.args[0])
-            self._checks.discard("ranks")
-        self._shared.memory[:] = worker_place()[1], self._epoch if agree else _FOR_EVER, agree
+            agree = self._agree(look, ranks.exchange, "ranks")
+        except AlreadyDecidedError as decided:
+            [agree] = decided.args
+        else:
+            self._ranks = None if ranks.are_in_groups else ranks
+        memory[:] = worker_place()[1], self._epoch if agree else _FOR_EVER, agree
         return bool(agree)
-
-    def _among_ranks(self, worker: int, topic: Topic, value: int) -> list[int]:
-        board = self._board
-        prefix = _key(self._peers, self._epoch, topic, worker)
-        board.write(f"{prefix} {board.rank}", value)
-
-        def all_values() -> list[int] | None:
-            if values := board.read_all([f"{prefix} {rank}" for rank in range(board.size)]):
-                return values
-            if (decided := board.read(_key(self._peers, self._epoch, "share", worker))) is not None:
-                raise _AlreadyDecidedError(decided)
-            return None
-
-        for_what = (
-            f"the other ranks to begin epoch {self._epoch} of a stream, to see whether they read "
-            "the same samples. Build the same streams on every rank, and call set_epoch before "
-            "each pass. For a stream that one rank reads alone, pass world_size=1."
-        )
-        values: list[int] = wait_until(all_values, board.timeout, for_what)
-        board.erase(f"{_key(self._peers, self._epoch - 1, topic, worker)} {board.rank}")
-        self._checks.add("ranks")
-        if any_alike(values) and not all_alike(values):  # tensor-parallel ranks have one shard
-            self._checks.discard("ranks")
-        return values
 
     def _note_in_sequence(self, sample: Any, place: int) -> Any:
         self._sequence += 1
@@ -205,36 +160,21 @@ class Sharing:
                 self._sequence = hash((self._sequence, self._source.measurer(sample, "")))
         return sample
 
-    def _summary(self, is_split: bool) -> int:
-        """Equal in processes that split one sequence, and unequal in those with their own."""
-        return digest_of(self._sequence) if is_split else self._own.digest()
-
-    def _check_end(self, who: str, is_split: bool, summaries: list[int]) -> None:
-        name = self._source.name
-        if is_split and not all_alike(summaries):
+    def _require_one_sequence(self, who: str, digests: list[int]) -> None:
+        if not all_alike(digests):
             raise ValueError(
-                f"The {who} began with the same samples from this {name}, and so took a share "
-                "each. But they went on differently, so samples were lost or repeated. Let its "
-                "order and lengths depend only on the epoch, or shard it yourself."
-            )
-        if not is_split and any_alike(summaries):
-            raise ValueError(
-                f"The {who} read the same samples from this {name} in different orders, so each "
-                "came several times. Let its order depend only on the epoch, through a seed and a "
-                "set_epoch method, or shard it yourself."
+                f"The {who} began with the same samples from this {self._source.name}, and so took "
+                "a share each. But they went on differently, so samples were lost or repeated. Let "
+                "its order and lengths depend only on the epoch, or shard it yourself."
             )
 
-
-class _AlreadyDecidedError(Exception):
-    """Another process has resumed from a state, which says how the pass is shared."""
-
-
-def _encode(share: Share) -> int:
-    return 2 * share.splits_ranks + share.splits_workers
-
-
-def _key(peers: Peers, epoch: int, topic: Topic, worker: int) -> str:
-    return f"{peers.name} {epoch} {topic} {worker}"
+    def _require_own_samples(self, who: str, digests: list[int]) -> None:
+        if any_alike(digests):
+            raise ValueError(
+                f"The {who} read the same samples from this {self._source.name} in different "
+                "orders, so each came several times. Let its order depend only on the epoch, "
+                "through one seed and a set_epoch method, or shard it yourself."
+            )
 
 
 def announce(share: Share, shared: SharedState, peers: Peers, epoch: int) -> None:
@@ -245,5 +185,15 @@ def announce(share: Share, shared: SharedState, peers: Peers, epoch: int) -> Non
     worker, workers = worker_place()
     shared.memory[:] = workers, epoch, share.splits_ranks
     if peers.address is not None:
-        key = _key(peers, epoch, "share", 0 if share.splits_workers else worker)
-        Board.at(peers.address).write(key, share.splits_ranks)
+        AmongRanks(peers, epoch, 0 if share.splits_workers else worker).announce(share.splits_ranks)
+
+
+def post_early(source: Source, peers: Peers) -> None:
+    """As a stream is made, so that one rank can look at a batch before the others begin.
+
+    Only a source with an index can be read without changing it.
+    """
+    if source.has_index and peers.address is not None:
+        with suppress(Exception):  # a pass will report it
+            look = Look(source, iter(()), deque())
+            AmongRanks(peers, 0, 0).post_early({"lengths": look.lengths, "contents": look.contents})

@@ -15,7 +15,8 @@ from seqbatch._loading.position import Position
 from seqbatch._loading.ranks import has_process_group, own_rank
 from seqbatch._loading.streams.batching import Batching
 from seqbatch._loading.streams.iterator import StreamIterator
-from seqbatch._loading.streams.share import Peers
+from seqbatch._loading.streams.peers import Peers
+from seqbatch._loading.streams.share import post_early
 from seqbatch._loading.streams.source import Source
 from seqbatch._loading.streams.state import Progress, StreamPlace, read_place
 from seqbatch._loading.workers import SharedState, worker_place
@@ -76,6 +77,8 @@ class Stream(Pickled, IterableDataset[list[Any]]):
             kind = f"stream {has_process_group()}"
             _made[kind] += 1
             self._name = f"{kind} {_made[kind]}"
+            if has_other_ranks():
+                post_early(self._batching.source, self._peers())
 
     def _peers(self) -> Peers:
         rank, world_size = self._given
