@@ -9,11 +9,11 @@ from seqbatch._base.arguments import require_bool
 from seqbatch._batch.padded.padded import Padded, require_padded
 from seqbatch._frameworks.torch import is_compiled_module, may_have_hooks
 from seqbatch._frameworks.torch_graphs import never_compiled
-from seqbatch._nn.layers.edges import Edges
-from seqbatch._nn.layers.rules.encoder import ENCODERS
-from seqbatch._nn.layers.rules.modules import made_visible
-from seqbatch._nn.layers.steps import Inexact, Steps
-from seqbatch._nn.layers.tracker import Tracker
+from seqbatch._nn.layers.padded.edges import Edges
+from seqbatch._nn.layers.padded.rules.encoder import ENCODERS
+from seqbatch._nn.layers.padded.rules.modules import made_visible
+from seqbatch._nn.layers.padded.steps import Inexact, Steps
+from seqbatch._nn.layers.padded.tracker import Tracker
 from seqbatch._samples.structure import map_tensors, tensors_in
 
 

@@ -12,9 +12,9 @@ from torch.nn import functional
 from seqbatch._batch.padded.axes import length_list
 from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._nn.attention import Groups, attend_by_groups, group_by_length
-from seqbatch._nn.layers.operation import Operation
-from seqbatch._nn.layers.steps import Axes, Inexact, Steps
-from seqbatch._nn.layers.timeline import RefusalError, Timeline
+from seqbatch._nn.layers.padded.operation import Operation
+from seqbatch._nn.layers.padded.steps import Axes, Inexact, Steps
+from seqbatch._nn.layers.padded.timeline import RefusalError, Timeline
 
 BATCH_FIRST = Axes(-3, (-2,))
 TIME_FIRST = Axes(-2, (-3,))

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from seqbatch._frameworks.torch_graphs import is_in_graph
-from seqbatch._nn.layers.operation import Operation, plain
-from seqbatch._nn.layers.steps import Steps
-from seqbatch._nn.layers.timeline import RefusalError, roll
-from seqbatch._nn.layers.width import Width
+from seqbatch._nn.layers.padded.operation import Operation, plain
+from seqbatch._nn.layers.padded.steps import Steps
+from seqbatch._nn.layers.padded.timeline import RefusalError, roll
+from seqbatch._nn.layers.padded.width import Width
 
 KEEP_ZERO = (
     *("relu", "relu6", "leaky_relu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish"),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from seqbatch._batch.padded.axes import spread
 from seqbatch._batch.padded.transfer import move
-from seqbatch._nn.layers.timeline import RefusalError, Timeline
+from seqbatch._nn.layers.padded.timeline import RefusalError, Timeline
 
 
 class Axes(NamedTuple):

@@ -16,11 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from seqbatch._base.messages import printable
 from seqbatch._frameworks.torch import has_memory
 from seqbatch._frameworks.torch_stack import current_module, is_in_hook, own_backward
-from seqbatch._nn.layers.operation import Operation, map_values, parts_of
-from seqbatch._nn.layers.rules import READ_PADDING, RULES, tables
-from seqbatch._nn.layers.steps import Inexact, Steps
-from seqbatch._nn.layers.timeline import RefusalError
-from seqbatch._nn.layers.width import Width
+from seqbatch._nn.layers.padded.operation import Operation, map_values, parts_of
+from seqbatch._nn.layers.padded.rules import READ_PADDING, RULES, tables
+from seqbatch._nn.layers.padded.steps import Inexact, Steps
+from seqbatch._nn.layers.padded.timeline import RefusalError
+from seqbatch._nn.layers.padded.width import Width
 
 _TOP = "_run_tracked"  # the function that calls the model, whose own callers do not concern us
 

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from seqbatch._batch.padded.padded import Padded
-from seqbatch._nn.layers.operation import Operation, map_values, plain
-from seqbatch._nn.layers.rules import attention
-from seqbatch._nn.layers.rules.attention import BATCH_FIRST, TIME_FIRST
-from seqbatch._nn.layers.rules.encoder import ENCODERS, encode, is_torchs_own, layers_of
-from seqbatch._nn.layers.rules.norms import on_joined_steps
-from seqbatch._nn.layers.steps import Axes, Steps
-from seqbatch._nn.layers.timeline import RefusalError
+from seqbatch._nn.layers.padded.operation import Operation, map_values, plain
+from seqbatch._nn.layers.padded.rules import attention
+from seqbatch._nn.layers.padded.rules.attention import BATCH_FIRST, TIME_FIRST
+from seqbatch._nn.layers.padded.rules.encoder import ENCODERS, encode, is_torchs_own, layers_of
+from seqbatch._nn.layers.padded.rules.norms import on_joined_steps
+from seqbatch._nn.layers.padded.steps import Axes, Steps
+from seqbatch._nn.layers.padded.timeline import RefusalError
 from seqbatch._nn.rnn.route import PLAIN_FORWARDS
 from seqbatch._nn.rnn.run import run_padded
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from seqbatch._nn.layers.operation import Operation
-from seqbatch._nn.layers.rules.elementwise import on_each_value
-from seqbatch._nn.layers.steps import Steps
-from seqbatch._nn.layers.timeline import RefusalError
+from seqbatch._nn.layers.padded.operation import Operation
+from seqbatch._nn.layers.padded.rules.elementwise import on_each_value
+from seqbatch._nn.layers.padded.steps import Steps
+from seqbatch._nn.layers.padded.timeline import RefusalError
 
 _REDUCTIONS = ("sum", "mean", "var", "std", "var_mean", "std_mean", "amax", "amin", "max", "min")
 # The position of each function's argument `dim`, and its default.

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from seqbatch._nn.layers.steps import Inexact, Steps
-from seqbatch._nn.layers.timeline import RefusalError
-from seqbatch._nn.layers.width import Width
+from seqbatch._nn.layers.padded.steps import Inexact, Steps
+from seqbatch._nn.layers.padded.timeline import RefusalError
+from seqbatch._nn.layers.padded.width import Width
 
 if TYPE_CHECKING:
-    from seqbatch._nn.layers.tracker import Tracker
+    from seqbatch._nn.layers.padded.tracker import Tracker
 
 
 def map_values(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqbatch._batch.padded.axes import spread
-from seqbatch._nn.layers.operation import Operation
-from seqbatch._nn.layers.steps import Steps
-from seqbatch._nn.layers.timeline import UNCHANGED, RefusalError, Scale, refuse_rows, roll
+from seqbatch._nn.layers.padded.operation import Operation
+from seqbatch._nn.layers.padded.steps import Steps
+from seqbatch._nn.layers.padded.timeline import UNCHANGED, RefusalError, Scale, refuse_rows, roll
 
 
 class Window(NamedTuple):

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from seqbatch._nn.layers.timeline import Timeline
+from seqbatch._nn.layers.padded.timeline import Timeline
 
 
 def _refused(*_: Any) -> NoReturn:

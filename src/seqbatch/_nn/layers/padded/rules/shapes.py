@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from seqbatch._frameworks.torch_graphs import is_in_graph
-from seqbatch._nn.layers.operation import Operation, map_values, parts_of, plain
-from seqbatch._nn.layers.rules.elementwise import aligned, common_steps, on_each_value
-from seqbatch._nn.layers.steps import Steps
-from seqbatch._nn.layers.timeline import RefusalError
-from seqbatch._nn.layers.width import Width
+from seqbatch._nn.layers.padded.operation import Operation, map_values, parts_of, plain
+from seqbatch._nn.layers.padded.rules.elementwise import aligned, common_steps, on_each_value
+from seqbatch._nn.layers.padded.steps import Steps
+from seqbatch._nn.layers.padded.timeline import RefusalError
+from seqbatch._nn.layers.padded.width import Width
 
 QUERIES = (
     *("dim", "ndim", "ndimension", "dtype", "device", "layout", "get_device", "element_size"),

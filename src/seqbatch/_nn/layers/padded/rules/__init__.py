@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from seqbatch._nn.layers.operation import Operation
-from seqbatch._nn.layers.rules import (
+from seqbatch._nn.layers.padded.operation import Operation
+from seqbatch._nn.layers.padded.rules import (
     attention,
     elementwise,
     features,

@@ -15,9 +15,9 @@ from torch.nn import functional
 from seqbatch._batch.padded.axes import spread
 from seqbatch._batch.padded.transfer import send
 from seqbatch._frameworks.torch_graphs import is_in_graph
-from seqbatch._nn.layers.operation import Operation
-from seqbatch._nn.layers.steps import Steps
-from seqbatch._nn.layers.timeline import RefusalError
+from seqbatch._nn.layers.padded.operation import Operation
+from seqbatch._nn.layers.padded.steps import Steps
+from seqbatch._nn.layers.padded.timeline import RefusalError
 
 
 def batch_norm(operation: Operation) -> Tensor:

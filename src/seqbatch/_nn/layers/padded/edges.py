@@ -8,8 +8,8 @@ from seqbatch._batch.padded.layout import compact, is_left_padded, layout_of, le
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._batch.padded.transfer import send
 from seqbatch._frameworks.torch_graphs import is_in_graph
-from seqbatch._nn.layers.steps import Axes, Steps
-from seqbatch._nn.layers.timeline import UNCHANGED, Timeline, roll
+from seqbatch._nn.layers.padded.steps import Axes, Steps
+from seqbatch._nn.layers.padded.timeline import UNCHANGED, Timeline, roll
 
 
 class Edges:

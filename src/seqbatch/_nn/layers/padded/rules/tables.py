@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from seqbatch._nn.layers.operation import Operation
-from seqbatch._nn.layers.steps import Axes, Steps
-from seqbatch._nn.layers.timeline import RefusalError
-from seqbatch._nn.layers.width import Width
+from seqbatch._nn.layers.padded.operation import Operation
+from seqbatch._nn.layers.padded.steps import Axes, Steps
+from seqbatch._nn.layers.padded.timeline import RefusalError
+from seqbatch._nn.layers.padded.width import Width
 
 NEW_LIKE_SELF = ("new_zeros", "new_ones", "new_full", "new_empty")
 _NEW = ("zeros", "ones", "full", "empty", "rand", "randn", *NEW_LIKE_SELF)
