@@ -17,8 +17,8 @@ class Block(nn.Module):
         for name, part in parts.items():
             setattr(self, name, part)
 
-    def forward(self, x):
-        return self.function(self, x)
+    def forward(self, x, *args, **kwargs):
+        return self.function(self, x, *args, **kwargs)
 
 
 def convolution(outputs=4, stride=1):
@@ -118,6 +118,37 @@ def attending(self, x):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1) @ self.matrix
 
 
+def chomped(self, x):
+    steps = self.first(x)[:, :, :-2].contiguous().relu_()
+    return x + self.second(steps)[..., : x.size(2)]
+
+
+def excited(self, x):
+    steps = self.norm(self.layer(x))
+    rows, channels, _ = steps.size()
+    gates = self.gate(self.pool(steps).view(rows, channels)).sigmoid().view(rows, channels, 1)
+    return x + steps * gates.expand_as(steps)
+
+
+def standardised(self, x):
+    weights = self.layer(x).softmax(dim=-1)
+    centred = x - (weights * x).sum(dim=-1, keepdim=True)
+    return centred / (x.var(-1, unbiased=False, keepdim=True) + x.amax((1, 2), True) ** 2 + 1)
+
+
+def by_dot_product(self, x):
+    rows, steps, _ = x.shape
+    query, key, value = self.project(x).view(rows, steps, 3, 2, 2).permute(2, 0, 3, 1, 4)
+    attended = functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+    return attended.transpose(1, 2).reshape(rows, steps, 4)
+
+
+def vocoder():
+    return nn.Sequential(
+        nn.ConvTranspose1d(4, 4, 8, 4, padding=2), nn.LeakyReLU(), Residual(), nn.Tanh()
+    )
+
+
 def weights(*shape):
     return nn.Parameter(torch.randn(shape))
 
@@ -138,6 +169,10 @@ OVER_CHANNELS = {
     ),
     "singular": lambda: Block(singular, first=convolution(), second=convolution()),
     "view in place": lambda: Block(through_a_view, layer=convolution()),
+    "temporal convolutions": lambda: Block(
+        chomped, first=nn.Conv1d(4, 4, 3, padding=2), second=nn.Conv1d(4, 4, 3, 1, 4, dilation=2)
+    ),
+    "vocoder": vocoder,
     "own Functions": lambda: Block(
         lambda self, x: self.layer(Reversed.apply(Swish.apply(x + 1))), layer=convolution()
     ),
@@ -153,7 +188,26 @@ OVER_FEATURES = {
     "positional": lambda: Block(
         positional, places=nn.Embedding(50, 4), table=weights(1, 50, 4), encoder=encoder()
     ),
+    "dot product": lambda: Block(by_dot_product, project=nn.Linear(4, 12), causal=False),
+    "causal dot product": lambda: Block(by_dot_product, project=nn.Linear(4, 12), causal=True),
     "attending": lambda: Block(
         attending, attention=nn.MultiheadAttention(4, 2, batch_first=True), matrix=weights(4, 4)
     ),
+}
+# These have no value for an empty row.
+OVER_TIME = {
+    "squeeze and excite": lambda: Block(
+        excited,
+        layer=convolution(),
+        norm=nn.BatchNorm1d(4),
+        pool=nn.AdaptiveAvgPool1d(1),
+        gate=nn.Linear(4, 4),
+    ),
+    "standardised": lambda: Block(standardised, layer=convolution()),
+    "classifier": lambda: Block(
+        lambda self, x: self.head(self.layers(x).mean(dim=2)),
+        layers=nn.Sequential(convolution(), nn.ReLU(), convolution()),
+        head=nn.Linear(4, 2),
+    ),
+    "last step": lambda: Block(lambda self, x: self.layer(x)[:, :, -1], layer=convolution()),
 }

@@ -73,6 +73,7 @@ HELPERS = {
     "encoder": (blocks.encoder, run_layers),
     "causal": (blocks.encoder, lambda encoder, x: run_layers(encoder, x, causal=True)),
     **{name: (make, over_channels) for name, make in blocks.OVER_CHANNELS.items()},
+    **{name: (make, over_channels) for name, make in blocks.OVER_TIME.items()},
     **{name: (make, run_layers) for name, make in blocks.OVER_FEATURES.items()},
 }
 EACH_HELPER = pytest.mark.parametrize(("make", "helper"), HELPERS.values(), ids=HELPERS)

@@ -27,13 +27,12 @@ def random_state(model: nn.Module) -> Any:
     return random.getstate(), of_numpy[1].tolist(), of_numpy[2], of_torch
 
 
-@contextmanager
-def generators_as_found(model: nn.Module) -> Iterator[None]:
+def generators_as_found(model: nn.Module) -> ExitStack:
     """Afterwards, the host's generators and those of the model's devices are as they were."""
-    with _host_generators_as_found(), ExitStack() as undo:
-        for kind, device in _generators(model):
-            undo.callback(kind.set_rng_state, kind.get_rng_state(device), device)
-        yield
+    undo = _host_generators_as_found()
+    for kind, device in _generators(model):
+        undo.callback(kind.set_rng_state, kind.get_rng_state(device), device)
+    return undo
 
 
 @contextmanager
@@ -46,10 +45,9 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _host_generators_as_found() -> Iterator[None]:
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        yield
+def _host_generators_as_found() -> ExitStack:
+    undo = ExitStack()
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+    undo.callback(torch.set_rng_state, torch.get_rng_state())
+    return undo

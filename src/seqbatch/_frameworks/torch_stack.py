@@ -1,32 +1,36 @@
 """What torch's stack frames say of an operation: its module, and whether a hook made it.
 
-Each function looks at its callers up to the one named `top`, which is a function of ours.
+A function with a `top` looks at its callers up to the one of that name, which is a function of
+ours. Within a greenlet, the callers end where the greenlet began.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import checkpoint
 
 _MODULE_FILE = inspect.getfile(nn.Module)
+_CHECKPOINT_FILE = inspect.getfile(checkpoint)
 _OWN_BACKWARD = {
-    inspect.getfile(checkpoint): "checkpoint",
+    _CHECKPOINT_FILE: "checkpoint",
     inspect.getfile(torch.autograd.Function): "an autograd Function",
 }
 
 
-def _frames(top: str) -> Iterator[FrameType]:
-    """There are none while torch.compile traces."""
-    frame = None if torch.compiler.is_dynamo_compiling() else inspect.currentframe()
+def _frames(top: str | None = None, frame: FrameType | None = None) -> Iterator[FrameType]:
+    """From `frame`, or else from here. There are none while torch.compile traces."""
+    if frame is None and not torch.compiler.is_dynamo_compiling():
+        frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != top:
         yield frame
         frame = frame.f_back
 
 
-def current_module(top: str) -> nn.Module | None:
+def current_module(top: str | None = None) -> nn.Module | None:
     for frame in _frames(top):
         if frame.f_code.co_filename == _MODULE_FILE:
             module = frame.f_locals.get("self")
@@ -35,25 +39,62 @@ def current_module(top: str) -> nn.Module | None:
     return None
 
 
-def is_in_hook(top: str) -> bool:
-    """Whether some module's `__call__` has come here by another way than its `forward`."""
-    has_forward = False
-    was_in_call = False
+def current_hook(top: str) -> FrameType | None:
+    """The outermost function that a module's `__call__` has called besides its `forward`."""
+    hook = None
+    callee = None
     for frame in _frames(top):
-        is_in_call = frame.f_code.co_filename == _MODULE_FILE
-        if is_in_call and not was_in_call:
-            if not has_forward:
-                return True
-            has_forward = False
-        elif frame.f_code.co_name == "forward":
-            has_forward = True
-        was_in_call = is_in_call
-    return False
+        if frame.f_code.co_filename != _MODULE_FILE:
+            callee = frame
+        elif callee is not None:
+            module = frame.f_locals.get("self")
+            if isinstance(module, nn.Module) and callee.f_code is not _code_of(module.forward):
+                hook = callee
+            callee = None
+    return hook
 
 
-def own_backward(top: str) -> str | None:
+def _code_of(function: Any) -> Any:
+    """Of a function, a method or a `partial`."""
+    return getattr(getattr(function, "func", function), "__code__", None)
+
+
+def own_backward(top: str | None = None) -> str | None:
     """The name of a caller whose backward pass runs untracked code, such as `checkpoint`."""
     for frame in _frames(top):
         if frame.f_code.co_filename in _OWN_BACKWARD:
             return _OWN_BACKWARD[frame.f_code.co_filename]
     return None
+
+
+def is_testing_a_mask(top: str) -> bool:
+    """Whether torch's encoder is asking if its mask is the causal one."""
+    return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame in _frames(top))
+
+
+def is_checkpointed() -> bool:
+    """Whether this is either pass of a `checkpoint`."""
+    return any(frame.f_code.co_filename == _CHECKPOINT_FILE for frame in _frames())
+
+
+def is_from_checkpoint(error: Exception) -> bool:
+    """By such an exception, `checkpoint` ends its second pass as soon as it has what it needs."""
+    return type(error).__module__ == checkpoint.__name__
+
+
+def wrap_second_passes(wrap: Callable[[Any], Any]) -> None:
+    """Each `checkpoint` around this call will run `wrap(function)` as its second pass."""
+    for frame in _frames():
+        if frame.f_code.co_filename != _CHECKPOINT_FILE:
+            continue
+        names = frame.f_locals
+        if "run_function" in names:  # the reentrant kind
+            names["ctx"].run_function = wrap(names["ctx"].run_function)
+        elif "gen" in names:
+            record = names["gen"].gi_frame.f_locals["new_frame"]
+            record.recompute_fn = wrap(record.recompute_fn)
+
+
+def place_in_code(frame: FrameType | None) -> list[int]:
+    """How far each caller has come in its code, outermost first."""
+    return [caller.f_lasti for caller in _frames(frame=frame)][::-1]

@@ -19,13 +19,18 @@ _DROPOUT = (
 
 
 @contextmanager
-def left_as_found(model: nn.Module) -> Iterator[None]:
-    """Run without gradients or TF32, then restore the model's modes and every random state."""
+def modes_as_found(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
-        with generators_as_found(model), torch.no_grad(), full_precision():
-            yield
+        yield
+
+
+@contextmanager
+def left_as_found(model: nn.Module) -> Iterator[None]:
+    """Run without gradients or TF32, then restore the model's modes and every random state."""
+    with modes_as_found(model), generators_as_found(model), torch.no_grad(), full_precision():
+        yield
 
 
 @contextmanager

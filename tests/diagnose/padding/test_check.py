@@ -162,9 +162,8 @@ def test_it_leaves_the_model_and_the_random_state_as_they_were():
 
 def test_the_report_says_where_it_cannot_widen_a_batch():
     lstm = nn.LSTM(8, 4, bidirectional=True)
-    with pytest.warns(UserWarning, match="not complete"):
-        report = check_padding(lstm, samples(), collate_fn=PadCollator(output="packed"))
-    assert (report.ok, report.complete, "cannot widen" in str(report)) == (True, False, True)
+    report = check_padding(lstm, samples(), collate_fn=PadCollator(output="packed"))
+    assert (report.ok, report.complete, "cannot widen" in str(report)) == (False, False, True)
     time_first = PadCollator(output="tensor", batch_first=False)
     assert check_padding(lstm, samples(), collate_fn=time_first).module == ""
 
@@ -191,6 +190,7 @@ def test_a_transformers_output_and_collator_work_as_they_are():
     assert check_padding(model, rows, forward=lambda batch: model(**batch), **options).ok
     report = check_padding(model, rows, forward=lambda batch: model(batch["input_ids"]), **options)
     assert report.module == "encoder.layer.0.attention.self"
+    assert str(report).endswith("(batch['input_ids'], batch['attention_mask'].sum(1)))")
 
 
 def test_a_check_that_could_not_fail_is_refused():

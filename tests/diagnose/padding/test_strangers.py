@@ -147,10 +147,9 @@ def test_an_output_that_cannot_be_compared_is_named(result, message):
 )
 def test_a_part_that_shows_nothing_leaves_the_report_incomplete(result, message):
     model = nn.Linear(4, 2)
-    with pytest.warns(UserWarning, match=message):
-        report = check_padding(model, features(), forward=lambda x: result(model(x.data)))
+    report = check_padding(model, features(), forward=lambda x: result(model(x.data)))
     report = pickle.loads(pickle.dumps(report))
-    assert (report.ok, report.complete, message in str(report)) == (True, False, True)
+    assert (report.ok, report.complete, message in str(report)) == (False, False, True)
 
 
 def test_a_model_that_cannot_train_leaves_the_report_incomplete():
@@ -158,8 +157,7 @@ def test_a_model_that_cannot_train_leaves_the_report_incomplete():
         assert not self.training, "needs labels"
         return batch
 
-    with pytest.warns(UserWarning, match="needs labels"):
-        assert not check_padding(blocks.Block(forward), features()).complete
+    assert not check_padding(blocks.Block(forward), features()).complete
 
 
 @pytest.mark.parametrize("name", [*blocks.OVER_FEATURES, *blocks.OVER_CHANNELS])

@@ -1,19 +1,23 @@
 """`check_padding`."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from seqbatch._base.messages import warn
 from seqbatch._batch.collate.collator import Collate, PadCollator
 from seqbatch._batch.padded.device import to_device
 from seqbatch._diagnose.padding.comparison import Case, Comparison
+from seqbatch._diagnose.padding.cure import cure_for
 from seqbatch._diagnose.padding.real_parts import BatchRow, find_rows, size_of
 from seqbatch._diagnose.padding.report import PaddingReport, fix_for
 from seqbatch._diagnose.padding.training import check_training
 from seqbatch._nn import modes
+
+Forward = Callable[[Any], Any]
 
 
 def check_padding(
@@ -38,8 +42,9 @@ def check_padding(
 
     Returns:
         A report with `ok`, the largest `difference`, and the dotted name of the `module` at fault.
-            It prints with the fix. If a part of the check cannot run, there is a warning, and the
-            report is not `complete`.
+            It prints with a call of `run_layers` that has passed the same check, or where there is
+            none, with advice for that module. If a part of the check cannot run, the report says
+            why, and is neither `complete` nor `ok`.
 
     Examples:
         >>> import torch
@@ -66,17 +71,36 @@ def check_padding(
                 "check_padding needs samples of different lengths, and a collate_fn that pads to "
                 "the longest, or there is no padding to compare. Pass a short and a long one."
             )
-        comparison = Comparison(model, forward or model)
-        report = _check_evaluation(comparison, collate(samples), alone)
-        if report.ok:
-            second = check_training(comparison, collate, samples, alone)
-            report = replace(report, _why_untrained=second._why_untrained) if second.ok else second
-    if report.module is not None:
+        check = partial(_check, model, collate, samples, alone)
+        report = check(forward or model)
+        if report.module is None:
+            return report
         at_fault = model.get_submodule(report.module)
-        report = replace(report, _kind=type(at_fault).__name__, _fix=fix_for(at_fault))
-    if not report.complete:
-        warn(f"check_padding is not complete. {' '.join(report._omissions())}")
-    return report
+        fix = _tried_cure(model.eval(), forward or model, collate(samples), check)
+    return replace(report, _kind=type(at_fault).__name__, _fix=fix or fix_for(at_fault))
+
+
+def _check(
+    model: nn.Module, collate: Collate, samples: list[Any], alone: list[Any], forward: Forward
+) -> PaddingReport:
+    comparison = Comparison(model, forward)
+    report = _check_evaluation(comparison, collate(samples), alone)
+    if report.module is not None:
+        return report
+    second = check_training(comparison, collate, samples, alone)
+    if second.module is not None:
+        return second
+    return replace(report, _why_untrained=second._why_untrained)
+
+
+def _tried_cure(
+    model: nn.Module, forward: Forward, batch: Any, check: Callable[[Forward], PaddingReport]
+) -> str | None:
+    with suppress(Exception):  # as from a model that takes a Padded, where it would get a tensor
+        cure = cure_for(model, forward, batch)
+        if cure is not None and check(cure.make).module is None:
+            return f"Call the model like this, which passes the check:\n    {cure.code}"
+    return None
 
 
 def _check_evaluation(comparison: Comparison, batch: Any, alone: list[Any]) -> PaddingReport:
@@ -86,6 +110,6 @@ def _check_evaluation(comparison: Comparison, batch: Any, alone: list[Any]) -> P
     for rows in dict.fromkeys([tuple(find_rows(batch, alone)), as_given]):
         cases = [Case(one, one, BatchRow(), row) for one, row in zip(alone, rows, strict=True)]
         reports.append(comparison.run(batch, cases, modes.evaluate))
-        if reports[-1].ok:
+        if reports[-1].module is None:
             return reports[-1]
     return min(reports, key=lambda report: report.difference)

@@ -7,6 +7,8 @@ from torch import nn
 from seqbatch._base.messages import printable
 from seqbatch._base.pickling import Pickled
 
+_BY_RUN_LAYERS = "In the code that calls it, write:\n    run_layers(layer, padded)"
+
 
 @dataclass(frozen=True, repr=False)
 class PaddingReport(Pickled):
@@ -20,12 +22,12 @@ class PaddingReport(Pickled):
 
     @property
     def ok(self) -> bool:
-        """Whether no leak was found."""
-        return self.module is None
+        """Whether every part of the check could run, and found no leak."""
+        return self.module is None and self.complete
 
     @property
     def complete(self) -> bool:
-        """Whether every part of the check could run. If not, `ok` is only about the others."""
+        """Whether every part of the check could run."""
         return not self._omissions()
 
     def _omissions(self) -> list[str]:
@@ -52,19 +54,18 @@ class PaddingReport(Pickled):
 
 
 def fix_for(module: nn.Module) -> str:
+    """For a model that `run_layers` cannot call as a whole, such as one that takes a `Padded`."""
     name = type(module).__name__
     if isinstance(module, nn.RNNBase):
-        fix = "Run it with run_rnn(rnn, padded)."
-        if module.batch_first:
-            return fix
-        return f"It takes time first, so it may be reading samples as steps. {fix}"
+        order = "" if module.batch_first else "It has batch_first=False, so it takes time first. "
+        return f"{order}In the code that calls it, write:\n    run_rnn(layer, padded)"
     if "Attention" in name or isinstance(module, nn.TransformerEncoderLayer):
-        return "Give it a mask, such as key_padding_mask=padded.padding_mask."
+        return "Give it a mask, as in:\n    key_padding_mask=padded.padding_mask"
     if "Norm" in name and "Layer" not in name:
-        return "Its statistics include the padding. Run it with run_layers(layers, padded)."
+        return f"Its statistics include the padding. {_BY_RUN_LAYERS}"
     if name.startswith(("Conv", "MaxPool", "AvgPool")):
-        return "Its window reaches into the padding. Run it with run_layers(layers, padded)."
+        return f"Its window reaches into the padding. {_BY_RUN_LAYERS}"
     return (
-        "Look there for what works across time. Use masked_mean, masked_max or last_step to pool, "
-        "masked_softmax for attention, and run_layers for convolutions."
+        "Look there for what works across time. Pool with masked_mean, masked_max or last_step, or "
+        "put that code in a module of plain tensors, and write:\n    run_layers(layer, padded)"
     )

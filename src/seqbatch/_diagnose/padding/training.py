@@ -49,7 +49,7 @@ def check_training(
     except Exception as error:  # the model has run, so this batch or mode is one that it refuses
         why = f"it cannot widen a batch for this model ({error!r:.200})"
         return PaddingReport(None, 0, _why_untrained=why)
-    if report.ok and size_of(wide) <= size_of(narrow):
+    if report.module is None and size_of(wide) <= size_of(narrow):
         return replace(report, _why_untrained="it cannot widen a batch that is not padded")
     return replace(report, _in_training=True)
 
@@ -117,7 +117,7 @@ def _widen_inside(
 
     cases = _cases((batch, False), [(one, False) for one in alone])
     report = Comparison(comparison.model, forward).run((batch, True), cases, mode)
-    if report.ok:
+    if report.module is None:
         return None
     names = {module: name for name, module in comparison.model.named_modules()}
     return replace(report, module=names[norms[0]])

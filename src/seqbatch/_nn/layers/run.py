@@ -1,36 +1,55 @@
 """`run_layers`."""
 
-from typing import Any, cast
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from seqbatch._base.arguments import require_bool
+from seqbatch._base.arguments import require_bool, require_choice
 from seqbatch._batch.padded.padded import Padded, require_padded
 from seqbatch._frameworks.torch import is_compiled_module, may_have_hooks
-from seqbatch._frameworks.torch_graphs import never_compiled
-from seqbatch._nn.layers.padded.edges import Edges
-from seqbatch._nn.layers.padded.rules.encoder import ENCODERS
-from seqbatch._nn.layers.padded.rules.modules import made_visible
-from seqbatch._nn.layers.padded.steps import Inexact, Steps
-from seqbatch._nn.layers.padded.tracker import Tracker
-from seqbatch._samples.structure import map_tensors, tensors_in
+from seqbatch._frameworks.torch_graphs import is_capturing, never_compiled
+from seqbatch._frameworks.torch_modules import call_inside
+from seqbatch._nn.layers.call import Call
+from seqbatch._nn.layers.choice import run_by
+from seqbatch._nn.layers.padded.route import run_in_graph, run_padded
+from seqbatch._nn.layers.rows.samples import Samples
+from seqbatch._nn.modes import modes_as_found
 
 
-def run_layers(module: nn.Module, padded: Padded, *, causal: bool = False) -> Padded:
-    """What `module` gives for each sequence alone, with the new lengths and zeros as padding.
+def run_layers(
+    module: nn.Module,
+    padded: Padded,
+    *args: Any,
+    causal: bool = False,
+    route: Literal["auto", "padded", "rows"] = "auto",
+    **kwargs: Any,
+) -> Any:
+    """Run any model on a batch, so that each sample gets what it would get alone.
 
-    It takes 1-D and 2-D convolutions and pools; batch, group and instance norm; layers that work on
-    each step; recurrent layers; `nn.TransformerEncoder` and its layer; and your own blocks of
-    those, with transposes and arithmetic. Any other operation is an error that names it. Batch norm
-    takes its statistics from the real steps.
+    The model is written for plain tensors, and needs no change. Batch norm in training takes its
+    statistics from the real steps of all the samples.
 
     Args:
-        module: is called with one tensor. If it returns several, each becomes a `Padded`.
+        module: the model or layer, which may be wrapped in `DistributedDataParallel`.
         padded: the batch, in the layout that the module takes: (B, channels, T) for a convolution,
-            and (B, T, features) for an encoder, whatever its `batch_first`.
-        causal: whether each step attends only to itself and earlier ones. It needs attention in the
-            module, and changes no other layer.
+            and (B, T, features) for a recurrent layer or an encoder, whatever its `batch_first`.
+        *args: the module's further arguments. A `Padded` gives each sample its own steps, so pass
+            a mask as `padded.with_data(padded.mask)`. Any other tensor must have one row for each
+            sample, as `padded.lengths` has. Other values are passed as they are.
+        causal: whether each step attends only to itself and earlier ones, in the self-attention of
+            every `nn.MultiheadAttention`. It changes no other layer.
+        route: "padded" calls the module once, with a rule for each operation, and raises an error
+            at an operation that has none. "rows" calls it once for each sample, and takes any
+            operation. "auto" tries the first and falls back on the second, which the logger
+            "seqbatch" reports at INFO.
+        **kwargs: the module's keyword arguments, which are treated as `args` are.
+
+    Returns:
+        The module's result, with its structure. A tensor whose size depends on the length becomes a
+            `Padded`, with zeros as padding, and any other becomes a plain tensor for the batch. A
+            scalar becomes one value for each sample. If a size depends on the values, as a
+            decoder's does, let the module name that axis by returning a `Padded`.
 
     Examples:
         >>> frames = Padded.from_lengths(torch.randn(2, 9, 4), [9, 5])
@@ -38,84 +57,72 @@ def run_layers(module: nn.Module, padded: Padded, *, causal: bool = False) -> Pa
         >>> output = run_layers(front, frames.transpose(1, 2))
         >>> output.data.shape, output.lengths.tolist()
         (torch.Size([2, 8, 5]), [5, 3])
-        >>> run_layers(nn.TransformerEncoderLayer(4, 2), frames, causal=True).data.shape
-        torch.Size([2, 9, 4])
+        >>> words = Padded.from_lengths(torch.randn(2, 3, 4), [2, 3])
+        >>> decoder = nn.TransformerDecoderLayer(4, 2, batch_first=True)
+        >>> run_layers(decoder, words, memory=frames).lengths.tolist()
+        [2, 3]
     """
-    _check_arguments(module, padded, causal)
-    if not torch.compiler.is_compiling() or not all(map(_can_be_compiled, module.modules())):
-        return _run_eagerly(module, padded, causal)
+    _check_arguments(module, padded, causal, route)
+    call = Call(module, (padded, *args), kwargs, causal)
+    if route == "rows" or not torch.compiler.is_compiling() or not _can_be_compiled(module):
+        return _run_eagerly(call, route)
     # The compiler cannot resume in a loop. So if the model breaks the graph, it gives up on this
     # function, which then runs eagerly, and does not compile the model's parts under the tracker.
     for _ in range(1):
-        result = _run_tracked(module, padded, causal, has_hooks=False)
+        call.check()
+        result = run_in_graph(call)
     return result
 
 
-def _check_arguments(module: Any, padded: Any, causal: Any) -> None:
+def _check_arguments(module: Any, padded: Any, causal: Any, route: Any) -> None:
     require_padded(padded, "run_layers")
+    require_choice("route", route, ("auto", "padded", "rows"))
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, but is a {type(module).__name__}.")
-    if any(map(is_compiled_module, module.modules())):
-        raise TypeError(
-            "run_layers cannot see what a scripted or compiled module does with time. Give it the "
-            "plain module, and compile the code that calls run_layers."
-        )
-    has_attention = any(isinstance(part, nn.MultiheadAttention) for part in module.modules())
-    if require_bool("causal", causal) and not has_attention:
+    if require_bool("causal", causal) and not any(
+        isinstance(part, nn.MultiheadAttention) for part in module.modules()
+    ):
         raise ValueError(
-            "causal=True masks attention, and this module has none. To make a convolution causal, "
-            "pad its input on the left, as with nn.ConstantPad1d((kernel_size - 1, 0), 0)."
+            "causal=True masks an nn.MultiheadAttention, and this module has none. To make a "
+            "convolution causal, pad its input on the left, as with "
+            "nn.ConstantPad1d((kernel_size - 1, 0), 0)."
         )
 
 
-def _can_be_compiled(module: nn.Module) -> bool:
-    return not (isinstance(module, (nn.RNNBase, nn.SyncBatchNorm)) or may_have_hooks(module))
+def _can_be_compiled(model: nn.Module) -> bool:
+    kinds = (nn.RNNBase, nn.SyncBatchNorm, nn.parallel.DistributedDataParallel)
+    return not any(
+        isinstance(module, kinds) or may_have_hooks(module) or is_compiled_module(module)
+        for module in model.modules()
+    )
 
 
 @never_compiled
-def _run_eagerly(module: nn.Module, padded: Padded, causal: bool) -> Padded:
-    with made_visible(module):
-        return _run_tracked(module, padded, causal, any(map(may_have_hooks, module.modules())))
+def _run_eagerly(call: Call, route: str) -> Any:
+    if isinstance(wrapper := call.module, nn.parallel.DistributedDataParallel):
+
+        def inside(*args: Any, **kwargs: Any) -> Any:
+            return _run_eagerly(Call(wrapper.module, args, kwargs, call.causal), route)
+
+        return call_inside(wrapper, inside, *call.args, **call.kwargs)
+    call.check()
+    if is_capturing():
+        if route == "rows":
+            raise ValueError(
+                'route="rows" depends on the lengths of one batch, so it cannot be traced or '
+                "exported. Export the module itself, and give it one sample at a time."
+            )
+        return run_padded(call, torch.is_grad_enabled())
+    _initialise_lazy_layers(call)
+    return run_by(route, call)
 
 
-def _run_tracked(module: nn.Module, padded: Padded, causal: bool, has_hooks: bool) -> Padded:
-    edges = Edges(padded)
-    tracker = Tracker(
-        module, causal=causal, follows_time=_leaves_the_order_to_us(module), has_hooks=has_hooks
-    )
-    data = tracker.track(edges.given())
-    with tracker:
-        output = module(data)
-
-    def finish(tensor: Tensor) -> Padded | Tensor:
-        found = tracker.find(tensor)
-        if isinstance(found, Inexact):
-            raise found.error
-        if isinstance(found, Steps) and not found.axes.times:
-            return tensor
-        if not isinstance(found, Steps) or found.axes.batch != -tensor.ndim:
-            raise ValueError(_not_a_batch(module))
-        return edges.result(found)
-
-    if isinstance(output, Tensor):
-        return cast(Padded, finish(output))
-    if not list(tensors_in(output)):
-        raise ValueError(_not_a_batch(module))
-    return cast(Padded, map_tensors(output, finish))
-
-
-def _leaves_the_order_to_us(module: nn.Module) -> bool:
-    """Whether only torch's own code calls its recurrent and attention layers, if it has any."""
-    if type(module).forward is nn.Sequential.forward:
-        return all(map(_leaves_the_order_to_us, module.children()))
-    kinds = (nn.RNNBase, nn.MultiheadAttention)
-    if isinstance(module, (*kinds, *ENCODERS)):
-        return True
-    return not any(isinstance(part, kinds) for part in module.modules())
-
-
-def _not_a_batch(module: nn.Module) -> str:
-    return (
-        f"{type(module).__name__} must return a tensor that torch's functions have computed from "
-        "its input, with the samples on axis 0. If it has transposed them, transpose them back."
-    )
+def _initialise_lazy_layers(call: Call) -> None:
+    """They change their own class and hooks at their first call, which no route could undo."""
+    lazy = nn.modules.lazy.LazyModuleMixin
+    modules = list(call.module.modules())
+    if any(isinstance(part, lazy) and part.has_uninitialized_params() for part in modules):
+        samples = Samples(call)
+        with modes_as_found(call.module), torch.no_grad():
+            call.module.eval()
+            samples.call(samples.lengths.index(max(samples.lengths))).run()

@@ -7,21 +7,12 @@ from torch import Tensor
 
 from seqbatch._nn.layers.padded.steps import Inexact, Steps
 from seqbatch._nn.layers.padded.timeline import RefusalError
-from seqbatch._nn.layers.padded.width import Width
+from seqbatch._nn.layers.padded.width import Width, map_values
 
 if TYPE_CHECKING:
     from seqbatch._nn.layers.padded.tracker import Tracker
 
-
-def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The same tuples, lists, dicts and slices, around changed values."""
-    if type(value) in (tuple, list):
-        return type(value)([map_values(item, change) for item in value])
-    if type(value) is dict:
-        return {name: map_values(item, change) for name, item in value.items()}
-    if type(value) is slice:
-        return slice(change(value.start), change(value.stop), change(value.step))
-    return change(value)
+_NOT_IN_PLACE = ("int", "iter", "index", "invert")
 
 
 def parts_of(result: Any) -> list[Tensor]:
@@ -39,16 +30,24 @@ def plain(value: Any) -> Any:
 class Operation:
     """Each tracked tensor in `args` and `kwargs` has been replaced by its `Steps`."""
 
-    def __init__(
-        self, run: "Tracker", function: Any, name: str, args: Any, kwargs: dict[str, Any]
-    ) -> None:
+    def __init__(self, run: "Tracker", function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.run = run
         self.function = function
-        self.name = name  # without underscores around it, so `add` for `add_` and `__add__` too
+        self._full_name = f"{function.__name__}"  # in this form, torch.compile sees a constant
+        if self._full_name == "__get__":  # of a property
+            self._full_name = function.__self__.__name__
+        self.name = self._full_name.strip("_")  # so `add` for `add_` and `__add__` too
         self.args = args
         self.kwargs = kwargs
         self.values: list[Any] = []
         map_values((args, kwargs), self.values.append)
+
+    def writes(self) -> bool:
+        """Whether it changes its first argument in place."""
+        name = self._full_name
+        if not name.startswith("__"):
+            return name.endswith("_") or self.kwargs.get("inplace") is True
+        return name.startswith(("__set", "__i")) and self.name not in _NOT_IN_PLACE
 
     def all_of(self, kind: type) -> list[Any]:
         return [value for value in self.values if isinstance(value, kind)]

@@ -1,5 +1,7 @@
 """What is known of a tensor that a model has computed from the batch."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,6 +46,20 @@ class Steps:
     def with_data(self, data: Tensor, is_zero: bool = False) -> "Steps":
         return Steps(data, self.timeline, self.axes, is_zero)
 
+    def without_time(self, data: Tensor, reduced: Sequence[int] = ()) -> "Steps":
+        """For a result with one value for each row, which may have lost the axes `reduced`."""
+        dropped = list(reduced) if data.ndim < self.data.ndim else []
+        return Steps(data, self.timeline.without_time(), Axes(self.axes.batch, ()).without(dropped))
+
+    def extreme(self, is_lowest: bool) -> float:
+        """The lowest or the highest value of the data's type."""
+        if self.data.is_floating_point():
+            return -math.inf if is_lowest else math.inf
+        if self.data.dtype == torch.bool:
+            return not is_lowest
+        limits = torch.iinfo(self.data.dtype)
+        return limits.min if is_lowest else limits.max
+
     def mask(self) -> Tensor:
         """With as many axes as the data."""
         mask = move(self.timeline.device_mask, self.data.device)
@@ -67,12 +83,9 @@ class Steps:
             if at - rank == self.axes.batch:
                 raise RefusalError(f"works along axis {at}, and so would mix the batch's samples.")
             if at - rank in self.axes.times:
-                other = rank - 1 if at == 1 else 1
                 raise RefusalError(
                     f"works along axis {at}, which is time in this batch of shape "
-                    f"{tuple(self.data.shape)}. If it is meant for the features, move time first, "
-                    f"as with padded.transpose({min(at, other)}, {max(at, other, 2)}). Over time, "
-                    "use masked_mean, masked_max or masked_softmax after run_layers."
+                    f"{tuple(self.data.shape)}. If it is meant for the features, transpose it."
                 )
 
     def require_batch_then_channels(self) -> None:

@@ -1,34 +1,37 @@
 """The rows' lengths at one point of a model."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqbatch._batch.padded.axes import Side, check_lengths, mask_of_lengths, spread
-from seqbatch._batch.padded.layout import Layout
+from seqbatch._batch.padded.axes import mask_of_lengths
 from seqbatch._batch.padded.transfer import send
 from seqbatch._frameworks.torch import assert_in_graph
 from seqbatch._frameworks.torch_graphs import is_in_graph
+from seqbatch._nn.layers.call import GAPS
 
-# (offset, stride): a length n has become (n + offset) // stride. Windows and pads all do that.
-Scale = tuple[int, int]
-UNCHANGED: Scale = (0, 1)
-
-_GAPS = (
-    "A convolution, pool or pad needs each row's real steps together, but this mask has gaps. For "
-    "a ragged batch, run the layers on padded.inner()."
-)
+# (factor, offset, stride): a length n has become (factor × n + offset) // stride.
+Scale = tuple[int, int, int]
+UNCHANGED: Scale = (1, 0, 1)
 
 
-class RefusalError(Exception):
-    """An operation cannot be exact. Its words follow the names of the operation and its module."""
+class RefusalError(ValueError):
+    """The padded route cannot vouch for an operation, or for its arguments.
+
+    A rule's words follow the names of the operation and its module, which the tracker adds.
+    """
+
+
+class ShortRowError(RefusalError):
+    """A row is too short for a layer, so no route could run it."""
 
 
 class Timeline:
     """`lengths` (B, k) and `mask` (B, k widths) are on the host, or in a graph beside the data.
 
-    In a graph, the rows are padded on the right.
+    The rows are padded on the right, unless the mask has gaps.
     """
 
     def __init__(
@@ -36,63 +39,68 @@ class Timeline:
         lengths: Tensor,
         mask: Tensor,
         device_mask: Tensor,
-        scales: tuple[Scale, ...],
-        side: Side | None = None,
+        source: int,
+        history: Any = None,
+        may_have_gaps: bool = False,
     ) -> None:
         self.lengths = lengths
         self.mask = mask
         self.device_mask = device_mask
-        self.scales = scales  # on each axis, from the lengths that the model was given
-        self._side = side
+        self.source = source  # the number of the `Padded` argument that it comes from
+        # For each axis, the scales that lead here from that argument, or None if none do. With
+        # these, a graph can tell that two timelines are equal without reading them.
+        self.history: tuple[tuple[Scale, ...], ...] | None = history
+        self._may_have_gaps = may_have_gaps
 
-    def side(self) -> Side:
+    def require_no_gaps(self) -> None:
         """Raises unless each row's real steps are together, and as many as its length says."""
-        if self._side is None:
-            self._side = self._checked_side()
-        return self._side
-
-    def _checked_side(self) -> Side:
-        widths = list(self.mask.shape[1:])
-        if is_in_graph():
-            assert_in_graph((mask_of_lengths(self.lengths, widths) == self.mask).all(), _GAPS)
-            return "right"
-        check_lengths(self.lengths, widths)
-        side = Layout(self.lengths, self.mask, tuple(range(1, self.mask.ndim))).side
-        if not torch.equal(mask_of_lengths(self.lengths, widths, side), self.mask):
-            raise ValueError(_GAPS)
-        return side
+        if self._may_have_gaps:
+            if not is_in_graph():
+                raise ValueError(GAPS)
+            expected = mask_of_lengths(self.lengths, list(self.mask.shape[1:]))
+            assert_in_graph((expected == self.mask).all(), GAPS)
+            self._may_have_gaps = False
 
     def scaled_lengths(self, scales: list[Scale]) -> Tensor:
         """An empty row stays empty."""
         columns = [
-            (self.lengths[:, number] + offset).div(stride, rounding_mode="floor")
-            for number, (offset, stride) in enumerate(scales)
+            (self.lengths[:, number] * factor + offset).div(stride, rounding_mode="floor")
+            for number, (factor, offset, stride) in enumerate(scales)
         ]
         return torch.stack(columns, dim=1).masked_fill(self.lengths <= 0, 0)
 
+    def vanishing(self, scales: list[Scale]) -> Tensor:
+        """(B,): the rows that have steps, and would have none left."""
+        return ((self.scaled_lengths(scales) < 1) & (self.lengths > 0)).any(dim=1)
+
     def scaled(self, scales: list[Scale], widths: list[int]) -> "Timeline":
+        self.require_no_gaps()
         if all(scale == UNCHANGED for scale in scales):
             return self
-        lengths = self.scaled_lengths(scales)
-        mask = mask_of_lengths(lengths, widths, self.side())
-        combined = tuple(
-            (offset + later_offset * stride, stride * later_stride)
-            for (offset, stride), (later_offset, later_stride) in zip(
-                self.scales, scales, strict=True
-            )
+        history = self.history and tuple(
+            [
+                _followed_by(earlier, scale)
+                for earlier, scale in zip(self.history, scales, strict=True)
+            ]
         )
-        return Timeline(lengths, mask, self.beside(mask), combined, self.side())
+        return self.with_lengths(self.scaled_lengths(scales), widths, history)
+
+    def with_lengths(self, lengths: Tensor, widths: list[int], history: Any = None) -> "Timeline":
+        mask = mask_of_lengths(lengths, widths)
+        return Timeline(lengths, mask, self.beside(mask), self.source, history)
 
     def without_time(self) -> "Timeline":
         """For one value of each row, such as a recurrent layer's final state."""
-        lengths = self.lengths[:, :0]
-        mask = mask_of_lengths(lengths, [])
-        return Timeline(lengths, mask, self.beside(mask), (), "right")
+        return self.with_lengths(self.lengths[:, :0], [])
 
     def equals(self, other: "Timeline") -> bool:
         if self.mask.shape != other.mask.shape:
             return False
-        if self.scales == other.scales:
+        if (
+            self.history is not None
+            and self.history == other.history
+            and self.source == other.source
+        ):
             return True
         return not is_in_graph() and torch.equal(self.mask, other.mask)
 
@@ -101,21 +109,21 @@ class Timeline:
         return send(tensor, self.device_mask.device)
 
 
-def refuse_rows(are_wrong: Tensor, reason: str, describe: Callable[[int], str]) -> None:
-    """`describe(row)` is the refusal. A graph cannot name the row, and gives `reason`."""
+def _followed_by(scales: tuple[Scale, ...], later: Scale) -> tuple[Scale, ...]:
+    """Two scales are one, unless the later multiplies what the earlier has rounded."""
+    factor, offset, stride = scales[-1]
+    later_factor, later_offset, later_stride = later
+    if later_factor > 1 and stride > 1:
+        return (*scales, later)
+    offset = offset * later_factor + later_offset * stride
+    return (*scales[:-1], (factor * later_factor, offset, stride * later_stride))
+
+
+def refuse_rows(
+    are_wrong: Tensor, reason: str, error: Callable[[int], RefusalError] | None = None
+) -> None:
+    """Raises `error(row)`, if there is such a function. A graph cannot name the row."""
     if is_in_graph():
-        assert_in_graph(are_wrong.logical_not().all(), reason)
+        assert_in_graph(are_wrong.logical_not().all(), f"An operation under run_layers {reason}")
     elif are_wrong.any():
-        raise RefusalError(describe(int(are_wrong.nonzero()[0, 0])))
-
-
-def roll(data: Tensor, shifts: Tensor, batch: int, times: tuple[int, ...]) -> Tensor:
-    """Rotate each row by its own (B, k) `shifts` on the axes `times`.
-
-    A shift by its length takes a row's real steps from its end to its start.
-    """
-    for number, at in enumerate(times):
-        width = data.shape[at]
-        places = (torch.arange(width, device=data.device) - shifts[:, number, None]) % width
-        data = data.gather(at, spread(places, (batch, at), data.ndim).expand(data.shape))
-    return data
+        raise RefusalError(reason) if error is None else error(int(are_wrong.nonzero()[0, 0]))

@@ -1,49 +1,53 @@
-"""The size of a time axis, as a model's own code gets it."""
+"""The size of a time axis, as a model's own code gets it. Each row alone has its own."""
 
+import math
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from seqbatch._nn.layers.padded.timeline import Timeline
 
+if TYPE_CHECKING:
+    from seqbatch._nn.layers.padded.tracker import Tracker
 
-def _refused(*_: Any) -> NoReturn:
-    raise ValueError(
-        "A module under run_layers computes with the size of a time axis, as in x / x.shape[-1]. "
-        "That is the padded width, where each row alone has its own length. It may only size a "
-        "tensor or slice a table. After run_layers, use the result's lengths."
-    )
+AS_NUMBER = "takes the padded width as a number, where each row has its own length."
 
 
-def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[["Width", Any], bool]:
-    def for_every_row(width: "Width", other: Any) -> bool:
-        if isinstance(other, Width):
-            return bool(compare(width.size, other.size))
-        answer = bool(compare(width.size, other))
-        lengths = width.timeline.lengths[:, width.column]
-        if (compare(lengths[lengths > 0], other) != answer).any():
-            _refused()
-        return answer
+def _arithmetic(name: str) -> Callable[..., Any]:
+    def on_the_size(width: "Width", *others: Any) -> Any:
+        if not width.run.is_over:
+            width.run.fail(width.run.refusal("The code", AS_NUMBER))
+        return getattr(operator, name)(width.size, *others)
+
+    return on_the_size
+
+
+def _reflected(name: str) -> Callable[..., Any]:
+    return lambda width, other: getattr(operator, name)(other, int(width))
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def for_every_row(width: Any, other: Any) -> Any:
+        sizes = width.size, other.size if isinstance(other, _Size) else other
+        if width.run.is_over or not isinstance(other, _Size | int | float):
+            return NotImplemented if hasattr(other, "shape") else compare(*sizes)
+        is_live = isinstance(other, _Size) and other.run is width.run
+        answers = compare(width.lengths, other.lengths if is_live else sizes[1])[width.lengths > 0]
+        if answers.any() and not answers.all():
+            width.run.fail(width.run.refusal("A comparison", AS_NUMBER))
+        return bool(answers[0] if len(answers) else compare(*sizes))
 
     return for_every_row
 
 
-class Width:
-    """It serves as a size or an index. It is no `int`, as arithmetic on one cannot be noticed."""
+class _Size:
+    """A comparison is answered if all rows agree. After the run, it is the padded width."""
 
-    def __init__(self, timeline: Timeline, column: int) -> None:
+    def __init__(self, run: "Tracker", timeline: Timeline, column: int) -> None:
+        self.run = run
         self.timeline = timeline
-        self.column = column
+        self.lengths = timeline.lengths[:, column]
         self.size = timeline.mask.shape[1 + column]
-
-    def __index__(self) -> int:
-        return self.size
-
-    def __eq__(self, other: object) -> bool:
-        return self.size == (other.size if isinstance(other, Width) else other)
-
-    def __hash__(self) -> int:
-        return hash(self.size)
 
     def __repr__(self) -> str:
         return repr(self.size)
@@ -51,15 +55,86 @@ class Width:
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return int, (self.size,)
 
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        """With this, torch takes it for a number too. The tracker sees the call first."""
-        _refused()
-
+    __eq__ = _comparison(operator.eq)
+    __ne__ = _comparison(operator.ne)
     __lt__ = _comparison(operator.lt)
     __le__ = _comparison(operator.le)
     __gt__ = _comparison(operator.gt)
     __ge__ = _comparison(operator.ge)
-    __int__ = __float__ = __neg__ = __divmod__ = __rdivmod__ = _refused
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refused
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refused
+
+
+class WidthInHook(_Size, int):
+    """A hook may only be looking, so it gets an `int`. The tracker distrusts what it then makes."""
+
+    def __new__(cls, _: "Tracker", timeline: Timeline, column: int) -> "WidthInHook":
+        return int.__new__(cls, timeline.mask.shape[1 + column])
+
+    __hash__ = int.__hash__
+
+
+class Width(_Size):
+    """It serves as a size or an index. It is no `int`, as arithmetic on one cannot be noticed."""
+
+    def __index__(self) -> int:
+        if not self.run.is_over:
+            # torch asks this of an argument too, and goes on to the tracker if it is refused.
+            self.run.doubt = self.run.refusal("The code", AS_NUMBER)
+            raise self.run.doubt
+        return self.size
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """With this, torch takes it for a number too. During a run, the tracker comes first."""
+
+        def number(value: Any) -> Any:
+            return int(value) if isinstance(value, Width) else value
+
+        args, kwargs = map_values((args, kwargs or {}), number)
+        return function(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    __int__ = __hash__ = _arithmetic("index")
+    __neg__ = _arithmetic("neg")
+    __add__ = _arithmetic("add")
+    __sub__ = _arithmetic("sub")
+    __mul__ = _arithmetic("mul")
+    __truediv__ = _arithmetic("truediv")
+    __floordiv__ = _arithmetic("floordiv")
+    __mod__ = _arithmetic("mod")
+    __pow__ = _arithmetic("pow")
+    __radd__ = _reflected("add")
+    __rsub__ = _reflected("sub")
+    __rmul__ = _reflected("mul")
+    __rtruediv__ = _reflected("truediv")
+    __rfloordiv__ = _reflected("floordiv")
+    __rmod__ = _reflected("mod")
+    __rpow__ = _reflected("pow")
+
+
+class Shape(tuple[Any, ...]):
+    """A `torch.Size` cannot hold a `Width`."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Shape(found) if isinstance(index, slice) else found
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
+def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same tuples, lists, dicts and slices, around changed values."""
+    if type(value) in (tuple, Shape):
+        return tuple([map_values(item, change) for item in value])
+    if type(value) is list:
+        return [map_values(item, change) for item in value]
+    if type(value) is dict:
+        return {name: map_values(item, change) for name, item in value.items()}
+    if type(value) is slice:
+        return slice(change(value.start), change(value.stop), change(value.step))
+    return change(value)

@@ -1,4 +1,4 @@
-"""Self-attention: on a CPU by groups of like length, and elsewhere with torch's mask."""
+"""Attention. On a CPU, torch's self-attention runs by groups of like length, and not by a mask."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,10 +14,12 @@ from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._nn.attention import Groups, attend_by_groups, group_by_length
 from seqbatch._nn.layers.padded.operation import Operation
 from seqbatch._nn.layers.padded.steps import Axes, Inexact, Steps
-from seqbatch._nn.layers.padded.timeline import RefusalError, Timeline
+from seqbatch._nn.layers.padded.timeline import RefusalError, Timeline, refuse_rows
 
 BATCH_FIRST = Axes(-3, (-2,))
 TIME_FIRST = Axes(-2, (-3,))
+_OPERANDS = ("query", "key", "value")
+_OPTIONS = ("scale", "enable_gqa")
 
 
 def self_attention(operation: Operation) -> tuple[Tensor, Tensor | None]:
@@ -50,9 +52,34 @@ def self_attention(operation: Operation) -> tuple[Tensor, Tensor | None]:
         result = turned(with_projections(turned(steps.data, steps), masked), steps)
     weights = None
     if operation.argument(15, "need_weights", True):
-        error = ValueError("run_layers does not give attention's weights. Pass need_weights=False.")
+        error = RefusalError("The padded route does not give attention's weights.")
         weights = operation.run.track(Inexact(result.new_empty(0), error))
     return operation.run.track(steps.with_data(result)), weights
+
+
+def dot_product(operation: Operation) -> Tensor:
+    """For `scaled_dot_product_attention`. The keys may have other lengths than the queries."""
+    query, key, value = (operation.argument(at, name) for at, name in enumerate(_OPERANDS))
+    if not all(isinstance(one, Steps) and one.axes.times == (-2,) for one in (query, key, value)):
+        raise RefusalError("takes a query, a key and a value with the batch's steps on axis -2.")
+    is_aligned = query.axes == key.axes == value.axes and key.timeline.equals(value.timeline)
+    if not is_aligned or query.axes.batch in (None, -1):
+        raise RefusalError("combines tensors whose samples or steps lie on different axes.")
+    if operation.argument(3, "attn_mask") is not None:
+        raise RefusalError("has a mask of its own.")
+    key.timeline.require_no_gaps()
+    query.timeline.require_no_gaps()
+    has_none = (key.timeline.lengths < 1) & (query.timeline.lengths > 0)
+    refuse_rows(has_none.any(dim=1), "has a row with queries and no keys.")
+    real = key.mask().mT
+    allowed = real | ~real.any(dim=-1, keepdim=True)  # an empty row would be NaN
+    if operation.argument(5, "is_causal", False):
+        shape = (query.data.shape[-2], key.data.shape[-2])
+        allowed = allowed & real.new_ones(shape).tril()
+    options = {name: operation.kwargs[name] for name in _OPTIONS if name in operation.kwargs}
+    dropout = operation.argument(4, "dropout_p", 0.0)
+    attended = operation.function(query.data, key.data, value.data, allowed, dropout, **options)
+    return operation.run.track(query.with_data(attended))
 
 
 def _checked_input(operation: Operation) -> Steps:
@@ -63,9 +90,9 @@ def _checked_input(operation: Operation) -> Steps:
     if operation.argument(14, "key_padding_mask") is not None or (
         is_masked and not operation.argument(24, "is_causal")
     ):
-        raise RefusalError("has a mask of its own. Leave that to run_layers, or its causal=True.")
+        raise RefusalError("has a mask of its own.")
     if operation.argument(7, "bias_k") is not None or operation.argument(9, "add_zero_attn"):
-        raise RefusalError("has add_bias_kv or add_zero_attn, which run_layers does not take.")
+        raise RefusalError("has add_bias_kv or add_zero_attn.")
     return query  # type: ignore[no-any-return]
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._nn.layers.padded.operation import Operation, plain
 from seqbatch._nn.layers.padded.steps import Steps
-from seqbatch._nn.layers.padded.timeline import RefusalError, roll
-from seqbatch._nn.layers.padded.width import Width
+from seqbatch._nn.layers.padded.timeline import RefusalError
+from seqbatch._nn.layers.padded.width import AS_NUMBER, Width, map_values
 
 KEEP_ZERO = (
     *("relu", "relu6", "leaky_relu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish"),
@@ -37,11 +37,8 @@ SINGULAR = (
 
 def on_each_value(operation: Operation) -> Tensor:
     leader = common_steps(operation)
-    result = operation.call(lambda value: aligned(value, leader))
     is_zero = leader.is_zero and operation.name in KEEP_ZERO
-    if not is_zero and any(result is steps.data for steps in operation.all_of(Steps)):
-        operation.run.forget_zeros()
-    return operation.run.track(leader.with_data(result, is_zero))
+    return operation.run.track(leader.with_data(operation.call(), is_zero))
 
 
 def on_real_values(operation: Operation) -> Tensor:
@@ -52,7 +49,7 @@ def on_real_values(operation: Operation) -> Tensor:
 
     def with_ones(value: Any) -> Any:
         if not isinstance(value, Steps) or value.axes.batch is None:
-            return aligned(value, leader)
+            return plain(value)
         copies.append(value.filled(1))
         return copies[-1]
 
@@ -65,6 +62,20 @@ def on_real_values(operation: Operation) -> Tensor:
     return operation.run.track(leader.with_data(cleared, is_zero=True))
 
 
+def into_out(operation: Operation) -> Any:
+    """A function with `out=` is that function, and then a copy."""
+    run = operation.run
+    options = {name: value for name, value in operation.kwargs.items() if name != "out"}
+    args, options = map_values(
+        (operation.args, options), lambda value: value.data if isinstance(value, Steps) else value
+    )
+    result = run.resumed(operation.function, *args, **options)
+    target = plain(operation.kwargs["out"])
+    if not isinstance(target, Tensor) or target.shape != result.shape:
+        raise RefusalError("may write only into one tensor of its result's shape.")
+    return run.resumed(Tensor.copy_, target, result)
+
+
 def convert(operation: Operation) -> Any:
     """Any other tensor gives only its dtype and device."""
     first = operation.args[0]
@@ -75,13 +86,15 @@ def convert(operation: Operation) -> Any:
 def common_steps(operation: Operation) -> Steps:
     """The operand whose rows and lengths the result has, if all of them agree."""
     if operation.all_of(Width):
-        raise RefusalError("takes the padded width as a number, where each row has its own length.")
+        raise RefusalError(AS_NUMBER)
     operands: list[Steps] = operation.all_of(Steps)
     leader = operands[0]
     for steps in operands:
         if len(steps.axes.times) > len(leader.axes.times):
             leader = steps
     batches = [steps.axes.batch for steps in operands if steps.axes.batch is not None]
+    if batches and len(batches) < len(operands):  # a table's first step is each row's first
+        leader.timeline.require_no_gaps()
     if batches and leader.axes.batch is None:
         leader = Steps(leader.data, leader.timeline, leader.axes._replace(batch=batches[0]))
     for steps in operands:
@@ -92,34 +105,19 @@ def common_steps(operation: Operation) -> Steps:
             raise RefusalError("combines tensors whose samples or steps lie on different axes.")
         if has_time and not steps.timeline.equals(leader.timeline):
             raise RefusalError("combines tensors whose rows have different lengths.")
-        if not has_time and _spans(steps.data, leader.axes.times):
+        if not has_time and spans(steps.data, leader.axes.times):
             raise RefusalError("lays a tensor's features along time.")
     # In a graph a width is a plain size, so any tensor may be a table. But one with a row for each
     # sample may come from an operation that the compiler has not shown to the tracker.
     rows = () if leader.axes.batch is None else (leader.axes.batch,)
     for tensor in operation.all_of(Tensor):
-        if _spans(tensor, rows if is_in_graph() else leader.axes.times):
+        if spans(tensor, rows if is_in_graph() else leader.axes.times):
             raise RefusalError(
                 f"combines the batch with a tensor of shape {tuple(tensor.shape)}, which varies "
-                "along time. Slice a positional encoding as table[:, : x.shape[1]], and draw noise "
-                "with torch.randn_like(x)."
+                "along time."
             )
     return leader
 
 
-def _spans(tensor: Tensor, axes: tuple[int, ...]) -> bool:
+def spans(tensor: Tensor, axes: tuple[int, ...]) -> bool:
     return any(tensor.ndim >= -at and tensor.shape[at] != 1 for at in axes)
-
-
-def aligned(value: Any, leader: Steps) -> Any:
-    """A plain operand. A table's first step goes where each row of `leader` has its own."""
-    batch = leader.axes.batch
-    if not isinstance(value, Steps) or value.axes.batch is not None or batch is None:
-        return plain(value)
-    timeline = leader.timeline
-    if timeline.side() == "right":
-        return value.data
-    table = value.data[(None,) * max(-batch - value.data.ndim, 0)]
-    shape = list(table.shape)
-    shape[batch] = len(timeline.lengths)
-    return roll(table.expand(shape), timeline.beside(-timeline.lengths), batch, leader.axes.times)

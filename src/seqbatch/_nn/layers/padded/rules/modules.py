@@ -1,78 +1,30 @@
-"""Layers that are run as a whole: recurrent ones, encoders and `SyncBatchNorm`.
+"""Layers that are run as a whole: recurrent ones, encoders and `SyncBatchNorm`."""
 
-A mode sees functions, and not modules. So for the time of a run, each such layer's `forward` is a
-function that a mode can see. Without a tracker, as on another thread, that runs the class's own.
-"""
-
-import threading
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import handle_torch_function, has_torch_function
 
 from seqbatch._batch.padded.padded import Padded
-from seqbatch._nn.layers.padded.operation import Operation, map_values, plain
+from seqbatch._nn.layers.encoder import ENCODERS, encode, layers_of
+from seqbatch._nn.layers.padded.operation import Operation, plain
 from seqbatch._nn.layers.padded.rules import attention
 from seqbatch._nn.layers.padded.rules.attention import BATCH_FIRST, TIME_FIRST
-from seqbatch._nn.layers.padded.rules.encoder import ENCODERS, encode, is_torchs_own, layers_of
 from seqbatch._nn.layers.padded.rules.norms import on_joined_steps
-from seqbatch._nn.layers.padded.steps import Axes, Steps
+from seqbatch._nn.layers.padded.steps import Axes, Inexact, Steps
 from seqbatch._nn.layers.padded.timeline import RefusalError
-from seqbatch._nn.rnn.route import PLAIN_FORWARDS
+from seqbatch._nn.layers.padded.width import map_values
+from seqbatch._nn.layers.visible import runs_as_a_whole
 from seqbatch._nn.rnn.run import run_padded
-
-_lock = threading.Lock()
-_runs: Counter[int] = Counter()  # how many are using each module, by its id
-
-
-def call_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    if has_torch_function(tensors):
-        return handle_torch_function(call_module, tensors, module, *args, **kwargs)
-    return type(module).forward(module, *args, **kwargs)
-
-
-def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """By this name, the stack shows that it is no hook."""
-    return call_module(module, *args, **kwargs)
-
-
-def _has_own_forward(module: nn.Module) -> bool:
-    """Set on the object, and not by a run on another thread."""
-    own = vars(module).get("forward")
-    return own is not None and getattr(own, "func", None) is not forward
-
-
-def _runs_as_a_whole(module: nn.Module) -> bool:
-    if isinstance(module, ENCODERS):
-        return all(is_torchs_own(part) and not _has_own_forward(part) for part in module.modules())
-    is_known = type(module).forward in (*PLAIN_FORWARDS, nn.SyncBatchNorm.forward)
-    return is_known and not _has_own_forward(module)
-
-
-@contextmanager
-def made_visible(model: nn.Module) -> Iterator[None]:
-    with _lock:
-        modules = [module for module in model.modules() if _runs_as_a_whole(module)]
-        for module in modules:
-            _runs[id(module)] += 1
-            vars(module)["forward"] = partial(forward, module)
-    try:
-        yield
-    finally:
-        with _lock:
-            for module in modules:
-                _runs[id(module)] -= 1
-                if not _runs[id(module)]:
-                    del _runs[id(module)], vars(module)["forward"]
 
 
 def run_module(operation: Operation) -> Any:
     module = operation.args[0]
+    run = operation.run
+    if not runs_as_a_whole(module):  # a run on another thread has made it visible
+        args, kwargs = map_values((operation.args, operation.kwargs), plain)
+        return run.resumed(type(module).forward, *args, **kwargs)
+    run.require_our_backward()
     steps = operation.argument(1, "src" if isinstance(module, ENCODERS) else "input")
     if not isinstance(steps, Steps):
         raise RefusalError("must take its input from the batch, or nothing at all.")
@@ -81,18 +33,25 @@ def run_module(operation: Operation) -> Any:
     if isinstance(module, ENCODERS):
         return _run_encoder(operation, module, steps)
     # A SyncBatchNorm must count the real steps with the other ranks.
-    return operation.run.track(on_joined_steps(steps, partial(type(module).forward, module)))
+    norm = Tensor.clone if run.is_rehearsal else partial(type(module).forward, module)
+    return run.track(on_joined_steps(steps, norm))
 
 
 def _run_recurrent(operation: Operation, rnn: nn.RNNBase, steps: Steps) -> tuple[Tensor, Any]:
     attention.require_order(operation, steps, BATCH_FIRST if rnn.batch_first else TIME_FIRST)
     timeline = steps.timeline
-    state = map_values(operation.argument(2, "hx"), plain)
+    state = map_values(operation.argument(2, "hx"), _initial_state)
     batch = Padded(attention.turned(steps.data, steps), timeline.lengths[:, 0], timeline.mask)
     output, final = run_padded(rnn, batch, state, "auto", True)
-    data = attention.turned(output.data, steps)
+    data = attention.turned(output.data, steps).contiguous()
     operation.track_all(final, Steps(data, timeline.without_time(), Axes(-2, ())))
     return operation.run.track(steps.with_data(data, is_zero=True)), final
+
+
+def _initial_state(value: Any) -> Any:
+    if isinstance(value, Inexact) or (isinstance(value, Steps) and value.axes != Axes(-2, ())):
+        raise RefusalError("needs an initial state with the samples on axis 1, and no steps.")
+    return plain(value)
 
 
 def _run_encoder(operation: Operation, encoder: nn.Module, steps: Steps) -> Any:

@@ -10,20 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from seqbatch._batch.padded.axes import spread
 from seqbatch._batch.padded.transfer import send
 from seqbatch._frameworks.torch_graphs import is_in_graph
+from seqbatch._nn.layers.norm import Norm, norm_of
 from seqbatch._nn.layers.padded.operation import Operation
 from seqbatch._nn.layers.padded.steps import Steps
-from seqbatch._nn.layers.padded.timeline import RefusalError
+from seqbatch._nn.layers.padded.timeline import RefusalError, refuse_rows
 
 
 def batch_norm(operation: Operation) -> Tensor:
     steps = operation.input()
     steps.require_batch_then_channels()
-    if not operation.argument(5, "training", False) or not steps.data.numel():
+    norm = norm_of(operation.function, operation.args, operation.kwargs)
+    if not norm.training or not steps.data.numel():
         return operation.run.track(steps.with_data(operation.call()))
     if not is_in_graph() and _real_values(steps) == 1:
         raise RefusalError("needs more than 1 value per channel when training, and has one step.")
@@ -31,17 +32,16 @@ def batch_norm(operation: Operation) -> Tensor:
         return operation.run.track(on_joined_steps(steps, operation.call_on))
     data, mask = _flattened(steps)
     filled, scale, count = _with_mean_as_padding(data, mask, (0, 2))
-    weight, bias = _affine(operation, 3, data)
+    weight, bias = _affine(norm.weight, norm.bias, data)
     # With a momentum of 1, these become the batch's own statistics.
     mean = torch.zeros_like(bias)
     variance = torch.ones_like(bias)
-    eps = operation.argument(7, "eps", 1e-5)
-    result = functional.batch_norm(filled, mean, variance, weight / scale[0, 0], bias, True, 1, eps)
+    result = Norm(None, mean, variance, weight / scale[0, 0], bias, True, 1, norm.eps).on(filled)
     count = count.flatten()
     unbiased = variance * (1 - 1 / mask.numel()) * count / (count - 1).clamp(min=1)
     # A product, as a graph cannot branch: with too few values, the running statistics stay.
-    momentum = operation.argument(6, "momentum", 0.1) * (count > 1)
-    _update(operation, mean / scale.flatten(), unbiased, momentum)
+    momentum = norm.momentum * (count > 1)
+    _update(norm, mean / scale.flatten(), unbiased, momentum)
     return operation.run.track(_like(steps, result))
 
 
@@ -62,7 +62,9 @@ def group_norm(operation: Operation) -> Tensor:
     steps = operation.input()
     steps.require_batch_then_channels()
     groups = operation.argument(1, "num_groups")
-    weight, bias = _affine(operation, 2, steps.data)
+    weight, bias = _affine(
+        operation.argument(2, "weight"), operation.argument(3, "bias"), steps.data
+    )
     result, *_ = _normalise_rows(steps, groups, weight, bias, operation.argument(4, "eps", 1e-5))
     return operation.run.track(result)
 
@@ -70,20 +72,21 @@ def group_norm(operation: Operation) -> Tensor:
 def instance_norm(operation: Operation) -> Tensor:
     steps = operation.input()
     steps.require_batch_then_channels()
-    if not operation.argument(5, "use_input_stats", True):
+    norm = norm_of(operation.function, operation.args, operation.kwargs)
+    if not norm.training:
         return operation.run.track(steps.with_data(operation.call()))
-    weight, bias = _affine(operation, 3, steps.data)
-    eps = operation.argument(7, "eps", 1e-5)
-    result, filled, scale, count = _normalise_rows(steps, steps.data.shape[1], weight, bias, eps)
-    if operation.argument(1, "running_mean") is not None and filled.numel():
+    weight, bias = _affine(norm.weight, norm.bias, steps.data)
+    channels = steps.data.shape[1]
+    result, filled, scale, count = _normalise_rows(steps, channels, weight, bias, norm.eps)
+    if norm.running_mean is not None and filled.numel():
         variance, mean = torch.var_mean(filled.detach(), dim=(2, 3), correction=0, keepdim=True)
         unbiased = variance * count / (count - 1).clamp(min=1)
         rows = (count > 0).sum()  # an empty row has statistics of 0, and does not count
         means = [
             (each.sum(dim=0) / rows.clamp(min=1)).flatten() for each in (mean / scale, unbiased)
         ]
-        momentum = operation.argument(6, "momentum", 0.1) * (rows > 0)  # a graph cannot branch
-        _update(operation, means[0], means[1], momentum)
+        momentum = norm.momentum * (rows > 0)  # a graph cannot branch
+        _update(norm, means[0], means[1], momentum)
     return operation.run.track(result)
 
 
@@ -94,6 +97,8 @@ def _normalise_rows(
 
     Also returns what `_with_mean_as_padding` gives for (B, groups, channels in each, values).
     """
+    if not eps:  # an empty row would become NaN
+        refuse_rows((steps.timeline.lengths < 1).any(dim=1), "has eps=0 and an empty row.")
     data, mask = _flattened(steps)
     rows, channels, size = data.shape
     if channels % groups or weight.shape[0] != channels:
@@ -142,19 +147,15 @@ def _like(steps: Steps, result: Tensor) -> Steps:
     return steps.with_data(result.reshape(steps.data.shape).to(steps.data.dtype))
 
 
-def _affine(operation: Operation, position: int, data: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight, which is the argument at `position`, and the bias."""
+def _affine(weight: Any, bias: Any, data: Tensor) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(data.dtype, torch.float32)
-    weight = operation.argument(position, "weight")
-    bias = operation.argument(position + 1, "bias")
     return (
         data.new_ones(data.shape[1], dtype=dtype) if weight is None else weight.to(dtype),
         data.new_zeros(data.shape[1], dtype=dtype) if bias is None else bias.to(dtype),
     )
 
 
-def _update(operation: Operation, mean: Tensor, variance: Tensor, momentum: Any) -> None:
-    for position, name, value in ((1, "running_mean", mean), (2, "running_var", variance)):
-        running = operation.argument(position, name)
+def _update(norm: Norm, mean: Tensor, variance: Tensor, momentum: Any) -> None:
+    for running, value in ((norm.running_mean, mean), (norm.running_var, variance)):
         if running is not None:
             running.lerp_(value.detach().to(running.dtype), momentum.to(running.dtype))

@@ -18,11 +18,13 @@ def from_width(operation: Operation) -> Any:
     if not widths:
         return operation.call()
     axis = _time_axis(operation, widths[0]) if len(widths) == 1 else None
-    if axis is None or len(widths[0].timeline.scales) > 1:
+    if axis is None or widths[0].timeline.lengths.shape[1] > 1:
         raise RefusalError(
             "makes a tensor that depends on the padded width, where each row has its own length."
         )
     result = operation.call()
+    if result.shape[axis] != widths[0].size:
+        raise RefusalError("takes more steps than its table has.")
     axes = Axes(None, (axis % result.ndim - result.ndim,))
     return operation.run.track(Steps(result, widths[0].timeline, axes))
 
@@ -30,7 +32,7 @@ def from_width(operation: Operation) -> Any:
 def _time_axis(operation: Operation, width: Width) -> int | None:
     args = operation.args[1:] if operation.name in NEW_LIKE_SELF else operation.args
     if operation.name == "arange":
-        starts_at_zero = len(args) == 1 or (len(args) == 2 and args[0] in (0, width))
+        starts_at_zero = len(args) == 1 or (len(args) == 2 and (args[0] is width or args[0] == 0))
         return 0 if starts_at_zero and args[-1] is width else None
     if operation.name == "getitem":
         return _sliced_axis(args[1] if isinstance(args[1], tuple) else (args[1],), width)

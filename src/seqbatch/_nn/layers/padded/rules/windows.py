@@ -10,8 +10,16 @@ from torch.nn import functional
 
 from seqbatch._batch.padded.axes import spread
 from seqbatch._nn.layers.padded.operation import Operation
+from seqbatch._nn.layers.padded.rules.reductions import global_pool
 from seqbatch._nn.layers.padded.steps import Steps
-from seqbatch._nn.layers.padded.timeline import UNCHANGED, RefusalError, Scale, refuse_rows, roll
+from seqbatch._nn.layers.padded.timeline import (
+    UNCHANGED,
+    RefusalError,
+    Scale,
+    ShortRowError,
+    refuse_rows,
+)
+from seqbatch._nn.layers.padded.width import Width
 
 
 class Window(NamedTuple):
@@ -28,7 +36,7 @@ class Window(NamedTuple):
         room = self.before + self.after - self.reach
         if self.rounds_up:  # but no window starts past the last real step
             room = min(room + self.stride - 1, self.before - 1)
-        return room + self.stride, self.stride
+        return 1, room + self.stride, self.stride
 
     def divisors(self, lengths: Tensor, count: int, with_padding: bool) -> Tensor:
         """(B, count): by what an average pool divides each window's sum."""
@@ -51,18 +59,45 @@ def convolve(operation: Operation) -> Tensor:
     return operation.run.track(_slide(steps, data, windows, operation.call_on))
 
 
+def convolve_transposed(operation: Operation) -> Tensor:
+    """Zeros add nothing to the steps that a row has alone."""
+    steps = _checked_input(operation)
+    size = tuple(operation.argument(1, "weight").shape[2:])
+    stride = operation.argument(3, "stride", 1)
+    padding = operation.argument(4, "padding", 0)
+    windows = _windows(steps, size, stride, padding, operation.argument(7, "dilation", 1))
+    extra = operation.argument(5, "output_padding", 0)
+    scales = [
+        (window.stride, window.reach - window.stride - 2 * window.before + _on(at, extra), 1)
+        for at, window in zip(steps.axes.times, windows, strict=True)
+    ]
+    _refuse_short_rows(steps, scales)
+    data = steps.zeroed()
+    empty = [at for at in steps.axes.times if not data.shape[at]]  # torch would refuse the batch
+    for at in empty:
+        data = functional.pad(data, [0, 0] * (-at - 1) + [0, 1 + 2 * _on(at, padding)])
+    result = operation.call_on(data)
+    for at in empty:
+        result = result.narrow(at, 0, 0)
+    timeline = steps.timeline.scaled(scales, [result.shape[at] for at in steps.axes.times])
+    return operation.run.track(Steps(result, timeline, steps.axes))
+
+
 def max_pool(operation: Operation) -> Tensor:
+    if _pools_all_steps(operation):
+        return global_pool(operation, operation.args[0], [-1])
     steps = _checked_input(operation)
     dilation = operation.argument(4, "dilation", 1)
     windows = _pool_windows(operation, steps, dilation, operation.argument(5, "ceil_mode", False))
     if not _read_padding(windows):
         return operation.run.track(_slide(steps, steps.data, windows, operation.call_on))
-    lowest = -math.inf if steps.data.is_floating_point() else torch.iinfo(steps.data.dtype).min
-    pooled = _slide(steps, steps.filled(lowest), windows, operation.call_on)
+    pooled = _slide(steps, steps.filled(steps.extreme(is_lowest=True)), windows, operation.call_on)
     return operation.run.track(pooled.with_data(pooled.filled(0), is_zero=True))
 
 
 def average_pool(operation: Operation) -> Tensor:
+    if _pools_all_steps(operation):
+        return global_pool(operation, operation.args[0], [-1])
     steps = _checked_input(operation)
     windows = _pool_windows(operation, steps, 1, operation.argument(4, "ceil_mode", False))
     counts_padding = operation.argument(5, "count_include_pad", True)
@@ -95,16 +130,12 @@ def pad(operation: Operation) -> Tensor:
     if not any(before or after for before, after in pairs.values()):
         return operation.run.track(steps.with_data(operation.call()))
     if mode != "constant":
-        raise RefusalError(
-            f"has padding_mode={mode!r}, which would take a short row's edge from the batch's "
-            'padding. Use padding_mode="zeros", or pad each sample before it is collated.'
-        )
+        raise RefusalError(f"has padding_mode={mode!r}, which would read a short row's padding.")
     is_negative = any(min(pair) < 0 for pair in pairs.values())
     if is_negative or steps.axes.batch is None or any(pairs[steps.axes.batch]):
         raise RefusalError("may only add steps to the rows of the batch.")
-    steps.timeline.side()
     result = operation.call_on(steps.filled(value) if value else steps.zeroed())
-    scales = [(sum(pairs[at]), 1) for at in steps.axes.times]
+    scales = [(1, sum(pairs[at]), 1) for at in steps.axes.times]
     timeline = steps.timeline.scaled(scales, [result.shape[at] for at in steps.axes.times])
     padded = Steps(result, timeline, steps.axes, is_zero=not value)
     if not math.isfinite(value):
@@ -115,13 +146,28 @@ def pad(operation: Operation) -> Tensor:
 def _checked_input(operation: Operation) -> Steps:
     steps = operation.input()
     rank = 4 if operation.name.endswith("2d") else 3
-    if steps.data.ndim != rank or not steps.axes.times:
-        raise RefusalError(
-            f"is run on {rank} axes (batch, channels, then time and the rest), but the data has "
-            f"shape {tuple(steps.data.shape)}."
-        )
+    if steps.data.ndim != rank:
+        raise RefusalError(f"is run on {rank} axes, but got shape {tuple(steps.data.shape)}.")
     steps.require_batch_then_channels()
     return steps
+
+
+def _pools_all_steps(operation: Operation) -> bool:
+    """As in `max_pool1d(x, x.size(2))`."""
+    steps = operation.argument(0, "input")
+    width = _on(-1, operation.argument(1, "kernel_size"))
+    if not (
+        isinstance(steps, Steps) and isinstance(width, Width) and operation.name.endswith("1d")
+    ):
+        return False
+    options = operation.argument(3, "padding", 0), operation.kwargs.get("dilation", 1)
+    is_plain = (_on(-1, options[0]), _on(-1, options[1])) == (0, 1) and len(operation.args) < 5
+    return is_plain and steps.axes.times == (-1,) and width.timeline.equals(steps.timeline)
+
+
+def _on(at: int, option: Any) -> Any:
+    """An option is one value, or one for each of the tensor's last axes."""
+    return option[at % len(option)] if isinstance(option, (tuple, list)) else option
 
 
 def _pool_windows(
@@ -135,21 +181,17 @@ def _pool_windows(
 def _windows(
     steps: Steps, size: Any, stride: Any, padding: Any, dilation: Any = 1, rounds_up: bool = False
 ) -> list[Window]:
-    """For each time axis. An option is one value, or one for each of the tensor's last axes."""
-
-    def on(at: int, option: Any) -> Any:
-        return option[at % len(option)] if isinstance(option, (tuple, list)) else option
-
+    """For each time axis."""
     windows = []
     for at in steps.axes.times:
-        reach = on(at, dilation) * (on(at, size) - 1) + 1
-        before = on(at, padding)
+        reach = _on(at, dilation) * (_on(at, size) - 1) + 1
+        before = _on(at, padding)
         after = before
         if isinstance(before, str):
             total = reach - 1 if before == "same" else 0
             before = total // 2
             after = total - before
-        windows.append(Window(reach, on(at, stride), before, after, rounds_up))
+        windows.append(Window(reach, _on(at, stride), before, after, rounds_up))
     return windows
 
 
@@ -160,37 +202,30 @@ def _read_padding(windows: list[Window]) -> bool:
 def _slide(
     steps: Steps, data: Tensor, windows: list[Window], compute: Callable[[Tensor], Tensor]
 ) -> Steps:
-    """`compute` gets rows that are padded on the right, where windows start as they do alone."""
-    timeline = steps.timeline
     times = steps.axes.times
-    is_left = timeline.side() == "left"
     scales = [window.scale() for window in windows]
-    if any(scale != UNCHANGED for scale in scales):
-        _refuse_short_rows(steps, scales)
-    if is_left:
-        data = roll(data, timeline.beside(timeline.lengths), 0, times)
+    _refuse_short_rows(steps, scales)
     too_narrow = []  # then every row is empty, and torch would refuse the batch
-    for at, window, (offset, stride) in zip(times, windows, scales, strict=True):
+    for at, window, (_, offset, stride) in zip(times, windows, scales, strict=True):
         if data.shape[at] == 0 or data.shape[at] + offset < stride:
             data = functional.pad(data, [0, 0] * (-at - 1) + [0, window.reach])
             too_narrow.append(at)
     data = compute(data)
     for at in too_narrow:
         data = data.narrow(at, 0, 0)
-    timeline = timeline.scaled(scales, [data.shape[at] for at in times])
-    if is_left:
-        data = roll(data, timeline.beside(-timeline.lengths), 0, times)
-    return Steps(data, timeline, steps.axes)
+    return Steps(data, steps.timeline.scaled(scales, [data.shape[at] for at in times]), steps.axes)
 
 
 def _refuse_short_rows(steps: Steps, scales: list[Scale]) -> None:
+    steps.timeline.require_no_gaps()
+    if all(scale == UNCHANGED for scale in scales):
+        return
     lengths = steps.timeline.lengths
-    are_short = ((steps.timeline.scaled_lengths(scales) < 1) & (lengths > 0)).any(dim=1)
     fix = "too short for its kernel. Leave out or lengthen such samples, or pad in the layer."
     refuse_rows(
-        are_short,
-        f"A row that reaches a convolution or pool is {fix}",
-        lambda row: (
+        steps.timeline.vanishing(scales),
+        f"finds a row that is {fix}",
+        lambda row: ShortRowError(
             f"finds that row {row} has length {lengths[row].squeeze().tolist()} there, "
             f"which is {fix}"
         ),

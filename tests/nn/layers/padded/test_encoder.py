@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import simulated_device
 import torch
-from each_alone import assert_equals_each_alone, rows_of
+from each_alone import assert_equals_each_alone, by_padded, rows_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from recurrent import batch_of
 from torch import nn
 
-from seqbatch import Pad, run_layers
+from seqbatch import Pad
 from seqbatch._nn import attention
 
 FLAG = st.booleans()
@@ -61,12 +61,12 @@ def test_half_precision_is_as_close_as_torchs(dtype, by_autocast, device):
         pytest.skip("the simulation has no autocast")
     encoder = blocks.encoder().to(device)
     batch = batch_of([9, 0, 2], 4, pad_value=math.nan).to(device)
-    expected = run_layers(encoder, batch).data
+    expected = by_padded(encoder, batch).data
     if not by_autocast:
         encoder.to(dtype)
         batch = batch.to(dtype)
     with torch.autocast(device.type, dtype) if by_autocast else nullcontext():
-        found = run_layers(encoder, batch).data
+        found = by_padded(encoder, batch).data
     torch.testing.assert_close(found.float(), expected, atol=16 * torch.finfo(dtype).eps, rtol=0)
 
 
@@ -74,16 +74,16 @@ def test_dropout_follows_the_mode_in_attention_too():
     encoder = blocks.encoder()
     encoder.layers[0].self_attn.dropout = 0.5
     batch = batch_of([9, 4], 4)
-    assert not torch.equal(run_layers(encoder, batch).data, run_layers(encoder, batch).data)
+    assert not torch.equal(by_padded(encoder, batch).data, by_padded(encoder, batch).data)
     with torch.no_grad():
-        found = run_layers(encoder.eval(), batch)
+        found = by_padded(encoder.eval(), batch)
         torch.testing.assert_close(found.unbind(), [encoder(row) for row in batch.unbind()])
 
 
 def test_on_a_cpu_the_layers_get_the_real_steps_alone(monkeypatch):
     model = blocks.Block(lambda self, x: self.encoder(x), encoder=blocks.encoder())
     with torch.profiler.profile(record_shapes=True) as profile:
-        run_layers(model, batch_of([9, 1, 2], 4))
+        by_padded(model, batch_of([9, 1, 2], 4))
     shapes = [event.input_shapes[0] for event in profile.events() if event.name == "aten::linear"]
     assert {math.prod(shape[:-1]) for shape in shapes} == {12}
 
@@ -97,19 +97,20 @@ def test_a_method_that_was_replaced_on_a_layer_is_called():
 def test_tokens_go_through_a_time_first_encoder_in_a_sequential():
     model = nn.Sequential(nn.Embedding(9, 4), blocks.encoder(batch_first=False), nn.Linear(4, 2))
     rows = [torch.tensor([1, 2, 3]), torch.tensor([4])]
-    torch.testing.assert_close(run_layers(model, Pad()(rows)).unbind(), [*map(model, rows)])
+    torch.testing.assert_close(by_padded(model, Pad()(rows)).unbind(), [*map(model, rows)])
 
 
 def test_a_nan_stays_in_its_own_row():
     batch = batch_of([3, 5, 2], 4)
     batch.data[1] = math.nan
-    assert run_layers(blocks.encoder(), batch).data[::2].isfinite().all()
+    assert by_padded(blocks.encoder(), batch).data[::2].isfinite().all()
 
 
-def test_a_block_may_ask_for_a_causal_mask_itself():
+@pytest.mark.parametrize("is_causal", [True, None])
+def test_a_block_may_ask_for_a_causal_mask_itself(is_causal):
     def masked(self, x):
         mask = nn.Transformer.generate_square_subsequent_mask(x.size(1), dtype=x.dtype)
-        return self.encoder(x, mask=mask, is_causal=True)
+        return self.encoder(x, mask=mask, is_causal=is_causal)
 
     block = blocks.Block(masked, encoder=blocks.encoder()).double()
     assert_equals_each_alone(block, rows_of([5, 2], 0), 0, "left")
@@ -120,12 +121,12 @@ def test_any_other_mask_is_refused(name):
     masks = {name: torch.eye(2, dtype=torch.bool)}
     block = blocks.Block(lambda self, x: self.encoder(x, **masks), encoder=blocks.encoder())
     with pytest.raises(ValueError, match="mask of its own"):
-        run_layers(block, batch_of([2, 1], 4))
+        by_padded(block, batch_of([2, 1], 4))
 
 
 def test_causal_needs_attention():
     with pytest.raises(ValueError, match="this module has none"):
-        run_layers(nn.Linear(3, 3), batch_of([2, 1]), causal=True)
+        by_padded(nn.Linear(3, 3), batch_of([2, 1]), causal=True)
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=7).map(sorted), st.integers(0, 500))

@@ -3,11 +3,12 @@ import math
 
 import pytest
 import torch
+from each_alone import by_padded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from seqbatch import Pad, PadCollator, Padded, masked_max, masked_softmax, run_layers
+from seqbatch import Pad, PadCollator, Padded, masked_max, masked_softmax
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 SMALL, FLAG = st.integers(1, 3), st.booleans()
@@ -23,6 +24,7 @@ def layers(draw, rank):
     makers = [
         lambda: kind("Conv")(4, 4, size, stride, draw(st.integers(0, 4)), dilation, groups=2),
         lambda: kind("Conv")(4, 4, size, padding=draw(st.sampled_from(["same", "valid"]))),
+        lambda: kind("ConvTranspose")(4, 4, size, stride, size // 3, stride - 1, dilation=dilation),
         lambda: kind("MaxPool")(size, **window, ceil_mode=draw(FLAG)),
         lambda: kind("MaxPool")(size, stride, dilation=dilation, ceil_mode=draw(FLAG)),
         lambda: kind("AvgPool")(size, **window, ceil_mode=draw(FLAG), count_include_pad=draw(FLAG)),
@@ -59,9 +61,9 @@ def test_any_stack_equals_each_sample_alone(set_up, side, multiple_of):
         return
     except RuntimeError:
         with pytest.raises((ValueError, RuntimeError), match=r"too short|Calculated"):
-            run_layers(stack, batch)
+            by_padded(stack, batch)
         return
-    output = run_layers(stack, batch)
+    output = by_padded(stack, batch)
     torch.testing.assert_close(output.unbind(), alone)
     padding = ~output.mask[(..., *[None] * (output.data.ndim - output.mask.ndim))]
     assert not (output.data * padding).any()
@@ -85,7 +87,7 @@ def test_any_stack_equals_each_sample_alone(set_up, side, multiple_of):
 def test_batch_norm_equals_the_module_on_the_real_steps_joined(layer, rest, side, device):
     rows = [torch.randn(3, size, *rest, device=device, requires_grad=True) for size in (5, 2, 0, 4)]
     ours, twin = (copy.deepcopy(layer).to(device) for _ in range(2))
-    output = run_layers(ours, Pad(axis=1, side=side, pad_value=math.nan)(rows))
+    output = by_padded(ours, Pad(axis=1, side=side, pad_value=math.nan)(rows))
     expected = twin(torch.cat(rows, dim=1)[None])[0]
     torch.testing.assert_close(torch.cat(output.unbind(), dim=1), expected)
     torch.testing.assert_close(ours.state_dict(), twin.state_dict())
@@ -96,7 +98,7 @@ def test_batch_norm_equals_the_module_on_the_real_steps_joined(layer, rest, side
 def test_instance_norms_running_statistics_are_the_mean_of_each_rows():
     rows = [torch.randn(3, size) for size in (5, 2)]
     ours, *twins = (nn.InstanceNorm1d(3, track_running_stats=True) for _ in range(3))
-    run_layers(ours, Pad(axis=1)(rows))
+    by_padded(ours, Pad(axis=1)(rows))
     for twin, row in zip(twins, rows, strict=True):
         twin(row)
     for name in ("running_mean", "running_var"):
@@ -108,7 +110,7 @@ def test_layers_that_work_on_each_step_take_tokens_and_ragged_batches():
     nn.utils.parametrizations.weight_norm(stack[1])
     words = [[[1], [2, 3]], [[4]]]
     batch = Pad(axis=(0, 1), pad_value=-100)(words)
-    output = run_layers(stack, batch)
+    output = by_padded(stack, batch)
     torch.testing.assert_close(output.data[output.mask], stack(torch.arange(1, 5)))
     assert not output.data[~output.mask].any()
 
@@ -121,23 +123,22 @@ class Shifted(nn.Conv1d):
 @pytest.mark.parametrize(
     ("layer", "axis", "message"),
     [
-        (nn.Conv1d(4, 4, 1), 0, r"transpose\(1, 2\)"),
+        (nn.Conv1d(4, 4, 1), 0, "transpose"),
         (nn.BatchNorm1d(4), 0, "transpose"),
         (nn.GroupNorm(2, 4), 0, "transpose"),
-        (nn.Linear(4, 4), 1, r"transpose\(1, 2\)"),
+        (nn.Linear(4, 4), 1, "transpose"),
         (nn.LayerNorm((4, 4)), 0, "transpose"),
-        (nn.Softmax(dim=1), 0, "masked_softmax"),
         (nn.Conv1d(4, 4, 3, padding=1, padding_mode="reflect"), 1, "padding_mode='reflect'"),
         (nn.Sequential(nn.MaxPool1d(2), nn.Conv1d(4, 4, 2)), 1, "row 1 has length 1 .* too short"),
         (nn.Conv2d(4, 4, 1), 1, "on 4 axes"),
-        (nn.Sequential(nn.ReLU(), nn.Upsample(9)), 1, "what a Upsample does"),
+        (nn.Sequential(nn.ReLU(), nn.Upsample(9)), 1, r"interpolate in module '1' \(Upsample\)"),
         (nn.LSTM(4, 4), 1, r"transpose\(1, 2\)"),
-        (Shifted(4, 4, 1), 1, "what a Shifted does"),
+        (Shifted(4, 4, 1), 1, "roll in Shifted"),
     ],
 )
 def test_what_cannot_be_exact_is_refused(layer, axis, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        run_layers(layer, Padded.from_lengths(torch.ones(2, 4, 4), [4, 3], axis=axis))
+    with pytest.raises(ValueError, match=message):
+        by_padded(layer, Padded.from_lengths(torch.ones(2, 4, 4), [4, 3], axis=axis))
 
 
 @pytest.mark.parametrize("side", ["right", "left"])

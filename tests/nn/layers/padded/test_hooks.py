@@ -1,11 +1,11 @@
 import blocks
 import pytest
 import torch
-from each_alone import assert_equals_each_alone, rows_of
+from each_alone import assert_equals_each_alone, by_padded, rows_of
 from torch import nn
 from torch.nn.utils import prune
 
-from seqbatch import Pad, run_layers
+from seqbatch import Pad
 
 LAYERS = {
     "convolution": (blocks.convolution, 1),
@@ -49,14 +49,12 @@ def centre_in_place(module, args, output):
     output.detach()[..., :2].sub_(1)
 
 
-@pytest.mark.parametrize(
-    "hook", [lambda _, __, output: output - output.mean(-1, keepdim=True), centre_in_place]
-)
+@pytest.mark.parametrize("hook", [lambda _, __, output: output.cumsum(-1), centre_in_place])
 def test_a_hook_that_works_across_time_is_refused(hook):
     layers = nn.Sequential(blocks.convolution(), nn.ReLU(), blocks.convolution())
     layers[0].register_forward_hook(hook)
     with pytest.raises(ValueError, match=r"a hook of module '0' \(Conv1d\)"):
-        run_layers(layers.double(), Pad(axis=1)(rows_of([5, 3], 1)))
+        by_padded(layers.double(), Pad(axis=1)(rows_of([5, 3], 1)))
 
 
 @EACH_LAYER
@@ -64,7 +62,7 @@ def test_a_hook_that_works_across_time_is_refused(hook):
 def test_a_hook_that_only_looks_gets_plain_tensors_once(make, axis, is_global):
     layer = make().double()
     batch = Pad(axis=axis)(rows_of([5, 3], axis))
-    expected = run_layers(layer, batch)
+    expected = by_padded(layer, batch)
     seen = []
 
     def look(module, args, output):
@@ -73,7 +71,7 @@ def test_a_hook_that_only_looks_gets_plain_tensors_once(make, axis, is_global):
 
     register = nn.modules.module.register_module_forward_hook
     with register(look) if is_global else layer.register_forward_hook(look):
-        torch.testing.assert_close(run_layers(layer, batch), expected)
+        torch.testing.assert_close(by_padded(layer, batch), expected)
     [(output, shape, largest)] = seen
     assert (type(output), type(shape)) == (torch.Tensor, torch.Size)
     assert largest == output.abs().max()

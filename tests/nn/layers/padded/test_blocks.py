@@ -6,7 +6,7 @@ import blocks
 import pytest
 import torch
 from blocks import Block, convolution
-from each_alone import assert_equals_each_alone, rows_of
+from each_alone import assert_equals_each_alone, by_padded, rows_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from recurrent import batch_of
@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from seqbatch import Pad, Padded, run_layers, run_rnn, speed_up_rnns
+from seqbatch import Pad, Padded, run_rnn, speed_up_rnns
 
 BLOCKS = {
     **{name: (make, 1) for name, make in blocks.OVER_CHANNELS.items()},
@@ -49,10 +49,10 @@ def drop_path(self, x):
 def test_a_block_follows_its_mode_and_draws_anew_in_each_call():
     block = Block(drop_path, layer=convolution())
     batch = channels(5, 3)
-    kept = run_layers(block.eval(), batch).data
+    kept = by_padded(block.eval(), batch).data
     seen = set()
     for _ in range(30):
-        output = run_layers(block.train(), batch).data
+        output = by_padded(block.train(), batch).data
         are_dropped = [torch.equal(output[row], batch.data[row]) for row in range(2)]
         assert all(are_dropped[row] or torch.equal(output[row], kept[row]) for row in range(2))
         seen.add(tuple(are_dropped))
@@ -61,7 +61,7 @@ def test_a_block_follows_its_mode_and_draws_anew_in_each_call():
 
 @pytest.mark.parametrize("noise", [torch.rand_like, lambda x: torch.rand(x.shape)])
 def test_noise_of_the_batchs_shape_stays_out_of_the_padding(noise):
-    output = run_layers(Block(lambda _, x: x + 9 + noise(x)), channels(5, 3))
+    output = by_padded(Block(lambda _, x: x + 9 + noise(x)), channels(5, 3))
     assert torch.equal(output.data != 0, output.mask.expand(2, 4, 5))
 
 
@@ -77,13 +77,13 @@ def test_an_attribute_or_submodule_may_be_replaced_between_calls():
 def test_the_batch_is_not_changed_by_a_block_that_works_in_place():
     batch = channels(5, 3)
     before = batch.data.clone()
-    run_layers(Block(lambda _, x: x.add_(1)), batch)
+    by_padded(Block(lambda _, x: x.add_(1)), batch)
     assert torch.equal(batch.data, before)
 
 
 def test_several_results_are_several_batches():
     block = Block(lambda self, x: {"out": self.layer(x), "skip": x}, layer=convolution(stride=2))
-    output = run_layers(block, channels(5, 3))
+    output = by_padded(block, channels(5, 3))
     assert [part.lengths.tolist() for part in output.values()] == [[3, 2], [5, 3]]
 
 
@@ -91,23 +91,24 @@ def test_several_results_are_several_batches():
 def test_a_recurrent_layer_by_itself_gives_what_run_rnn_does(change):
     rnn = change(nn.LSTM(3, 2))
     batch = batch_of([5, 0, 3])
-    torch.testing.assert_close(run_layers(rnn, batch), run_rnn(rnn, batch))
+    torch.testing.assert_close(by_padded(rnn, batch), run_rnn(rnn, batch))
     assert "forward" not in vars(rnn)
 
 
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.flip(-1), "calls flip"),
-        (lambda x: x.cumsum(2), "calls cumsum"),
-        (lambda x: functional.interpolate(x, scale_factor=2), "calls interpolate"),
-        (lambda x: functional.adaptive_avg_pool1d(x, 1) * x, "calls adaptive_avg_pool1d"),
+        (lambda x: x.flip(-1), "flip .* no rule"),
+        (lambda x: x.cumsum(2), "cumsum .* no rule"),
+        (lambda x: functional.interpolate(x, scale_factor=2), "interpolate .* no rule"),
+        (lambda x: functional.adaptive_avg_pool1d(x, 2), "only to one step"),
         (lambda x: x / x.abs().amax(1).sum(0, keepdim=True), "sum .* mix the batch's samples"),
         (lambda x: x / x.max().item(), "max .* would mix"),
-        (lambda x: torch.tensor(x.tolist()), "calls tolist"),
-        (lambda x: x - x.mean(-1, keepdim=True), "mean .* is time"),
-        (lambda x: x.softmax(-1), "softmax .* is time"),
-        (lambda x: x[:, :, :100][..., 1:], "getitem .* cuts"),
+        (lambda x: torch.tensor(x.tolist()), "tolist .* no rule"),
+        (lambda x: x.mean((0, 2)), "mean .* mix the batch's samples"),
+        (lambda x: x.norm(dim=-1), "norm .* is time"),
+        (lambda x: x[..., -2:], "getitem .* cuts"),
+        (lambda x: x[..., 3:], "steps that a row does not have"),
         (lambda x: x[:, :, [0, 1, 2, 3]], "getitem"),
         (lambda x: x[:1], "getitem .* cuts"),
         (lambda x: x.chunk(2, dim=2)[0], "chunk .* cuts"),
@@ -123,7 +124,9 @@ def test_a_recurrent_layer_by_itself_gives_what_run_rnn_does(change):
             marks=NO_WIDTH_AS_NUMBER,
         ),
         pytest.param(
-            lambda x: x * torch.arange(x.shape[2]).flip(0), "calls flip", marks=NO_WIDTH_AS_NUMBER
+            lambda x: x * torch.arange(x.shape[2]).flip(0),
+            "flip .* no rule",
+            marks=NO_WIDTH_AS_NUMBER,
         ),
         (lambda x: x / x.shape[2], "div .* padded width"),
         (lambda x: x @ torch.eye(4), "matmul .* is time"),
@@ -133,8 +136,8 @@ def test_a_recurrent_layer_by_itself_gives_what_run_rnn_does(change):
 )
 def test_any_other_operation_is_an_error_that_names_it_and_its_module(function, message):
     model = nn.Sequential(nn.ReLU(), Block(lambda _, x: function(x)))
-    with pytest.raises((TypeError, ValueError), match=message) as caught:
-        run_layers(model, channels(4, 3))
+    with pytest.raises(ValueError, match=message) as caught:
+        by_padded(model, channels(4, 3))
     assert "module '1' (Block)" in str(caught.value) or "checkpoint" in message
 
 
@@ -143,22 +146,22 @@ def test_any_other_operation_is_an_error_that_names_it_and_its_module(function, 
 )
 def test_the_padded_width_is_no_number(number):
     with pytest.raises(ValueError, match="padded width"):
-        run_layers(Block(lambda _, x: x * number(x.size(-1))), channels(4, 3))
+        by_padded(Block(lambda _, x: x * number(x.size(-1))), channels(4, 3))
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x.transpose(0, 1), torch.Tensor.dim, lambda x: torch.ones(2)]
+    "function", [lambda x: x.transpose(0, 1), lambda x: x.shape, lambda x: torch.ones(2)]
 )
 def test_a_result_that_is_no_batch_is_refused(function):
     with pytest.raises(ValueError, match="must return a tensor"):
-        run_layers(Block(lambda _, x: function(x)), channels(4, 3))
+        by_padded(Block(lambda _, x: function(x)), channels(4, 3))
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.TransformerEncoderLayer])
 def test_a_block_that_gives_a_time_first_layer_its_samples_first_is_refused(kind):
     block = Block(lambda self, x: self.layer(x), layer=kind(4, 2))
     with pytest.raises(ValueError, match="samples as steps"):
-        run_layers(block, batch_of([4, 3], 4))
+        by_padded(block, batch_of([4, 3], 4))
     assert "forward" not in vars(block.layer)
 
 
@@ -182,27 +185,25 @@ def test_a_subclass_runs_its_own_forward(kind, sizes, axis):
 
 
 def test_a_compiled_module_is_refused():
-    with pytest.raises(TypeError, match="plain module"):
-        run_layers(nn.Sequential(torch.compile(convolution())), channels(4, 3))
+    with pytest.raises(ValueError, match="plain module"):
+        by_padded(nn.Sequential(torch.compile(convolution())), channels(4, 3))
 
 
 @pytest.mark.parametrize("lengths", [[3, 0], [0, 0]])
 def test_an_empty_row_stays_empty(lengths):
-    output = run_layers(nn.Conv1d(4, 2, 3, padding=1), channels(*lengths))
+    output = by_padded(nn.Conv1d(4, 2, 3, padding=1), channels(*lengths))
     assert (output.lengths.tolist(), output.data.shape) == (lengths, (2, 2, lengths[0]))
 
 
 def test_a_mask_that_was_built_by_hand_gets_the_right_result_or_an_error():
     data, lengths, mask = channels(4, 3)
     layer = convolution()
-    expected = run_layers(layer, Padded(data, lengths, mask)).data
-    assert torch.equal(
-        run_layers(layer, Padded(data, lengths, mask.repeat(1, 4, 1))).data, expected
-    )
+    expected = by_padded(layer, Padded(data, lengths, mask)).data
+    assert torch.equal(by_padded(layer, Padded(data, lengths, mask.repeat(1, 4, 1))).data, expected)
     with pytest.raises(ValueError, match="gaps"):
-        run_layers(layer, Padded(data, lengths - 1, mask))
+        by_padded(layer, Padded(data, lengths - 1, mask))
     with pytest.raises(ValueError, match="from_lengths"):
-        run_layers(layer, Padded(data, lengths, mask[..., 1:]))
+        by_padded(layer, Padded(data, lengths, mask[..., 1:]))
 
 
 @torch.no_grad()
@@ -212,7 +213,7 @@ def test_a_tensor_is_freed_as_soon_as_the_block_drops_it():
         return x
 
     block = Block(drop)
-    run_layers(block, channels(4, 3))
+    by_padded(block, channels(4, 3))
     assert block.is_freed
 
 
@@ -222,7 +223,7 @@ def test_another_thread_may_use_the_module_meanwhile():
     results = []
 
     def elsewhere():
-        results.extend([rnn(batch.data)[0], run_layers(rnn, batch)[0]])
+        results.extend([rnn(batch.data)[0], by_padded(rnn, batch)[0]])
 
     def wait_for_it(self, x):
         thread = threading.Thread(target=elsewhere)
@@ -230,6 +231,6 @@ def test_another_thread_may_use_the_module_meanwhile():
         thread.join()
         return self.rnn(x)[0]
 
-    output = run_layers(Block(wait_for_it, rnn=rnn), batch)
+    output = by_padded(Block(wait_for_it, rnn=rnn), batch)
     torch.testing.assert_close(results, [rnn(batch.data)[0], output])
     assert "forward" not in vars(rnn)

@@ -64,3 +64,16 @@ def _attend(layer: Any, steps: Tensor, groups: Groups, causal: bool) -> Any:
 def _feed_forward(layer: Any, steps: Tensor) -> Any:
     hidden = layer.dropout(layer.activation(layer.linear1(steps)))
     return layer.dropout2(layer.linear2(hidden))
+
+
+def leaves_the_order_to_us(module: nn.Module) -> bool:
+    """Whether only torch's own code calls its recurrent and attention layers, if it has any.
+
+    Such a layer is then given each sample's steps as steps, whatever its `batch_first`.
+    """
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+        return all(map(leaves_the_order_to_us, module.children()))
+    kinds = (nn.RNNBase, nn.MultiheadAttention)
+    if isinstance(module, (*kinds, *ENCODERS)):
+        return True
+    return not any(isinstance(part, kinds) for part in module.modules())

@@ -1,0 +1,273 @@
+"""Whatever the padded route accepts, it gives what the rows route gives."""
+
+import math
+from contextlib import suppress
+
+import blocks
+import pytest
+import torch
+from blocks import Block, convolution
+from each_alone import assert_routes_agree, by_padded, rows_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.autograd import Variable
+from torch.nn import functional
+
+from seqbatch import Pad, run_layers
+from seqbatch._nn.layers.padded.timeline import RefusalError
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+SIDES = st.sampled_from(["right", "left"])
+GLOBAL_SCALE = torch.tensor([[0.5], [1], [2], [3]], dtype=torch.float64)
+
+
+def batch_of(lengths, side="right", multiple_of=1):
+    return Pad(axis=1, side=side, pad_value=math.nan, multiple_of=multiple_of)(rows_of(lengths, 1))
+
+
+def block_of(function):
+    parts = {"wide": nn.Conv1d(4, 4, 3, 2, padding=3), "gru": nn.GRU(4, 4)}
+    vectors = {name: nn.Parameter(torch.rand(4) + 0.5) for name in ("weight", "bias")}
+    block = Block(function, conv=convolution(), **parts, **vectors)
+    block.register_buffer("mean", torch.zeros(4))
+    block.register_buffer("variance", torch.ones(4))
+    return block.double()
+
+
+def into_a_new_buffer(self, x):
+    y = x.new_zeros(x.shape)
+    y[:, 0] = x[:, 1]
+    return self.conv(y + 1)
+
+
+def into_out(self, x):
+    y = torch.zeros_like(x)
+    torch.div(x.detach(), 2, out=y)
+    return x + y
+
+
+def into_a_sum(self, x):
+    total = torch.zeros(x.shape, dtype=x.dtype)
+    total += x
+    return total
+
+
+def through(view):
+    def write(self, x):
+        y = self.conv(x)
+        view(y).add_(1)
+        return y
+
+    return write
+
+
+def after_a_cut(self, x):
+    y = self.conv(x)
+    last = y[..., -1]
+    y.mul_(2)
+    return x + last[..., None]
+
+
+def beside_a_table(self, x):
+    y = x.new_zeros(x.shape)
+    view = y[:, :2]
+    y += x
+    return x + view.sum(dim=0).sum(dim=0)
+
+
+def caught(self, x):
+    with suppress(ValueError):
+        return x.flip(-1)
+    return x
+
+
+def torchs_norm(norm, training):
+    def normalise(self, x):
+        state = (self.weight, self.bias, self.mean, self.variance)
+        return norm(self.conv(x), *state, training, 0.1, 0.1, False)
+
+    return normalise
+
+
+def pooled(pool):
+    return lambda self, x: x * pool(self.conv(x))
+
+
+ACCEPTED = {
+    "cut to another width": lambda self, x: self.wide(x)[..., : x.size(-1)],
+    "cut both ends": lambda self, x: functional.pad(self.conv(x), (2, 1))[..., 1:-2:2],
+    "first steps": lambda self, x: self.conv(self.conv(x)[..., :3]),
+    "first step": pooled(lambda y: y[:, :, 0, None]),
+    "last step": pooled(lambda y: y.mT[:, -1, :, None]),
+    "equal shapes": lambda self, x: x + self.conv(x) * (self.conv(x).shape == x.shape),
+    "new buffer": into_a_new_buffer,
+    "out": into_out,
+    "sum in place": into_a_sum,
+    "in place": lambda self, x: self.conv(functional.relu(x.add_(1), inplace=True)),
+    "view in place": through(lambda y: y[:, 1:]),
+    "global constant": lambda self, x: x * GLOBAL_SCALE,
+    "old constant": lambda self, x: x + Variable(torch.ones(4, 1)),
+    "batch_norm": torchs_norm(torch.batch_norm, True),
+    "batch_norm in inference": torchs_norm(torch.batch_norm, False),
+    "instance_norm in inference": torchs_norm(torch.instance_norm, False),
+    "layer norm without eps": lambda self, x: self.conv(
+        functional.layer_norm(x.mT + GLOBAL_SCALE[:, 0] * x.mT**2, (4,), eps=0).mT
+    ),
+    "vector": lambda self, x: x * functional.linear(x.mT, self.weight)[:, None],
+    "view of a recurrent layer": lambda self, x: (
+        self.gru(x.permute(2, 0, 1))[0].view(x.size(2), -1, 4).permute(1, 2, 0)
+    ),
+    "numel": lambda self, x: x * x.shape[1:2].numel(),
+    "expanded": lambda self, x: x.mean(2, keepdim=True).expand(-1, -1, x.size(2)) * 2,
+    "mean": pooled(lambda y: y.mean((1, 2))[:, None, None]),
+    "sum": pooled(lambda y: y.sum(-1, keepdim=True)),
+    "max": pooled(lambda y: torch.max(y, 2, True)[0] - y.amin(dim=-1, keepdim=True)),
+    "logsumexp": pooled(lambda y: y.logsumexp(-1, keepdim=True)),
+    "deviation": pooled(lambda y: y.std((1, 2), keepdim=True)),
+    "variance": pooled(lambda y: sum(torch.var_mean(y, -1, correction=0, keepdim=True))),
+    "softmax": lambda self, x: self.conv(self.conv(x).log_softmax(-1) + functional.softmin(x, 2)),
+    "global pools": pooled(lambda y: nn.AdaptiveMaxPool1d(1)(y) + nn.AdaptiveAvgPool1d(1)(y)),
+    "planar pool": pooled(lambda y: nn.AdaptiveAvgPool2d((None, 1))(y[:, None])[:, 0]),
+    "pool of the width": pooled(
+        lambda y: functional.max_pool1d(y, y.size(2)) + functional.avg_pool1d(y, y.shape[2:])
+    ),
+}
+DOUBTED = {
+    "Variable": pooled(lambda y: Variable(y).mean(-1, keepdim=True)),
+    "Parameter": pooled(lambda y: nn.Parameter(y).mean(-1, keepdim=True)),
+    "Tensor": pooled(lambda y: torch.Tensor(y.float()).mean(-1, keepdim=True)),
+    "vmap": pooled(lambda y: torch.vmap(torch.sin)(y).mean(-1, keepdim=True)),
+    "equal": lambda self, x: x if x.size(-1) == 1 else self.conv(x),
+    "unequal": lambda self, x: x if x.size(-1) != 4 else self.conv(x),
+    "other shape": lambda self, x: x * (self.wide(x).shape == x.shape),
+    "range": lambda self, x: x * len(range(x.size(2))),
+    "Size": lambda self, x: x / torch.Size(x.shape)[2],
+    "tensor": lambda self, x: x / torch.tensor(x.size(2)),
+    "item": lambda self, x: x / torch.tensor(x.size(2)).item(),
+    "key": lambda self, x: x * {1: 2}.get(x.size(2), 1),
+    "zeros": lambda self, x: x + torch.zeros(x.size(2), 4).T + 1,
+    "BoolTensor": lambda self, x: x + torch.BoolTensor(x.size()).fill_(True),
+    "numel": lambda self, x: x / x.shape[2:].numel(),
+    "write into a cut": through(lambda y: y[..., :-1]),
+    "write into a step": through(lambda y: y[..., -1]),
+    "write after a cut": after_a_cut,
+    "write beside a table": beside_a_table,
+    "caught": caught,
+}
+HOOKS = {
+    "none": lambda *_: None,
+    "looks": lambda _, __, out: print(out.shape, out.max().item()),
+    "scales": lambda _, __, out: out * out.size(1),
+    "writes": lambda _, __, out: out.clone().add_(1),
+    "by width": lambda _, __, out: out / out.size(-1),
+    "by a value": lambda _, __, out: out - out.mean().item(),
+    "branches": lambda _, __, out: out if out.shape[-1] > 3 else out * 2,
+}
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("function", ACCEPTED.values(), ids=ACCEPTED)
+def test_it_takes_these(function, side, device):
+    assert_routes_agree(block_of(function).to(device), batch_of([7, 2, 4], side, 4).to(device))
+
+
+@pytest.mark.parametrize("make", blocks.OVER_TIME.values(), ids=blocks.OVER_TIME)
+def test_it_takes_blocks_that_pool(make):
+    assert_routes_agree(make().double(), batch_of([7, 2, 4]))
+
+
+@pytest.mark.parametrize("function", DOUBTED.values(), ids=DOUBTED)
+def test_it_leaves_these_to_the_rows_route(function):
+    batch = batch_of([7, 1, 4, 5] if function is not DOUBTED["write into a cut"] else [7, 2])
+    with pytest.raises(RefusalError):
+        by_padded(block_of(function), batch)
+    assert_routes_agree(block_of(function), batch, run=run_layers)
+
+
+@settings(max_examples=settings().max_examples)
+@given(
+    names=st.lists(st.sampled_from([*ACCEPTED, *ACCEPTED, *DOUBTED]), min_size=1, max_size=3),
+    hook=st.sampled_from(["none", *HOOKS]),
+    lengths=st.lists(st.integers(0, 8), min_size=1, max_size=3).filter(any),
+    side=SIDES,
+    multiple_of=st.sampled_from([1, 4]),
+)
+def test_whatever_it_accepts_equals_the_rows_route(names, hook, lengths, side, multiple_of):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(block_of((DOUBTED | ACCEPTED)[name]) for name in names))
+    if hook != "none":
+        model[0].register_forward_hook(HOOKS[hook])
+    with suppress(RefusalError):
+        assert_routes_agree(model, batch_of(lengths, side, multiple_of))
+
+
+@pytest.mark.parametrize("hook", ["by width", "by a value", "branches"])
+def test_a_hook_that_depends_on_the_padding_is_refused(hook):
+    layer = convolution().double()
+    layer.register_forward_hook(HOOKS[hook])
+    with pytest.raises(RefusalError, match="a hook of Conv1d"):
+        by_padded(layer, batch_of([5, 2]))
+
+
+def test_a_forward_of_another_name_is_no_hook():
+    class Aliased(nn.Module):
+        def _forward(self, x):
+            return self.layer(x) / x.size(-1)
+
+        forward = _forward
+
+    model = Aliased()
+    model.layer = nn.utils.weight_norm(convolution())
+    with pytest.raises(RefusalError, match="in Aliased"):
+        by_padded(model.double(), batch_of([5, 2]))
+
+
+def swish(x):
+    return x * x.sigmoid()
+
+
+def centre(x):
+    x.sub_(x.mean(-1, keepdim=True))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_scripted_function_is_doubted(gradients):
+    scripted, in_place = torch.jit.script(swish), torch.jit.script(centre)
+    for function in (pooled(lambda y: scripted(y).mean()), lambda _, x: in_place(x) or x):
+        with torch.set_grad_enabled(gradients), pytest.raises(RefusalError, match="no mode can"):
+            by_padded(block_of(function), batch_of([5, 2]))
+
+
+def test_torchs_instance_norm_keeps_its_weight():
+    assert_routes_agree(block_of(torchs_norm(torch.instance_norm, True)), batch_of([5, 2]))
+
+
+@pytest.mark.parametrize("option", [{"max_norm": 0.5}, {"scale_grad_by_freq": True}])
+def test_an_embedding_does_not_count_the_padding(option):
+    layer = nn.Embedding(5, 4, **option)
+    first = layer.weight[0].clone()
+    run_layers(layer, Pad()([[1, 1, 2], [2]])).data.sum().backward()
+    assert torch.equal(layer.weight[0], first)
+    assert layer.weight.grad[:3, 0].tolist() == [0, 1 + ("max_norm" in option), 2]
+
+
+def test_a_width_that_the_model_keeps_is_a_number_afterwards():
+    def keep(self, x):
+        self.longest = max(self.longest, x.size(2))
+        return x
+
+    block = Block(keep, longest=0)
+    by_padded(block, batch_of([5, 2]))
+    assert (block.longest + 1, torch.ones(block.longest).shape) == (6, (5,))
+    by_padded(block, batch_of([3, 2, 1]))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_further_arguments(side):
+    def attend(self, x, memory, scales, power=1):
+        attended = functional.scaled_dot_product_attention(x.mT, memory.mT, memory.mT)
+        return {"steps": attended * scales[:, None, None] ** power, "memory": memory.sum(2)}
+
+    arguments = batch_of([2, 6, 3], side), torch.randn(3).double()
+    assert_routes_agree(Block(attend), batch_of([5, 2, 3], side), *arguments, power=2)
