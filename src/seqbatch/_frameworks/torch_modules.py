@@ -15,7 +15,8 @@ FIXED_CONTAINERS = vars(nn.Module()).keys() - {
 
 def own_weights(module: nn.Module) -> list[Any]:
     """Its own parameters, and the tensors that stand in for some, as under `weight_norm`."""
-    others = [value for value in vars(module).values() if type(value) is Tensor]
+    values = vars(module).values()
+    others = [one for one in values if type(one) is Tensor] if Tensor in map(type, values) else []
     return [*module._parameters.values(), *others]
 
 

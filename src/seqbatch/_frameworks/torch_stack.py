@@ -61,9 +61,12 @@ def _code_of(function: Any) -> Any:
 
 def own_backward(top: str | None = None) -> str | None:
     """The name of a caller whose backward pass runs untracked code, such as `checkpoint`."""
-    for frame in _frames(top):
-        if frame.f_code.co_filename in _OWN_BACKWARD:
-            return _OWN_BACKWARD[frame.f_code.co_filename]
+    frame = None if torch.compiler.is_dynamo_compiling() else inspect.currentframe()
+    while frame is not None:  # as `_frames`, which is too slow for every layer of every row
+        code = frame.f_code
+        if code.co_filename in _OWN_BACKWARD or code.co_name == top:
+            return _OWN_BACKWARD.get(code.co_filename)
+        frame = frame.f_back
     return None
 
 

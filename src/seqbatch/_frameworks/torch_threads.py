@@ -23,10 +23,10 @@ def settings_for(device: torch.device) -> list[tuple[Callable[[], Any], Callable
     pairs: list[tuple[Any, Any]] = [
         (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
-        (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
-        (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
-        (cuda.math_sdp_enabled, cuda.enable_math_sdp),
-        (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+        (torch._C._get_flash_sdp_enabled, cuda.enable_flash_sdp),
+        (torch._C._get_mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+        (torch._C._get_math_sdp_enabled, cuda.enable_math_sdp),
+        (torch._C._get_cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
     ]
     for kind in filter(torch.amp.is_autocast_available, sorted({"cpu", device.type})):
         pairs += [

@@ -38,7 +38,7 @@ def cure_for(model: nn.Module, forward: Callable[[Any], Any], batch: Any) -> Rec
         recipes = {0: recipes.pop(next(iter(recipes))), **recipes}
 
     def run(batch: Any) -> Any:
-        values = {name: recipe.make(batch) for name, recipe in recipes.items()}
+        values: dict[Any, Any] = {name: recipe.make(batch) for name, recipe in recipes.items()}
         positional = [values.pop(name) for name in recipes if isinstance(name, int)]
         return run_layers(model, *positional, **values)
 

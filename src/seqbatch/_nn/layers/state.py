@@ -29,7 +29,9 @@ class Snapshot:
         ]
         self.attributes = [vars(module) for module in self.modules]
         # By its id, each container or tensor with a copy of it.
-        self.containers = {id(own): (own, own.copy()) for own in self.attributes}
+        self.containers: dict[int, tuple[Any, Any]] = {
+            id(own): (own, own.copy()) for own in self.attributes
+        }
         self.tensors: dict[int, tuple[Tensor, Tensor]] = {}
         self.places: list[tuple[Any, str, Any]] = []  # a dict, a key, and such a value of it
         for own in self.attributes:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import handle_torch_function, has_torch_function
 
 from seqbatch._frameworks.torch import is_compiled_module
@@ -23,10 +24,8 @@ _runs: Counter[int] = Counter()  # how many are using each module, by its id
 
 
 def call_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    given = [
-        value.data if isinstance(value, nn.utils.rnn.PackedSequence) else value for value in args
-    ]
-    tensors = [value for value in (*given, *kwargs.values()) if isinstance(value, Tensor)]
+    given = (*args, *kwargs.values())
+    tensors = [value for value in given if isinstance(value, (Tensor, PackedSequence))]
     if has_torch_function(tensors):
         return handle_torch_function(call_module, tensors, module, *args, **kwargs)
     return type(module).forward(module, *args, **kwargs)

@@ -81,6 +81,13 @@ def test_the_batch_is_not_changed_by_a_block_that_works_in_place():
     assert torch.equal(batch.data, before)
 
 
+def test_second_derivatives_leave_out_the_padding():
+    layers = nn.Sequential(convolution(), nn.Sigmoid(), convolution()).double()
+    batch = Pad(axis=1)(rows_of([3, 1], 1))
+    data = batch.data.detach().requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x: by_padded(layers, batch.with_data(x)).data, data)
+
+
 def test_several_results_are_several_batches():
     block = Block(lambda self, x: {"out": self.layer(x), "skip": x}, layer=convolution(stride=2))
     output = by_padded(block, channels(5, 3))

@@ -105,6 +105,9 @@ ACCEPTED = {
     "out": into_out,
     "sum in place": into_a_sum,
     "in place": lambda self, x: self.conv(functional.relu(x.add_(1), inplace=True)),
+    "read before a convolution": lambda self, x: (
+        (y := self.conv(x).sigmoid()).amax(dim=1, keepdim=True) + self.conv(y)
+    ),
     "view in place": through(lambda y: y[:, 1:]),
     "global constant": lambda self, x: x * GLOBAL_SCALE,
     "old constant": lambda self, x: x + Variable(torch.ones(4, 1)),

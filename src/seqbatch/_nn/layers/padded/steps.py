@@ -76,6 +76,29 @@ class Steps:
             return self.data
         return self.data * self.mask().to(self.data.dtype)  # several times faster than `filled`
 
+    def zeroed_after_the_end(self, count: int) -> Tensor:
+        """The data with zeros in that many steps after each row, written in place.
+
+        It is for one operation that reads no further, and whose gradient is zeroed there too.
+        """
+        if self.is_zero:
+            return self.data
+        self.timeline.require_no_gaps()
+        [at] = self.axes.times
+        after = self.timeline.lengths + torch.arange(count, device="cpu")
+        rows, columns = (after < self.data.shape[at]).nonzero(as_tuple=True)
+        places = rows, after[rows, columns]
+
+        def clear(tensor: Tensor) -> Tensor:
+            tensor.movedim(at, 1)[places] = 0
+            return tensor
+
+        clear(self.data.data)  # unnoticed by autograd, which may have saved the tensor
+        view = self.data.view_as(self.data)
+        if view.requires_grad:
+            view.register_hook(lambda gradient: None if gradient is None else clear(gradient))
+        return view
+
     def require_features_on(self, axes: list[int]) -> None:
         """Refuse if the rows or their steps are on any of them."""
         rank = self.data.ndim

@@ -5,6 +5,7 @@ are its own. An operation without a rule is refused. In a hook it is let through
 only be looking, and its result is refused if it reaches the model's.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from seqbatch._base.messages import printable
-from seqbatch._frameworks.torch import base_of, version_of
+from seqbatch._frameworks.torch import base_of, has_memory, version_of
 from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._frameworks.torch_stack import (
     current_hook,
@@ -49,6 +50,7 @@ class Tracker(TorchFunctionMode):
         self._needs_gradients = needs_gradients
         self._informed_hook: Any = None  # the call of a hook that has read what depends on padding
         self._writes = 0
+        self._latest: Any = None  # a weak reference to a result that nothing else has read
         self._known = weak_table()
         self._families = weak_table()  # by memory: what is one tensor for a row alone
 
@@ -89,6 +91,11 @@ class Tracker(TorchFunctionMode):
             self._families[memory] = []  # only its identity matters
         self._families[memory_of(part)] = self._families[memory]
 
+    def is_unread(self, tensor: Tensor) -> bool:
+        """Whether a rule may write into its padding, as no backward pass depends on that."""
+        is_latest = self._latest is not None and self._latest() is tensor
+        return is_latest and memory_of(tensor) not in self._families
+
     def informs_a_hook(self) -> bool:
         """Whether this is in a hook, which may now compute with what depends on the padding."""
         hook = self._hook()
@@ -123,6 +130,8 @@ class Tracker(TorchFunctionMode):
         else:
             result = function(*found_args, **found_kwargs)
         if self.constants is not None:
+            if operation.name not in shapes.QUERIES:
+                self._latest = weakref.ref(result) if _is_new(operation, result) else None
             for part in parts_of(result):
                 if part not in self._known:
                     self.constants.note_made(part)
@@ -220,3 +229,13 @@ class Tracker(TorchFunctionMode):
         if names and names[0]:
             place = f"module {printable(repr(names[0]))} ({place})"
         return f"a hook of {place}" if self._hook() else place
+
+
+def _is_new(operation: Operation, result: Any) -> bool:
+    """Whether a function of each value has just filled all of this tensor's own memory."""
+    if RULES.get(operation.name) is not elementwise.on_each_value or not has_memory(result):
+        return False
+    if result.untyped_storage().nbytes() != result.nbytes or not result.is_contiguous():
+        return False
+    others = (memory_of(steps.data) for steps in operation.all_of(Steps))
+    return operation.writes() or all(other is not memory_of(result) for other in others)

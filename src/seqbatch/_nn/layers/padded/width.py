@@ -31,8 +31,8 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
         sizes = width.size, other.size if isinstance(other, _Size) else other
         if width.run.is_over or not isinstance(other, _Size | int | float):
             return NotImplemented if hasattr(other, "shape") else compare(*sizes)
-        is_live = isinstance(other, _Size) and other.run is width.run
-        answers = compare(width.lengths, other.lengths if is_live else sizes[1])[width.lengths > 0]
+        others = other.lengths if isinstance(other, _Size) and other.run is width.run else sizes[1]
+        answers = compare(width.lengths, others)[width.lengths > 0]
         if answers.any() and not answers.all():
             width.run.fail(width.run.refusal("A comparison", AS_NUMBER))
         return bool(answers[0] if len(answers) else compare(*sizes))

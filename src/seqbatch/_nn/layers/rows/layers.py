@@ -58,6 +58,11 @@ def _split(joined: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
     return list(joined.unsafe_split_with_sizes(sizes, axis))
 
 
+def split_copies(joined: Tensor, sizes: list[int], axis: int) -> Any:
+    """Contiguous parts of any tensor, which a row may change in place."""
+    return torch.split_with_sizes_copy(joined, sizes, axis)  # type: ignore[func-returns-value]
+
+
 def convolution(module: Any, input: Tensor) -> Meeting | None:
     if module.padding_mode != "zeros" or input.ndim != 2 + len(module.stride) or len(input) != 1:
         return None
@@ -105,7 +110,7 @@ def _run_cell(module: nn.Module, shares: list[tuple[Tensor, ...]]) -> list[Any]:
 
 
 def _states_of_rows(state: Any, sizes: list[int], axis: int) -> list[Any]:
-    parts = [torch.split_with_sizes_copy(part, sizes, axis) for part in state]  # type: ignore
+    parts = [split_copies(part, sizes, axis) for part in state]
     return [as_torch_state(own) for own in zip(*parts, strict=True)]
 
 

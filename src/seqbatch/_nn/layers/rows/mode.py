@@ -72,7 +72,7 @@ class Meetings(TorchFunctionMode):
         if self._turns.obstacle():
             wrap_second_passes(self._states.frozen)
         elif meeting := self._meeting_at(module, args, kwargs):
-            result = self._turns.wait(meeting._replace(run=partial(_or_each_alone, meeting.run)))
+            result = self._turns.wait(meeting)
             if result is not None:
                 return result
         with self:
@@ -155,16 +155,6 @@ class Meetings(TorchFunctionMode):
         return result
 
 
-def _or_each_alone(run: Callable[[list[Any]], list[Any]], shares: list[Any]) -> list[Any]:
-    """If the layer refuses the rows, the row at fault gets that error from its own call."""
-    try:
-        return run(shares) if len(shares) > 1 else [None]
-    except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        return [None] * len(shares)
-
-
 def _causal_masks(query: Tensor, given: Tensor | None, padding: Tensor | None) -> dict[str, Any]:
     future = torch.ones(len(query), len(query), dtype=torch.bool, device=query.device).triu(1)
     if given is None and padding is not None and padding.is_floating_point():
@@ -196,7 +186,7 @@ def _on_joined_values(inputs: list[Tensor], norm: Callable[[Tensor], Tensor]) ->
         x if x.ndim == 3 and len(x) == 1 else x.transpose(0, 1).reshape(1, x.shape[1], -1)
         for x in inputs
     ]
-    parts = torch.split_with_sizes_copy(norm(torch.cat(flat, 2)), [x.shape[2] for x in flat], 2)
+    parts = layers.split_copies(norm(torch.cat(flat, 2)), [x.shape[2] for x in flat], 2)
     return [
         part if x is row else part.view(x.transpose(0, 1).shape).transpose(0, 1).contiguous()
         for x, row, part in zip(inputs, flat, parts, strict=True)

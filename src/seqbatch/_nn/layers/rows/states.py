@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -16,6 +15,8 @@ from seqbatch._frameworks.torch_modules import (
     is_unwritten,
 )
 from seqbatch._nn.layers.state import Snapshot, copy_of, holds_the_same, overwrite, refill
+
+_set_attributes = vars(nn.Module)["__dict__"].__set__
 
 
 class RowStates:
@@ -45,7 +46,7 @@ class RowStates:
 
     def _install(self, attributes: list[dict[str, Any]]) -> None:
         # This runs at every turn, so the loop is left to `map`.
-        deque(map(object.__setattr__, self._start.modules, repeat("__dict__"), attributes), 0)
+        deque(map(_set_attributes, self._start.modules, attributes), 0)
 
     def frozen(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, which will run later with the attributes that the modules have now."""

@@ -14,6 +14,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import nn
 
+from seqbatch._base.accelerators import is_out_of_memory
 from seqbatch._frameworks.torch_stack import own_backward, place_in_code
 from seqbatch._frameworks.torch_threads import (
     keeping_the_warning_handler,
@@ -33,7 +34,7 @@ class Meeting(NamedTuple):
     is_needed: bool = False  # for the right result, and not only for speed
 
 
-class Turn(greenlet):
+class Turn(greenlet):  # type: ignore[misc]
     """One call."""
 
     number: int
@@ -105,10 +106,11 @@ class Turns:
     def _meet(self, turns: list[Turn]) -> None:
         first = turns[0]
         self._states.enter(first.number)
-        self._write_settings(first.settings)
-        results = first.meeting.run([turn.meeting.share for turn in turns])
+        settings = None if first.settings == self._settings else first.settings  # as all have
+        self._write_settings(settings)
+        results = _hold(first.meeting, [turn.meeting.share for turn in turns])
         for turn, result in zip(turns, results, strict=True):
-            self._write_settings(turn.settings)
+            self._write_settings(settings)
             self._resume(turn, result)
 
     def _resume(self, turn: Turn, value: Any) -> None:
@@ -135,11 +137,22 @@ class Turns:
     def _read_settings(self) -> list[Any]:
         return [read() for read in self._getters]
 
-    def _write_settings(self, settings: list[Any]) -> None:
-        found = self._read_settings()
-        if found != settings:
+    def _write_settings(self, settings: list[Any] | None) -> None:
+        if settings is not None and settings != self._read_settings():
             for write, value in zip(self._setters, settings, strict=True):
                 write(value)
+
+
+def _hold(meeting: Meeting, shares: list[Any]) -> list[Any]:
+    """With None, a call runs the layer by itself. So the row at fault gets the layer's error."""
+    if meeting.is_needed:
+        return meeting.run(shares)
+    try:
+        return meeting.run(shares) if len(shares) > 1 else [None]
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return [None] * len(shares)
 
 
 def _begin(call: Callable[[], Any], _: None) -> Any:

@@ -72,7 +72,7 @@ def _cut(steps: Steps, part: slice) -> Steps:
         stop = None
     scales = [(1, (stop or 0) - start + step - 1, step)]
     refuse_rows(steps.timeline.vanishing(scales), _TOO_SHORT)
-    data = steps.data[(..., slice(start, stop, step), *[_ALL] * (-at - 1))]
+    data = steps.data.movedim(at, 0)[start:stop:step].movedim(0, at)
     return Steps(data, steps.timeline.scaled(scales, [data.shape[at]]), steps.axes)
 
 

@@ -55,7 +55,12 @@ def convolve(operation: Operation) -> Tensor:
         padding=operation.argument(4, "padding", 0),
         dilation=operation.argument(5, "dilation", 1),
     )
-    data = steps.zeroed() if _read_padding(windows) else steps.data
+    if not _read_padding(windows):
+        data = steps.data
+    elif len(windows) == 1 and steps.data.is_cpu and operation.run.is_unread(steps.data):
+        data = steps.zeroed_after_the_end(windows[0].after)
+    else:
+        data = steps.zeroed()
     return operation.run.track(_slide(steps, data, windows, operation.call_on))
 
 
