@@ -9,6 +9,7 @@ import numpy as np
 
 from seqbatch._base.arguments import Array, require_positive
 from seqbatch._base.messages import first_few
+from seqbatch._plan.arithmetic import PORTABLE
 from seqbatch._plan.lengths import as_lengths
 
 
@@ -41,7 +42,10 @@ def balanced_weights(
     sizes = np.bincount(codes, amounts).astype(float)
     parts = np.ones(len(names)) if shares is None else _parts(shares, names)
     if temperature is not None:
-        parts = (sizes / (sizes.max() or 1)) ** (1 / require_positive("temperature", temperature))
+        exponent = 1 / require_positive("temperature", temperature)
+        parts = sizes / (sizes.max() or 1)
+        if exponent != 1:  # where rounding would tell equal weights apart
+            parts[parts > 0] = PORTABLE.power(parts[parts > 0], exponent)
     if empty := [repr(names[at]) for at in np.flatnonzero((sizes == 0) & (parts > 0))]:
         raise ValueError(
             f"The samples labelled {first_few(empty)} all have length 0, so they cannot fill a "

@@ -3,6 +3,7 @@
 import numpy as np
 
 from seqbatch._base.arguments import Array
+from seqbatch._plan.arithmetic import PORTABLE, Arithmetic
 from seqbatch._plan.cost import Cost, sample_caps
 from seqbatch._plan.lengths import MAX_SAMPLES
 
@@ -11,7 +12,9 @@ Shapes = list[tuple[int, int]]
 _CANDIDATES = 100  # widths of each of three kinds, and four more for each shape
 
 
-def choose_shapes(lengths: Array, cost: Cost, eligible: Array | None) -> Shapes:
+def choose_shapes(
+    lengths: Array, cost: Cost, eligible: Array | None, arithmetic: Arithmetic
+) -> Shapes:
     """Narrowest first. Without `drop_last`, one of `options.shapes` is kept for the short step."""
     options = cost.options
     assert options.shapes is not None
@@ -20,7 +23,8 @@ def choose_shapes(lengths: Array, cost: Cost, eligible: Array | None) -> Shapes:
     if not len(column):
         return []
     distinct, counts = _tally(column)
-    widths = best_widths(distinct, counts, options.shapes - (0 if options.drop_last else 1))
+    most = options.shapes - (0 if options.drop_last else 1)
+    widths = best_widths(distinct, counts, most, arithmetic)
     if options.max_tokens is None:
         return [(options.batch_size or 1, width) for width in widths]
     if cost.table is lengths:
@@ -59,38 +63,61 @@ def _tally(column: Array) -> tuple[Array, Array]:
     return np.flatnonzero(counts), counts[counts > 0]
 
 
-def best_widths(distinct: Array, counts: Array, most: int) -> list[int]:
+def best_widths(
+    distinct: Array, counts: Array, most: int, arithmetic: Arithmetic = PORTABLE
+) -> list[int]:
     """Up to `most` of the rising `distinct` lengths, by dynamic programming on the padded size.
 
     >>> best_widths(np.array([1, 2, 3, 9]), np.array([5, 5, 1, 1]), 2)
     [2, 9]
     """
     totals = counts.cumsum()
-    kept = _candidates(distinct, totals, _CANDIDATES + 4 * most)
+    kept = _candidates(distinct, totals, _CANDIDATES + 4 * most, arithmetic)
     widths = distinct[kept].astype(np.float64)
     totals = totals[kept]
-    # The padded size of the samples that are longer than one width, and fit the next.
-    between = (totals[:, None] - totals) * widths[:, None]
-    between[np.triu_indices(len(kept))] = np.inf
     least = totals * widths  # of the samples up to each width, if that is the widest so far
     narrower = []
     for _ in range(min(most, len(kept)) - 1):
-        sizes = between + least
-        narrower.append(sizes.argmin(axis=1))
-        least = sizes[np.arange(len(kept)), narrower[-1]]
+        choices = _best_narrower(least, totals, widths)
+        least = least[choices] + (totals - totals[choices]) * widths
+        least[0] = np.inf  # nothing is narrower
+        narrower.append(choices)
     chosen = [len(kept) - 1]
     for choices in reversed(narrower):
         chosen.append(int(choices[chosen[-1]]))
     return [int(distinct[kept[place]]) for place in reversed(chosen)]
 
 
-def _candidates(distinct: Array, totals: Array, count: int) -> Array:
+def _best_narrower(least: Array, totals: Array, widths: Array) -> Array:
+    """For each width but the first, the place of the width before it that pads least.
+
+    That place never falls as the width rises. So every other width is solved first, and each of the
+    rest is searched only between its neighbours' answers.
+    """
+    count = len(widths)
+    best = np.zeros(count + 1, np.int64)
+    best[count] = count
+    for power in reversed(range((count - 1).bit_length())):
+        stride = 1 << power
+        places = np.arange(stride, count, 2 * stride)
+        lows = best[places - stride]
+        spans = np.minimum(best[np.minimum(places + stride, count)] + 1, places) - lows
+        starts = spans.cumsum() - spans
+        before = np.arange(spans.sum()) + (lows - starts).repeat(spans)
+        own = places.repeat(spans)
+        sizes = least[before] + (totals[own] - totals[before]) * widths[own]
+        minima = np.flatnonzero(sizes == np.minimum.reduceat(sizes, starts).repeat(spans))
+        best[places] = before[minima[np.searchsorted(minima, starts)]]
+    return best[:count]
+
+
+def _candidates(distinct: Array, totals: Array, count: int, arithmetic: Arithmetic) -> Array:
     """Places among the lengths: all but 0, or if those are many, some spread in three ways."""
     first = int(distinct[0] == 0 and len(distinct) > 1)
     if len(distinct) <= 3 * count:
         return np.arange(first, len(distinct))
     ends = float(distinct[first]), float(distinct[-1])
-    spread = np.concatenate([np.linspace(*ends, count), np.geomspace(*ends, count)])
+    spread = np.concatenate([np.linspace(*ends, count), arithmetic.geomspace(*ends, count)])
     by_length = np.searchsorted(distinct, spread, "right") - 1
     by_rank = np.searchsorted(totals, np.linspace(0, totals[-1], count))
     return np.unique(np.concatenate([by_length, by_rank]).clip(first))

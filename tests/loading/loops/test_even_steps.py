@@ -71,14 +71,13 @@ def test_it_resumes_at_every_step_and_again_at_once(prefetched, sets_epoch):
 @pytest.mark.parametrize(
     ("set_to", "passes"), [(None, [3, 4]), (2, [None, 3]), (3, [3, 4]), (7, [7, 8])]
 )
-def test_a_state_from_after_the_loop_goes_on_in_a_later_epoch(prefetched, set_to, passes, recwarn):
+def test_a_state_from_after_the_loop_goes_on_in_a_later_epoch(prefetched, set_to, passes):
     steps = make(prefetched=prefetched)
     steps.set_epoch(2)
     list(steps)
     again = resumed(steps.state_dict())
     if set_to:
         again.set_epoch(set_to)
-    assert any("discards" in str(one.message) for one in recwarn) == (set_to == 7)
     assert [list(again), list(again)] == [epoch(number) if number else [] for number in passes]
 
 
@@ -92,14 +91,14 @@ def test_an_epoch_that_came_by_itself_may_be_set_after_a_restart():
     assert list(again) == epoch(3)[2:]
 
 
-def test_another_epoch_discards_the_position_with_a_warning():
+def test_another_epoch_than_the_resumed_one_is_refused():
     steps = make()
     steps.set_epoch(2)
     list(islice(steps, 3))
     again = resumed(steps.state_dict())
-    with pytest.warns(UserWarning, match="discards the position"):
+    with pytest.raises(ValueError, match="would discard the position"):
         again.set_epoch(5)
-    assert list(again) == epoch(5)
+    assert list(again) == epoch(2)[3:]
 
 
 @pytest.mark.parametrize("stop", [0, 3, None])
@@ -138,8 +137,9 @@ def test_a_stream_by_itself_resumes_when_the_epoch_is_set_late():
     assert [*map(indices, again)] == [*map(indices, batches)]
 
 
-def test_a_stored_state_still_resumes():
-    frozen = json.loads((FROZEN / "even-steps-state-1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_still_resumes(version):
+    frozen = json.loads((FROZEN / f"even-steps-state-{version}.json").read_text())
     steps = even_steps(BucketStream(frozen["lengths"], 4, key=int, buffer_size=8))
     steps.load_state_dict(frozen["state"])
     assert list(steps) == frozen["rest"]
@@ -149,7 +149,7 @@ def test_a_stored_state_still_resumes():
     ("change", "error", "message"),
     [
         (lambda state: state["ranks"][0]["loader"], TypeError, "loader's own"),
-        (lambda state: {**state, "format_version": 2}, ValueError, "upgrade"),
+        (lambda state: {**state, "format_version": 3}, ValueError, "upgrade"),
         (lambda state: {**state, "ranks": 2 * state["ranks"]}, ValueError, "for 2 ranks"),
         (lambda state: {**state, "ranks": [{}]}, ValueError, "damaged"),
     ],

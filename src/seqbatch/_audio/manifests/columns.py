@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ TIME_WORDS = {
 }
 _NEUTRAL = {"time", "in", "at", "segment", "audio"}
 SIDES = ("A", "B")
+_CHANNELS = re.compile(r"(\d{1,4})(?:[.,]0)?|\[(\d{1,4}(?:, \d{1,4})*)\]")  # one, or a list
 TIME_UNITS = ("seconds", "milliseconds", "samples")
 
 
@@ -27,11 +29,10 @@ def path_columns(table: Table, targets: Sequence[str] = ()) -> list[int]:
     found = [at for at, cells in head if any(names.is_audio_file(str(cell)) for cell in cells)]
     if targets and not found:  # a folder of targets may have the name of the input's column
         return path_columns(table)
-    found = [at for at in found if names.is_path(table.names[at])] or found
-    if len(found) > 1:
-        found = [at for at in found if "target" not in names.words(table.names[at])] or found
-        found = [at for at in found if "path" in table.names[at].lower()] or found
-    return found
+    found = [at for at in found if "target" not in names.words(table.names[at])] or found
+    # A name that says more than "path", like noise_path, may be that of any audio.
+    plain = [at for at in found if names.is_plain_path(table.names[at])]
+    return [at for at in plain if "path" in table.names[at].lower()] or plain or found
 
 
 def only_column(table: Table, found: list[int], role: str) -> int | None:
@@ -61,37 +62,42 @@ def times(table: Table, column: int | None, unit: str | None = None) -> Times | 
             f"column {table.names[column]!r} must be in seconds, ms or samples to place a segment. "
             "If it places none, say so with None in columns=."
         )
-    return Times(table.numbers(column, none=("", None)), unit)
+    values = table.numbers(column, none=("", None))
+    decimals = (len(re.sub(r"^\d*[.,]?", "", str(cell))) for cell in table.head[column])
+    return Times(values, unit, 10.0 ** -max(decimals, default=9) if unit == "seconds" else 0)
+
+
+def require_starts(table: Table, starts: Times | None, ends: Times | None) -> None:
+    if starts and ends and (unplaced := np.isnan(starts.values) & ~np.isnan(ends.values)).any():
+        reason = (
+            "this row says where its segment ends, but not where it starts. Fill in the start, "
+            "even if it is 0."
+        )
+        raise table.file_error(reason, int(unplaced.argmax()))
 
 
 def without(found: Times | None, value: Any) -> Times | None:
     """For a format in which that value stands for "to the end"."""
-    return found and Times(np.where(found.values == value, np.nan, found.values), found.unit)
+    return found and replace(found, values=np.where(found.values == value, np.nan, found.values))
 
 
 def selected_channels(table: Table) -> Channels | None:
-    if "channel_selector" not in table.names:
-        return None
-    [cells] = table.cells(table.find("channel_selector"))
-    texts = [*map(str, cells)]
-    chosen = dict[str, tuple[int, ...] | None]()
-    for text in dict.fromkeys(texts):
-        if not re.fullmatch(r"None|average|\d{0,4}|\[\d{1,4}(, \d{1,4})*\]", text):
-            reason = f"channel_selector must be channel numbers, but is {text!r:.40}."
-            raise table.file_error(reason, texts.index(text))
-        chosen[text] = tuple(map(int, re.findall(r"\d+", text))) or None
-    return [chosen[text] for text in texts]
+    """NeMo's `channel_selector`, in which a row may select none."""
+    column = table.place("channel_selector")
+    return None if column is None else channel_column(table, column, ("", "None", "average"))
 
 
-def channel_column(table: Table, column: int) -> Channels:
-    """Numbers from 0, or a telephone call's sides A and B."""
+def channel_column(table: Table, column: int, none: Sequence[str] = ()) -> Channels:
+    """Numbers from 0, or a telephone call's sides A and B. A cell in `none` takes all channels."""
     texts = [*map(str, table.cells(column)[0])]
     chosen: dict[str, tuple[int, ...] | None] = {}
     for text in dict.fromkeys(texts):
-        if text.upper() in SIDES:
+        if text in none:
+            chosen[text] = None
+        elif text.upper() in SIDES:
             chosen[text] = (SIDES.index(text.upper()),)
-        elif number := re.fullmatch(r"([0-9]{1,4})([.,]0)?", text):
-            chosen[text] = (int(number[1]),)
+        elif numbers := _CHANNELS.fullmatch(text):
+            chosen[text] = tuple(map(int, (numbers[1] or numbers[2]).split(",")))
         else:
             reason = (
                 f"column {table.names[column]!r} must give a channel, as a number from 0 or as A "
