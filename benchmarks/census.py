@@ -90,9 +90,9 @@ def ratios(make, arguments, run=run_layers, rounds=3, **sizes):
     return found
 
 
-def timed(models, **options):
+def timed(models, thread_counts, **options):
     rows = {name: [] for name in models}
-    for threads in (1, 2):
+    for threads in thread_counts:
         torch.set_num_threads(threads)
         for name, entry in models.items():
             rows[name] += ratios(*entry, **options)
@@ -102,7 +102,8 @@ def timed(models, **options):
 
 def publish_times(table, rows):
     header = ["model", "spread", "bucketed", "spread, two threads", "bucketed, two threads"]
-    publish(table, header, [[name, *(f"{r:.2f}×" for r in row)] for name, row in rows.items()])
+    lines = [[name, *(f"{ratio:.2f}×" for ratio in row)] for name, row in rows.items()]
+    publish(table, header[: len(lines[0])], lines)
 
 
 def exact():
@@ -113,14 +114,14 @@ def exact():
 
 
 def small():
-    rows = timed(MODELS, rounds=2)
+    rows = timed(MODELS, [1], rounds=2)
     rows["**the median**"] = [statistics.median(some) for some in zip(*rows.values(), strict=True)]
     publish_times("census times", rows)
 
 
 def full():
     run = partial(run_layers, route="rows")
-    publish_times("full size", timed(FULL_SIZE, run=run, rounds=2, count=8, longest=200))
+    publish_times("full size", timed(FULL_SIZE, [1, 2], run=run, rounds=2, count=8, longest=200))
 
 
 def rows():

@@ -24,6 +24,7 @@ HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_h
         "_C._are_functorch_transforms_active",
         "_C._has_storage",
         "_assert_async",
+        "compiler._is_compiling_flag",
         "_disable_dynamo",
         "autograd.forward_ad._current_level",
         "Tensor._base",

@@ -53,6 +53,7 @@ def on_either_axis(module, axis):
     [
         (front, 1, True),
         (blocks.OVER_CHANNELS["gated"], 1, True),
+        (blocks.vocoder, 1, True),
         (blocks.OVER_CHANNELS["ConvNeXt"], 1, True),
         (blocks.OVER_FEATURES["positional"], 0, True),
         (blocks.OVER_FEATURES["subsampling"], 0, True),
@@ -73,6 +74,9 @@ def test_run_layers_is_one_graph(make, axis, gradients):
     [
         blocks.OVER_FEATURES["recurrent"](),
         blocks.encoder().eval().requires_grad_(False),
+        blocks.Block(lambda _, x: x / x.size(1)),
+        blocks.Block(lambda _, x: x if x.size(1) < 4 else x + 1),
+        blocks.Block(lambda _, x: x.flip(1)),
         nn.ConstantPad2d((0, 0, 2, 0), 1.0),
         blocks.Block(lambda _, x: x if torch.rand(()).item() > 2 else x + 1),
         blocks.Block(lambda self, x: x + self.layer((x + 1).mT).mT, layer=blocks.convolution()),

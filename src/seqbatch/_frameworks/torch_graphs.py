@@ -56,3 +56,18 @@ def never_compiled(function: Callable[Arguments, Returned]) -> Callable[Argument
         return chosen(*arguments, **options)
 
     return call
+
+
+def run_while_compiling(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """torch.compile will call it once as plain code, and keep its result as a constant."""
+
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:
+        was_compiling = torch.compiler._is_compiling_flag
+        torch.compiler._is_compiling_flag = False
+        try:
+            return function(*arguments, **options)
+        finally:
+            torch.compiler._is_compiling_flag = was_compiling
+
+    call._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return call

@@ -7,11 +7,11 @@ from torch import nn
 
 from seqbatch._base.arguments import require_bool, require_choice
 from seqbatch._batch.padded.padded import Padded, require_padded
-from seqbatch._frameworks.torch import is_compiled_module, may_have_hooks
 from seqbatch._frameworks.torch_graphs import is_capturing, never_compiled
 from seqbatch._frameworks.torch_modules import call_inside
 from seqbatch._nn.layers.call import Call
 from seqbatch._nn.layers.choice import run_by
+from seqbatch._nn.layers.padded.graphs import can_be_compiled
 from seqbatch._nn.layers.padded.route import run_in_graph, run_padded
 from seqbatch._nn.layers.rows.samples import Samples
 from seqbatch._nn.modes import modes_as_found
@@ -64,12 +64,11 @@ def run_layers(
     """
     _check_arguments(module, padded, causal, route)
     call = Call(module, (padded, *args), kwargs, causal)
-    if route == "rows" or not torch.compiler.is_compiling() or not _can_be_compiled(module):
+    if route == "rows" or not torch.compiler.is_compiling() or not can_be_compiled(call):
         return _run_eagerly(call, route)
     # The compiler cannot resume in a loop. So if the model breaks the graph, it gives up on this
     # function, which then runs eagerly, and does not compile the model's parts under the tracker.
     for _ in range(1):
-        call.check()
         result = run_in_graph(call)
     return result
 
@@ -87,14 +86,6 @@ def _check_arguments(module: Any, padded: Any, causal: Any, route: Any) -> None:
             "convolution causal, pad its input on the left, as with "
             "nn.ConstantPad1d((kernel_size - 1, 0), 0)."
         )
-
-
-def _can_be_compiled(model: nn.Module) -> bool:
-    kinds = (nn.RNNBase, nn.SyncBatchNorm, nn.parallel.DistributedDataParallel)
-    return not any(
-        isinstance(module, kinds) or may_have_hooks(module) or is_compiled_module(module)
-        for module in model.modules()
-    )
 
 
 @never_compiled

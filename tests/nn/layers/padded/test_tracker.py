@@ -101,6 +101,7 @@ ACCEPTED = {
     "first step": pooled(lambda y: y[:, :, 0, None]),
     "last step": pooled(lambda y: y.mT[:, -1, :, None]),
     "equal shapes": lambda self, x: x + self.conv(x) * (self.conv(x).shape == x.shape),
+    "asks about a new width": lambda self, x: x * (self.wide(x).size(2) < 99),
     "new buffer": into_a_new_buffer,
     "out": into_out,
     "sum in place": into_a_sum,

@@ -3,8 +3,9 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from seqbatch._batch.padded.axes import length_list
 from seqbatch._nn.layers.padded.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -31,11 +32,13 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
         sizes = width.size, other.size if isinstance(other, _Size) else other
         if width.run.is_over or not isinstance(other, _Size | int | float):
             return NotImplemented if hasattr(other, "shape") else compare(*sizes)
-        others = other.lengths if isinstance(other, _Size) and other.run is width.run else sizes[1]
-        answers = compare(width.lengths, others)[width.lengths > 0]
-        if answers.any() and not answers.all():
+        is_live = isinstance(other, _Size) and other.run is width.run
+        others = cast(_Size, other).lengths if is_live else [sizes[1]] * len(width.lengths)
+        pairs = zip(width.lengths, others, strict=True)
+        answers = {compare(own, theirs) for own, theirs in pairs if own}
+        if len(answers) > 1:
             width.run.fail(width.run.refusal("A comparison", AS_NUMBER))
-        return bool(answers[0] if len(answers) else compare(*sizes))
+        return answers.pop() if answers else compare(*sizes)
 
     return for_every_row
 
@@ -46,7 +49,7 @@ class _Size:
     def __init__(self, run: "Tracker", timeline: Timeline, column: int) -> None:
         self.run = run
         self.timeline = timeline
-        self.lengths = timeline.lengths[:, column]
+        self.lengths = length_list(timeline.lengths[:, column])
         self.size = timeline.mask.shape[1 + column]
 
     def __repr__(self) -> str:

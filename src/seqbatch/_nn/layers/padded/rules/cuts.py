@@ -83,9 +83,11 @@ def _up_to(steps: Steps, stop: Any) -> Steps:
         if timeline.history != ((UNCHANGED,),) or stop < steps.data.shape[at]:
             raise RefusalError(CUTS_TIME)
         return steps
+    limits = stop
     if isinstance(stop, Width):
         stop.timeline.require_no_gaps()
-    lengths = timeline.lengths.clamp(max=stop.lengths[:, None] if isinstance(stop, Width) else stop)
+        limits = torch.tensor(stop.lengths, device="cpu")[:, None]
+    lengths = timeline.lengths.clamp(max=limits)
     refuse_rows(((lengths < 1) & (timeline.lengths > 0)).any(dim=1), _TOO_SHORT)
     data = steps.data.narrow(at, 0, min(plain(stop), steps.data.shape[at]))
     return Steps(data, timeline.with_lengths(lengths, [data.shape[at]]), steps.axes)
