@@ -46,7 +46,7 @@ def assert_equals_each_alone(
 
 def outcome(run, module, batch, *args, **options):
     """Each sample's result, the gradients and the new state, from a copy of the module."""
-    module = copy.deepcopy(module)
+    module = copy.deepcopy(module).to(batch.data.device)
     data = batch.data.detach().requires_grad_(batch.data.is_floating_point())
     result = run(module, batch.with_data(data), *args, **options)
     floats = [tensor for tensor in tensors_in(result) if tensor.requires_grad]

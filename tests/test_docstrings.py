@@ -43,7 +43,7 @@ CALLED = {
 def described(value, section):
     """The names in that section of its docstring."""
     found = re.search(rf"^{section}:\n((?: .*\n?)+)", inspect.getdoc(value), re.MULTILINE)
-    return re.findall(r"^    (\w+): \S", found[1], re.MULTILINE) if found else []
+    return re.findall(r"^    \*{0,2}(\w+): \S", found[1], re.MULTILINE) if found else []
 
 
 def parameters(value):
@@ -54,6 +54,8 @@ def keywords(value):
     """The keys of the `TypedDict` in its `**options: Unpack[...]`."""
     last = parameters(value)[-1:]
     if not last or last[0].kind is not inspect.Parameter.VAR_KEYWORD:
+        return set()
+    if last[0].annotation is typing.Any:  # they are passed on to the user's own code
         return set()
     [typed_dict] = typing.get_args(last[0].annotation)
     return set(typed_dict.__annotations__)

@@ -48,7 +48,7 @@ def into_out(self, x):
 
 
 def into_a_sum(self, x):
-    total = torch.zeros(x.shape, dtype=x.dtype)
+    total = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
     total += x
     return total
 
@@ -110,13 +110,13 @@ ACCEPTED = {
         (y := self.conv(x).sigmoid()).amax(dim=1, keepdim=True) + self.conv(y)
     ),
     "view in place": through(lambda y: y[:, 1:]),
-    "global constant": lambda self, x: x * GLOBAL_SCALE,
-    "old constant": lambda self, x: x + Variable(torch.ones(4, 1)),
+    "global constant": lambda self, x: x * GLOBAL_SCALE.to(x.device),
+    "old constant": lambda self, x: x + Variable(torch.ones(4, 1, device=x.device)),
     "batch_norm": torchs_norm(torch.batch_norm, True),
     "batch_norm in inference": torchs_norm(torch.batch_norm, False),
     "instance_norm in inference": torchs_norm(torch.instance_norm, False),
     "layer norm without eps": lambda self, x: self.conv(
-        functional.layer_norm(x.mT + GLOBAL_SCALE[:, 0] * x.mT**2, (4,), eps=0).mT
+        functional.layer_norm(x.mT + self.weight * x.mT**2, (4,), eps=0).mT
     ),
     "vector": lambda self, x: x * functional.linear(x.mT, self.weight)[:, None],
     "view of a recurrent layer": lambda self, x: (
@@ -173,7 +173,7 @@ HOOKS = {
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("function", ACCEPTED.values(), ids=ACCEPTED)
 def test_it_takes_these(function, side, device):
-    assert_routes_agree(block_of(function).to(device), batch_of([7, 2, 4], side, 4).to(device))
+    assert_routes_agree(block_of(function), batch_of([7, 2, 4], side, 4).to(device))
 
 
 @pytest.mark.parametrize("make", blocks.OVER_TIME.values(), ids=blocks.OVER_TIME)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import blocks
 import pytest
+import simulated_device
 import torch
 from blocks import Block, convolution
 from each_alone import assert_equals_each_alone, assert_routes_agree, by_rows, rows_of
@@ -82,6 +83,8 @@ BLOCKS = {
 def test_a_block_equals_each_sample_alone(make, axis, lengths, side, device):
     torch.manual_seed(0)
     module = make().double().to(device)
+    if hasattr(module, "cell") and device.type == simulated_device.NAME:
+        pytest.skip("the simulation has no cells")
     assert_equals_each_alone(module, rows_of(lengths, axis, device), axis, side, run=by_rows)
 
 

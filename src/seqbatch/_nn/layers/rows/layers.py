@@ -60,7 +60,7 @@ def _split(joined: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
 
 def split_copies(joined: Tensor, sizes: list[int], axis: int) -> Any:
     """Contiguous parts of any tensor, which a row may change in place."""
-    return torch.split_with_sizes_copy(joined, sizes, axis)  # type: ignore[func-returns-value]
+    return torch.split_with_sizes_copy(joined, sizes, axis)
 
 
 def convolution(module: Any, input: Tensor) -> Meeting | None:
