@@ -33,13 +33,12 @@ def random_state(model: "nn.Module") -> Any:
     return random.getstate(), of_numpy[1].tolist(), of_numpy[2], of_torch
 
 
-@contextmanager
-def generators_as_found(model: "nn.Module") -> Iterator[None]:
+def generators_as_found(model: "nn.Module") -> ExitStack:
     """Afterwards, the host's generators and those of the model's devices are as they were."""
-    with host_generators_as_found(), ExitStack() as undo:
-        for kind, device in _generators(model):
-            undo.callback(kind.set_rng_state, kind.get_rng_state(device), device)
-        yield
+    undo = host_generators_as_found()
+    for kind, device in _generators(model):
+        undo.callback(kind.set_rng_state, kind.get_rng_state(device), device)
+    return undo
 
 
 @contextmanager
@@ -50,15 +49,14 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def host_generators_as_found() -> Iterator[None]:
+def host_generators_as_found() -> ExitStack:
     """Those of Python, NumPy and torch. Measuring a dataset must not load torch."""
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))  # noqa: NPY002
-        if torch := sys.modules.get("torch"):
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
-        yield
+    undo = ExitStack()
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state(legacy=False))  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+    return undo
 
 
 def seed_host(seed: int) -> None:
