@@ -114,7 +114,7 @@ def exact():
 
 
 def small():
-    rows = timed(MODELS, [1], rounds=2)
+    rows = timed(MODELS, [1, 2], rounds=2)
     rows["**the median**"] = [statistics.median(some) for some in zip(*rows.values(), strict=True)]
     publish_times("census times", rows)
 
