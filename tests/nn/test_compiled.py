@@ -75,6 +75,7 @@ def test_run_layers_is_one_graph(make, axis, gradients):
         blocks.OVER_FEATURES["recurrent"](),
         blocks.encoder().eval().requires_grad_(False),
         blocks.Block(lambda _, x: x / x.size(1)),
+        blocks.Block(lambda _, x: x / x.size(0)),
         blocks.Block(lambda _, x: x if x.size(1) < 4 else x + 1),
         blocks.Block(lambda _, x: x.flip(1)),
         nn.ConstantPad2d((0, 0, 2, 0), 1.0),

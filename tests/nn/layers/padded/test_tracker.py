@@ -94,7 +94,53 @@ def pooled(pool):
     return lambda self, x: x * pool(self.conv(x))
 
 
+def from_a_state(self, x):
+    state = self.bias.repeat(1, x.size(0), 1) + torch.zeros(1, x.size(0), 4, device=x.device)
+    return self.gru(x.permute(2, 0, 1), state)[0].permute(1, 2, 0)
+
+
+def in_heads(self, x):
+    rows, _, steps = x.shape
+    return x.mT.reshape(rows, steps, 2, -1).softmax(-1).reshape(2 * rows // 2, steps, 4).mT
+
+
+def once_for_each_row(self, x):
+    for _ in range(x.size(0)):
+        x = self.conv(x)
+    return x
+
+
+BY_COUNT = {
+    "over the count": lambda self, x: x / x.size(0),
+    "over the shape": lambda self, x: torch.div(x, x.shape[0]),
+    "over len": lambda self, x: x / len(x),
+    "root of the count": lambda self, x: x * x.size(0) ** -0.5,
+    "float over the count": lambda self, x: x * (1.0 / x.size(0)),
+    "log of the count": lambda self, x: x + math.log(x.size(0)),
+    "int of the count": lambda self, x: x * int(x.size(0)),
+    "sum with the count": lambda self, x: x * (1 + 2 * x.size(-3)),
+    "count of a pool": pooled(lambda y: y.mean(2, keepdim=True) / y.mean(2).shape.numel()),
+    "count on another axis": lambda self, x: x / x.permute(2, 0, 1).size(1),
+    "count in a tensor": lambda self, x: x / torch.tensor(x.size(0)),
+    "count as a filling": lambda self, x: x * x.new_full((x.size(0), 1, 1), x.size(0)),
+    "numbered rows": lambda self, x: x + torch.arange(x.size(0))[:, None, None],
+    "count as an index": lambda self, x: x * self.weight[x.size(0) - 1],
+    "one row": lambda self, x: x if x.size(0) == 1 else self.conv(x),
+    "other rows": lambda self, x: x if x.size(0) - 1 else self.conv(x),
+    "count and width": lambda self, x: x * (x.size(2) > x.size(0)),
+    "count as a key": lambda self, x: x * {1: 2}.get(x.size(0), 1),
+    "loop over the count": once_for_each_row,
+}
 ACCEPTED = {
+    "initial state": from_a_state,
+    "heads": in_heads,
+    "sized by the count": lambda self, x: (
+        x * x.new_full((x.size(0), 1, 1), 2) + self.bias[:, None].expand(x.size(0), -1, -1)
+    ),
+    "count first": lambda self, x: x + torch.ones(x.size(0), 4, 1, device=x.device),
+    "view of a pool": pooled(lambda y: (z := y.mean(2)).view(*z.shape, 1)),
+    "asks about the count": lambda self, x: x * (0 < x.size(0) == x.mean(2).size(0)),
+    "count that cancels": lambda self, x: x / (x.shape[:2].numel() // x.size(0)),
     "cut to another width": lambda self, x: self.wide(x)[..., : x.size(-1)],
     "cut both ends": lambda self, x: functional.pad(self.conv(x), (2, 1))[..., 1:-2:2],
     "first steps": lambda self, x: self.conv(self.conv(x)[..., :3]),
@@ -158,13 +204,15 @@ DOUBTED = {
     "write after a cut": after_a_cut,
     "write beside a table": beside_a_table,
     "caught": caught,
+    **BY_COUNT,
 }
 HOOKS = {
     "none": lambda *_: None,
-    "looks": lambda _, __, out: print(out.shape, out.max().item()),
+    "looks": lambda _, __, out: print(len(out), out.shape, out.max().item()),
     "scales": lambda _, __, out: out * out.size(1),
     "writes": lambda _, __, out: out.clone().add_(1),
     "by width": lambda _, __, out: out / out.size(-1),
+    "by count": lambda _, __, out: out / len(out),
     "by a value": lambda _, __, out: out - out.mean().item(),
     "branches": lambda _, __, out: out if out.shape[-1] > 3 else out * 2,
 }
@@ -206,7 +254,7 @@ def test_whatever_it_accepts_equals_the_rows_route(names, hook, lengths, side, m
         assert_routes_agree(model, batch_of(lengths, side, multiple_of))
 
 
-@pytest.mark.parametrize("hook", ["by width", "by a value", "branches"])
+@pytest.mark.parametrize("hook", ["by width", "by count", "by a value", "branches"])
 def test_a_hook_that_depends_on_the_padding_is_refused(hook):
     layer = convolution().double()
     layer.register_forward_hook(HOOKS[hook])
@@ -265,6 +313,25 @@ def test_a_width_that_the_model_keeps_is_a_number_afterwards():
     by_padded(block, batch_of([5, 2]))
     assert (block.longest + 1, torch.ones(block.longest).shape) == (6, (5,))
     by_padded(block, batch_of([3, 2, 1]))
+
+
+@pytest.mark.parametrize("function", BY_COUNT.values(), ids=BY_COUNT)
+def test_the_number_of_samples_is_named_in_a_refusal_and_is_right_for_one(function):
+    with pytest.raises(RefusalError, match="number of samples"):
+        by_padded(block_of(function), batch_of([5, 2]))
+    assert_routes_agree(block_of(function), batch_of([5]))
+
+
+def test_a_count_that_the_model_keeps_is_a_number_afterwards():
+    def keep(self, x):
+        self.seen += x.size(0)
+        return x
+
+    block = Block(keep, seen=0)
+    by_padded(block, batch_of([5, 2]))
+    assert (block.seen / 4, f"{block.seen:2d}", torch.ones(block.seen).shape) == (0.5, " 2", (2,))
+    by_padded(block, batch_of([3, 2, 1]))
+    assert block.seen == 5
 
 
 @pytest.mark.parametrize("side", ["right", "left"])

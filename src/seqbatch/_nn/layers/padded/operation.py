@@ -7,7 +7,7 @@ from torch import Tensor
 
 from seqbatch._nn.layers.padded.steps import Inexact, Steps
 from seqbatch._nn.layers.padded.timeline import RefusalError
-from seqbatch._nn.layers.padded.width import Width, map_values
+from seqbatch._nn.layers.padded.width import Guarded, Width, map_values
 
 if TYPE_CHECKING:
     from seqbatch._nn.layers.padded.tracker import Tracker
@@ -24,7 +24,7 @@ def parts_of(result: Any) -> list[Tensor]:
 def plain(value: Any) -> Any:
     if isinstance(value, (Steps, Inexact)):  # torch.compile cannot trace a union of classes
         return value.data
-    return value.size if isinstance(value, Width) else value
+    return value.size if isinstance(value, Guarded) else value
 
 
 class Operation:

@@ -8,6 +8,7 @@ from torch import Tensor
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._frameworks.torch import is_compiled_module, may_have_hooks
 from seqbatch._nn.layers.call import Call
+from seqbatch._nn.layers.padded.count import AS_VALUE, Count
 from seqbatch._nn.layers.padded.edges import Edges
 from seqbatch._nn.layers.padded.steps import Axes, Inexact, Steps
 from seqbatch._nn.layers.padded.timeline import RefusalError
@@ -73,6 +74,8 @@ def _run_visibly(call: Call, tracker: Tracker) -> Any:
     except Exception as error:
         # torch may have put an error of its own in the place of ours.
         cause = tracker.refused or (tracker.doubt if isinstance(error, TypeError) else None)
+        if cause is None and isinstance(error, TypeError) and Count.__name__ in str(error):
+            cause = tracker.refusal("The code", AS_VALUE)  # where torch takes only a true number
         if cause is None or cause is error:
             raise
         raise cause from error

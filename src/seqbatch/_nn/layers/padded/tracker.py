@@ -23,12 +23,13 @@ from seqbatch._frameworks.torch_stack import (
 )
 from seqbatch._nn.layers.call import Call
 from seqbatch._nn.layers.encoder import leaves_the_order_to_us
+from seqbatch._nn.layers.padded.count import AS_VALUE, Count
 from seqbatch._nn.layers.padded.memory import Constants, memory_of, weak_table
 from seqbatch._nn.layers.padded.operation import Operation, parts_of, plain
 from seqbatch._nn.layers.padded.rules import READ_PADDING, RULES, elementwise, shapes, tables
 from seqbatch._nn.layers.padded.steps import Inexact, Steps
 from seqbatch._nn.layers.padded.timeline import RefusalError, Timeline
-from seqbatch._nn.layers.padded.width import Width, map_values
+from seqbatch._nn.layers.padded.width import Guarded, map_values
 
 _TOP = "_run_tracked"  # the function that calls the model, whose own callers do not concern us
 
@@ -42,7 +43,7 @@ class Tracker(TorchFunctionMode):
         self.follows_time = leaves_the_order_to_us(call.module)
         self.constants = None if is_in_graph() else Constants(call.module)
         self.refused: RefusalError | None = None  # kept, as the model's own code may catch it
-        self.doubt: RefusalError | None = None  # if torch has just asked for a width's value
+        self.doubt: RefusalError | None = None  # if torch has just asked for a size's value
         self.is_rehearsal = False  # then it must not communicate
         self.is_over = False
         self._model = call.module
@@ -65,7 +66,7 @@ class Tracker(TorchFunctionMode):
 
     def find(self, value: Any) -> Any:
         """The `Steps` or `Inexact` of a tracked tensor. Any other value is given back."""
-        if isinstance(value, Width) and value.run is not self:
+        if isinstance(value, Guarded) and value.run is not self:
             return int(value)
         if not isinstance(value, Tensor):
             return value
@@ -115,17 +116,19 @@ class Tracker(TorchFunctionMode):
         raise error
 
     def close(self) -> None:
-        """A `Width` that the model has kept refers to this, and is now a number."""
+        """A size that the model has kept refers to this, and is now a number."""
         self.is_over = True
         self.refused = self.doubt = self._informed_hook = None  # they hold frames, and so tensors
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self.doubt = None
         found_args, found_kwargs = map_values((args, kwargs or {}), self.find)
         operation = Operation(self, function, found_args, found_kwargs)
-        if any(isinstance(value, (Steps, Inexact, Width)) for value in operation.values):
+        if self.doubt is not None and not operation.all_of(Guarded):  # it was not torch that asked
+            self.fail(self.doubt)
+        self.doubt = None
+        if any(isinstance(value, (Steps, Inexact, Guarded)) for value in operation.values):
             result = self._follow(operation)
         else:
             result = function(*found_args, **found_kwargs)
@@ -144,6 +147,7 @@ class Tracker(TorchFunctionMode):
         if inexact and operation.name not in tables.IGNORE_MASKS:
             return self._refuse(operation, inexact[0].error, at_once=has_steps)
         try:
+            operation = _without_counts(operation)
             return self._rule_for(operation, has_steps)(operation)
         except RefusalError as refusal:
             if refusal is self.refused:  # by an operation within this one
@@ -229,6 +233,19 @@ class Tracker(TorchFunctionMode):
         if names and names[0]:
             place = f"module {printable(repr(names[0]))} ({place})"
         return f"a hook of {place}" if self._hook() else place
+
+
+def _without_counts(operation: Operation) -> Operation:
+    """The rules get the number of samples as a plain size."""
+    if not operation.all_of(Count):
+        return operation
+    if not tables.takes_counts_as_sizes(operation):
+        raise RefusalError(AS_VALUE)
+    args, kwargs = map_values(
+        (operation.args, operation.kwargs),
+        lambda value: value.size if isinstance(value, Count) else value,
+    )
+    return Operation(operation.run, operation.function, args, kwargs)
 
 
 def _is_new(operation: Operation, result: Any) -> bool:

@@ -29,6 +29,8 @@ def _reflected(name: str) -> Callable[..., Any]:
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def for_every_row(width: Any, other: Any) -> Any:
+        if isinstance(other, Guarded) and not isinstance(other, _Size):
+            other = int(other)
         sizes = width.size, other.size if isinstance(other, _Size) else other
         if width.run.is_over or not isinstance(other, _Size | int | float):
             return NotImplemented if hasattr(other, "shape") else compare(*sizes)
@@ -43,7 +45,32 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
     return for_every_row
 
 
-class _Size:
+class _Number:
+    """A size of the batch that a row alone does not have."""
+
+    run: "Tracker"
+    size: int
+
+    def __repr__(self) -> str:
+        return repr(self.size)
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (self.size,)
+
+    def __format__(self, form: str) -> str:
+        return format(self.size, form)
+
+
+class Guarded(_Number):
+    """One that is no `int`, so that each use of it is seen."""
+
+    __int__: Callable[..., int]
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+
+class _Size(_Number):
     """A comparison is answered if all rows agree. After the run, it is the padded width."""
 
     def __init__(self, run: "Tracker", timeline: Timeline, column: int) -> None:
@@ -51,12 +78,6 @@ class _Size:
         self.timeline = timeline
         self.lengths = length_list(timeline.lengths[:, column])
         self.size = timeline.mask.shape[1 + column]
-
-    def __repr__(self) -> str:
-        return repr(self.size)
-
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return int, (self.size,)
 
     __eq__ = _comparison(operator.eq)
     __ne__ = _comparison(operator.ne)
@@ -75,7 +96,7 @@ class WidthInHook(_Size, int):
     __hash__ = int.__hash__
 
 
-class Width(_Size):
+class Width(_Size, Guarded):
     """It serves as a size or an index. It is no `int`, as arithmetic on one cannot be noticed."""
 
     def __index__(self) -> int:
@@ -98,9 +119,6 @@ class Width(_Size):
     def __bool__(self) -> bool:
         return True
 
-    def __float__(self) -> float:
-        return float(int(self))
-
     __int__ = __hash__ = _arithmetic("index")
     __neg__ = _arithmetic("neg")
     __add__ = _arithmetic("add")
@@ -120,7 +138,7 @@ class Width(_Size):
 
 
 class Shape(tuple[Any, ...]):
-    """A `torch.Size` cannot hold a `Width`."""
+    """A `torch.Size` cannot hold what is `Guarded`."""
 
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)

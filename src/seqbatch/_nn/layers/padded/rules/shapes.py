@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seqbatch._frameworks.torch_graphs import is_in_graph
+from seqbatch._nn.layers.padded.count import AS_VALUE, count_of
 from seqbatch._nn.layers.padded.operation import Operation, parts_of, plain
 from seqbatch._nn.layers.padded.rules.elementwise import common_steps, on_each_value, spans
 from seqbatch._nn.layers.padded.steps import Axes, Steps
@@ -30,17 +31,24 @@ CUTS_TIME = "cuts, merges or reorders the steps or the samples of this batch."
 
 
 def measure(operation: Operation) -> Any:
-    """A time axis has a `Width` for its size."""
+    """A time axis has a `Width` for its size, and the axis of the samples a `Count`."""
     steps: Steps = operation.args[0]
     axis = 0 if operation.name == "len" else operation.argument(1, "dim")
     rank = steps.data.ndim
-    asks_for_time = any(axis is None or axis % rank - rank == at for at in steps.axes.times)
-    if is_in_graph() or not asks_for_time:
+    rows = steps.axes.batch
+    if is_in_graph():
+        return operation.call()
+    varying = steps.axes.times if rows is None or steps.data.shape[rows] == 1 else steps.axes.all
+    if not any(axis is None or axis % rank - rank == at for at in varying):
         return operation.call()
     is_in_hook = operation.run.informs_a_hook()
     sizes: list[Any] = list(steps.data.shape)
     for column, at in enumerate(steps.axes.times):
         sizes[at] = (WidthInHook if is_in_hook else Width)(operation.run, steps.timeline, column)
+    if rows is not None and not is_in_hook:
+        if operation.name == "len" and rows == -rank:  # Python makes a plain int of any answer
+            raise RefusalError(f"{AS_VALUE} If it is meant as a size, write x.size(0).")
+        sizes[rows] = count_of(operation.run, sizes[rows])
     if axis is None:
         return torch.Size(sizes) if is_in_hook else Shape(sizes)
     return int(sizes[0]) if operation.name == "len" else sizes[axis]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from seqbatch._nn.layers.padded.count import Count
 from seqbatch._nn.layers.padded.operation import Operation
 from seqbatch._nn.layers.padded.steps import Axes, Steps
 from seqbatch._nn.layers.padded.timeline import RefusalError
@@ -10,6 +11,18 @@ from seqbatch._nn.layers.padded.width import Width
 NEW_LIKE_SELF = ("new_zeros", "new_ones", "new_full", "new_empty")
 _NEW = ("zeros", "ones", "full", "empty", "rand", "randn", *NEW_LIKE_SELF)
 IGNORE_MASKS = ("multi_head_attention_forward", "call_module")
+_TAKE_ONLY_SIZES = (
+    *("view", "reshape", "expand", "broadcast_to", "repeat", "tile", "repeat_interleave"),
+    *("zeros", "ones", "empty", "rand", "randn", "new_zeros", "new_ones", "new_empty", "resize"),
+)
+_TAKE_A_SHAPE = ("full", "new_full", "randint", "normal", "unflatten")  # beside other numbers
+
+
+def takes_counts_as_sizes(operation: Operation) -> bool:
+    if operation.name in _TAKE_A_SHAPE:
+        arguments = (*operation.args, *operation.kwargs.values())
+        return not any(isinstance(value, Count) for value in arguments)
+    return operation.name in _TAKE_ONLY_SIZES
 
 
 def from_width(operation: Operation) -> Any:
