@@ -7,6 +7,7 @@ import json
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -99,6 +100,11 @@ def own_address() -> Address:
         location = store.path  # type: ignore[attr-defined]
     timeout = timeout_of(None).total_seconds()
     return Address(distributed.get_rank(), distributed.get_world_size(), timeout, location)
+
+
+def unless_closed() -> suppress:
+    """For a check that may come after rank 0 has finished its job, and taken the store with it."""
+    return suppress(distributed.DistNetworkError)
 
 
 def wait_until(is_done: Callable[[], Any], timeout: float, for_what: str) -> Any:

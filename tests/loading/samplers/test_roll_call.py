@@ -122,3 +122,17 @@ def test_a_restarted_job_is_not_misled_by_what_it_finds_in_the_store(survivors, 
     take([second], 20)
     second.finish()
     first.finish()
+
+
+def test_only_a_pass_that_all_have_joined_ends_after_rank_0_has_closed_the_store():
+    server = distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    rolls = rolls_of(distributed.TCPStore("127.0.0.1", server.port), 2)
+    passes = begin(rolls, [subject()] * 2)
+    take(passes, 2)
+    passes[0].finish()
+    del server
+    take(passes[1:], 20)
+    passes[1].finish()
+    [alone] = begin(rolls[1:], [subject(1)])
+    with pytest.raises(RuntimeError, match="end the job with a barrier"):
+        alone.finish()

@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary, ref
 
 import torch.distributed as distributed
 
-from seqbatch._loading.board import Board, wait_until
+from seqbatch._loading.board import Board, unless_closed, wait_until
 
 _LEAD = 4  # steps by which a rank is ahead; a few fewer may be a look at some batches
 _REPORTED = 64  # passes in a report
@@ -71,6 +71,8 @@ class Attendance:
         self._plan = f"{subject.lengths} {subject.batches}"
         self._last_step = steps
         self._is_epoch_set = is_epoch_set
+        self._have_all_joined = False
+        self._is_closed = False  # the store
         name = f"{self._plan} {self._roll.times_finished[self._plan]}"
         self.standing = _Standing(name, subject, 0, max(min(steps, _LEAD), 2), False)
 
@@ -81,7 +83,7 @@ class Attendance:
         self._move(steps=steps)
         is_power_of_two = steps.bit_count() == 1
         if steps <= 2 * _LEAD or is_power_of_two or steps == self._last_step:
-            self._roll.compare(self)
+            self._compare()
 
     def finish(self) -> None:
         """The loop has reached the end. It waits until every rank has joined."""
@@ -92,11 +94,26 @@ class Attendance:
             f"ending, as they have the rest of its samples. {_ALONE}"
         )
         try:
-            wait_until(lambda: roll.compare(self), roll.board.timeout, for_what)
+            wait_until(lambda: self._compare() or self._is_closed, roll.board.timeout, for_what)
         finally:
             self._move(is_waiting=False)
+        if not self._have_all_joined:
+            raise RuntimeError(
+                f"Rank 0 has ended its job before rank {roll.board.rank} could see that all ranks "
+                f"make this pass. If they do, end the job with a barrier. {_ALONE}"
+            )
         roll.times_finished[self._plan] += 1
-        roll.leave(self.standing.name, _FINISHED)
+        if not self._is_closed:
+            with unless_closed():
+                roll.leave(self.standing.name, _FINISHED)
+
+    def _compare(self) -> bool:
+        if not self._is_closed:
+            try:
+                self._have_all_joined = self._roll.compare(self)
+            except distributed.DistNetworkError:  # rank 0 may hold the store
+                self._is_closed = True
+        return self._have_all_joined
 
     def _move(self, **changes: Any) -> None:
         self.standing = self.standing._replace(**changes)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import chain, compress, count, cycle
 from typing import Any
 
+from seqbatch._loading.board import unless_closed
 from seqbatch._loading.duplicates import Summary, all_alike, any_alike, digest_of
 from seqbatch._loading.streams.look import UNSTEADY, Look
 from seqbatch._loading.streams.peers import AlreadyDecidedError, AmongRanks, AmongWorkers, Peers
@@ -90,16 +91,18 @@ class Sharing:
             self._require_own_samples(_WORKERS, [summary.digest() for summary in summaries])
         if self._ranks is None:
             return
-        if share.splits_ranks:
-            self._require_one_sequence("ranks", self._ranks.at_end(worker_place()[0], sequence))
-        elif len(summaries) == self._workers.count:
-            of_rank = Summary.of_all(summaries).digest()
-            self._require_own_samples("ranks", self._ranks.at_end(0, of_rank))
+        with unless_closed():
+            if share.splits_ranks:
+                self._require_one_sequence("ranks", self._ranks.at_end(worker_place()[0], sequence))
+            elif len(summaries) == self._workers.count:
+                of_rank = Summary.of_all(summaries).digest()
+                self._require_own_samples("ranks", self._ranks.at_end(0, of_rank))
 
     def end_pass(self) -> None:
         """The last batch has been given. The rest of a shared source must be in other hands."""
         if self._ranks is not None and self.share is not None and self.share.splits_ranks:
-            self._ranks.wait_until_all_have_begun()
+            with unless_closed():
+                self._ranks.wait_until_all_have_begun()
 
     def _decide(self, look: Look) -> Share:
         peers = self._peers
