@@ -5,14 +5,17 @@ Unlike a collective, a note cannot interleave with DDP's, and a DataLoader worke
 
 import json
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch.distributed as distributed
+from torch.utils.data import get_worker_info
 
 from seqbatch._frameworks.torch_distributed import store_of, timeout_of
 from seqbatch._loading.ranks import world_size
@@ -46,17 +49,10 @@ class Board:
 
     @classmethod
     def at(cls, address: Address) -> "Board":
-        """With a connection of its own."""
-        if address.location is None:
-            raise RuntimeError(
-                "A stream cannot reach this process group's store, so the ranks cannot "
-                "compare their samples. Pass rank and world_size, or world_size=1 if each rank has "
-                "samples of its own."
-            )
-        if isinstance(address.location, str):
-            return cls(distributed.FileStore(address.location, -1), address)
-        timeout = timedelta(seconds=address.timeout)
-        return cls(distributed.TCPStore(*address.location, timeout=timeout), address)
+        """The same notes for a rank and for its workers, which cannot know its store's prefixes."""
+        if get_worker_info() is None:
+            return cls(_bare_store(), address)
+        return cls(_connect(address, os.getpid()), address)
 
     def write(self, key: str, value: Any) -> None:
         self._store.set(key, json.dumps(value))
@@ -89,10 +85,29 @@ def has_other_ranks() -> bool:
     return world_size() > 1 and distributed.get_backend() != "fake"
 
 
-def own_address() -> Address:
+def _bare_store() -> Any:
     store = store_of(None)
     while isinstance(store, distributed.PrefixStore):
         store = store.underlying_store
+    return store
+
+
+@cache
+def _connect(address: Address, process: int) -> Any:
+    """Once in each process, as torch looks up host names, which may take seconds."""
+    if address.location is None:
+        raise RuntimeError(
+            "A DataLoader worker cannot reach this process group's store, so the ranks cannot "
+            "compare their samples. Pass rank and world_size to the stream, or world_size=1 if "
+            "each rank has samples of its own."
+        )
+    if isinstance(address.location, str):
+        return distributed.FileStore(address.location, -1)
+    return distributed.TCPStore(*address.location, timeout=timedelta(seconds=address.timeout))
+
+
+def own_address() -> Address:
+    store = _bare_store()
     location: tuple[str, int] | str | None = None
     if isinstance(store, distributed.TCPStore):
         location = store.host, store.port

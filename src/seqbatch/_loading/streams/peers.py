@@ -87,7 +87,6 @@ class AmongRanks:
 
     def announce(self, agree: bool) -> None:
         self._board.write(self._key("share"), agree)
-        self._board.erase(self._key("share", epochs_ago=2))
 
     def post_early(self, values: dict[Topic, int]) -> None:
         for topic, value in values.items():

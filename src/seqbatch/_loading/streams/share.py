@@ -118,8 +118,7 @@ class Sharing:
             self._has_compared_workers = True
         splits_ranks = peers.size > 1
         if peers.address is not None:
-            ranks = AmongRanks(peers, self._epoch, 0 if splits_workers else worker_place()[0])
-            splits_ranks = self._ranks_agree(look, ranks)
+            splits_ranks = self._ranks_agree(look, 0 if splits_workers else worker_place()[0])
         return Share(peers.rank, peers.size, splits_ranks, splits_workers)
 
     def _agree(self, look: Look, exchange: Exchange, who: str) -> bool:
@@ -139,21 +138,22 @@ class Sharing:
             )
         return all_alike(again)
 
-    def _ranks_agree(self, look: Look, ranks: AmongRanks) -> bool:
+    def _ranks_agree(self, look: Look, worker: int) -> bool:
         """Each epoch of a shared source is compared anew, so no rank can make a pass alone."""
         memory = self._shared.memory
         workers, epoch, agree = memory.tolist()
         if workers == worker_place()[1] and epoch in (self._epoch, _FOR_EVER):
-            if epoch == _FOR_EVER:  # which a rank that has resumed does not know
-                ranks.announce(False)
             return bool(agree)
+        ranks = AmongRanks(self._peers, self._epoch, worker)
+        epoch = self._epoch
         try:
             agree = self._agree(look, ranks.exchange, "ranks")
-        except AlreadyDecidedError as decided:
+        except AlreadyDecidedError as decided:  # for this epoch, as on the ranks that said so
             [agree] = decided.args
         else:
             self._ranks = None if ranks.are_in_groups else ranks
-        memory[:] = worker_place()[1], self._epoch if agree else _FOR_EVER, agree
+            epoch = epoch if agree else _FOR_EVER
+        memory[:] = worker_place()[1], epoch, agree
         return bool(agree)
 
     def _note_in_sequence(self, sample: Any, place: int) -> Any:
