@@ -63,7 +63,7 @@ def resume(name, saved):
     for batches in passes:
         batches.load_state_dict(saved["iterator"])
     unpickled = pickle.loads(base64.b64decode(saved["pickle"]))
-    place = place_by_old_plan(samplers(name)[0]._schedule(RANKS), 1, steps)
+    place = place_by_old_plan(samplers(name)[0]._schedule_for(RANKS), 1, steps)
     return {
         "sampler": from_state(saved["sampler"]),
         "iterator": samples_in(passes),

@@ -92,12 +92,12 @@ def test_an_old_state_under_other_options_is_refused():
 def saved_and_read(schedule, sampler, steps, **keywords):
     run = Run(schedule, 0, schedule.epoch(0), 0, None)
     state = write_run(run, steps, sampler._identity, **keywords)
-    return read_run(state, sampler._identity, sampler._schedule)
+    return read_run(state, sampler._identity, sampler._schedule_for)
 
 
 def test_a_state_that_was_not_in_order_is_refused_only_in_mid_epoch():
     sampler = BucketSampler(LENGTHS, 4)
-    schedule = sampler._schedule(1)
+    schedule = sampler._schedule_for(1)
     assert saved_and_read(schedule, sampler, 0, in_order=False).done is None
     assert saved_and_read(schedule, sampler, 30, in_order=False).finished
     with pytest.raises(ValueError, match="leave in_order=True"):
@@ -114,7 +114,7 @@ def test_a_state_from_an_evaluation_is_read_by_its_own_schedule(kind):
 
 def test_the_digest_of_options_ignores_only_the_seed():
     def described(kind=BucketSampler, **options):
-        return describe_options(kind(LENGTHS, **options)._schedule(2))
+        return describe_options(kind(LENGTHS, **options)._schedule_for(2))
 
     digests = [
         described(batch_size=4),
@@ -134,8 +134,8 @@ def test_the_digest_of_options_ignores_only_the_seed():
 def test_the_planner_keeps_its_batches_while_it_keeps_its_name():
     for saved in frozen("sampler-states-drawn-2.json").values():
         sampler = pickle.loads(base64.b64decode(saved["pickle"]))
-        assert sampler._schedule(3).epoch(1).digest == saved["iterator"]["plan"]
-        place = read_run(saved["iterator"], sampler._identity, sampler._schedule)
+        assert sampler._schedule_for(3).epoch(1).digest == saved["iterator"]["plan"]
+        place = read_run(saved["iterator"], sampler._identity, sampler._schedule_for)
         assert (~place.done).nonzero()[0].tolist() == saved["rest"]
 
 

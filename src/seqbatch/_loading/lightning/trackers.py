@@ -15,8 +15,6 @@ from seqbatch._loading.samplers.run import place_by_old_plan, run_from
 from seqbatch._loading.samplers.state import SamplerPlace
 from seqbatch._loading.streams.stream import Stream
 
-_START_ANEW = "or from a checkpoint at the end of an epoch"
-
 
 class Tracker:
     """For a loader that is not ours, and the base of those for ours."""
@@ -119,7 +117,8 @@ class _Replayed(Tracker):
         if state is not None and state["set_up"] != self._set_up():
             raise ValueError(
                 f"The checkpoint is from the middle of a stream with {state['set_up']}, and there "
-                f"is now one with {self._set_up()}. Resume with the same, {_START_ANEW}."
+                f"is now one with {self._set_up()}. Resume with the same, or from a checkpoint at "
+                "the end of an epoch."
             )
         self.set_epoch(epoch)
         self._skipped = batches
@@ -188,12 +187,10 @@ def is_ours(loader: Any) -> bool:
 
 def tracker_for(loader: Any, cycles: bool) -> Tracker:
     """With `cycles`, a loader starts again while a longer one goes on."""
+    if isinstance(loader, StatefulEvenSteps):
+        return _OfEvenSteps(loader)
     if isinstance(loader, EvenSteps):
-        return (
-            _OfEvenSteps(loader)
-            if isinstance(loader, StatefulEvenSteps)
-            else _Replayed(loader, None)
-        )
+        return _Replayed(loader, None)
     part = own_part(loader)
     if isinstance(part, EpochSampler):
         return _OfSampler(loader, part, cycles)

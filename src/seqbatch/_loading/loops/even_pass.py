@@ -58,9 +58,8 @@ class EvenPass:
         self.new_batches = 0
         self._can_restart = not _is_read_once(loader)
         # The latest batches, which stand in for a loader that cannot start again.
-        self._spare: deque[Any] = deque(
-            maxlen=1 if self._can_restart or ranks.size == 1 else _SPARE
-        )
+        spare = 1 if self._can_restart or ranks.size == 1 else _SPARE
+        self._spare: deque[Any] = deque(maxlen=spare)
         self.has_wrapped = False  # so the loader now gives repeats
         self.has_run_out = False
         self.state_before_last: Any = None  # the loader's; before any batch, that at the start
@@ -178,7 +177,7 @@ class EvenPass:
                 "loader can be read only once. Pass one that can start again, such as a DataLoader "
                 'over a dataset, or use with_loss_weights or end="stop".'
             )
-        return [self._spare.pop()]
+        return [_copy(self._spare.pop())]
 
     def _state(self) -> Any:
         return self._loader.state_dict() if self._keeps_state else None
@@ -192,7 +191,7 @@ class EvenPass:
             if not self.has_run_out:
                 new.append(batch)
                 self._last = _copy(batch)
-                self._spare.append(_copy(batch))
+                self._spare.append(self._last)
                 self.has_last = True
                 self.state_before_last = before
         return new

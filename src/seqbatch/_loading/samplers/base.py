@@ -70,8 +70,9 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         self._cursor.decode(values["cursor"], self._schedule_for)
         self._given = values["rank"], values["world_size"]
         current = self._cursor.current
-        is_seen = current is not None and current.loader.is_seen
-        self._loader = current.loader if current and is_seen else Loader(values["shard"])
+        self._loader = Loader(values["shard"])
+        if current is not None and current.loader.is_seen:
+            self._loader = current.loader
         self._planned = values["plan_warnings"]
 
     @property
@@ -205,9 +206,6 @@ class EpochSampler(Pickled, Sampler[list[int]]):
             planner.name,
         )
 
-    def _schedule(self, world_size: int) -> Schedule:
-        return make_schedule(self._planner, world_size)
-
     def _special_kind(self, loader: Loader) -> type[Schedule] | None:
         """The schedule that the loader's framework needs in place of the sampler's own."""
         if loader.predicts:
@@ -235,7 +233,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         kind = self._special_kind(loader or self._loader)
         if self._placed and (self._placed[0].world_size, self._placed[1]) == (world_size, kind):
             return self._placed[2]
-        return kind(self._planner, world_size) if kind else self._schedule(world_size)
+        return (kind or make_schedule)(self._planner, world_size)
 
     def _serve(self, loader: Loader) -> None:
         """Plan for that loader from now on. Its framework may need the samples in another order."""
