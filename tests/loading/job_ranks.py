@@ -157,6 +157,7 @@ def workers_do_not_hide_that_ranks_read_the_same_samples(rank):
 def one_rank_may_look_at_a_stream_with_an_index_but_not_read_it_alone(rank):
     samples = list(Source(spread_lengths(40)))
     for source in (samples[rank::2], samples):
+        time.sleep(0.3 * rank)  # so that the look comes before the other rank has its stream
         stream = BucketStream(source, 4)
         if rank == 0:
             next(iter(stream))
@@ -185,7 +186,9 @@ def a_state_from_the_start_of_a_repeat_leads_to_the_next_epoch(rank):
 
 
 def the_hosts_group_has_the_users_timeout(rank):
-    assert timeout_of(gloo_twin(None)) == TIMEOUT
+    twin = gloo_twin(None)
+    distributed.barrier()  # to drop it sooner would cut off a rank that is still connecting
+    assert timeout_of(twin) == TIMEOUT
     group = distributed.new_group([0, 1])
     failing = mock.patch.object(distributed, "ProcessGroupGloo", side_effect=RuntimeError("no way"))
     with failing, pytest.raises(RuntimeError, match=r"GLOO_SOCKET_IFNAME.*no way"):

@@ -3,6 +3,8 @@
 Workers use shared memory. Ranks use the process group's store, which their workers can reach.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from seqbatch._loading.board import Address, Board, wait_until
@@ -95,11 +97,16 @@ class AmongRanks:
     def exchange(self, topic: Topic, value: int) -> list[int]:
         board = self._board
         board.write(f"{self._key(topic)} {board.rank}", value)
-        values = board.read_all(self._of_each_rank(f"{self._name} early {topic}"))
-        if values and values[board.rank] == value:
+
+        def early_values() -> list[int] | None:
+            """Another rank may make its stream only while this one is waiting."""
+            values = board.read_all(self._of_each_rank(f"{self._name} early {topic}"))
+            if not values or values[board.rank] != value:
+                return None
             self._unconfirmed[topic] = value
-        else:
-            values = self._wait_for(topic)
+            return values
+
+        values = self._wait(lambda: early_values() or self._of_all(topic))
         self.are_in_groups = any_alike(values) and not all_alike(values)
         return values
 
@@ -107,7 +114,7 @@ class AmongRanks:
         while self._unconfirmed:
             topic, value = self._unconfirmed.popitem()
             try:
-                values = self._wait_for(topic)
+                values = self._wait(partial(self._of_all, topic))
             except AlreadyDecidedError:
                 return
             if topic == "lengths" and not all_alike([value, *values]):
@@ -116,23 +123,22 @@ class AmongRanks:
                     "not now, so samples were lost. Shard the source before you make the stream."
                 )
 
-    def _wait_for(self, topic: Topic) -> list[int]:
+    def _of_all(self, topic: Topic) -> list[int] | None:
         board = self._board
+        if values := board.read_all(self._of_each_rank(self._key(topic))):
+            board.erase(f"{self._key(topic, epochs_ago=1)} {board.rank}")
+            return values
+        if (decided := board.read(self._key("share"))) is not None:
+            raise AlreadyDecidedError(decided)
+        return None
 
-        def all_values() -> list[int] | None:
-            if values := board.read_all(self._of_each_rank(self._key(topic))):
-                return values
-            if (decided := board.read(self._key("share"))) is not None:
-                raise AlreadyDecidedError(decided)
-            return None
-
+    def _wait(self, find: Callable[[], list[int] | None]) -> list[int]:
         for_what = (
             f"the other ranks to begin epoch {self._epoch} of a stream, which they may share. Make "
             "the same streams on every rank, and call set_epoch before each pass. If one rank "
             "looks at a batch, let all ranks look. If it reads the stream alone, pass world_size=1."
         )
-        values: list[int] = wait_until(all_values, board.timeout, for_what)
-        board.erase(f"{self._key(topic, epochs_ago=1)} {board.rank}")
+        values: list[int] = wait_until(find, self._board.timeout, for_what)
         return values
 
     def at_end(self, worker: int, value: int) -> list[int]:
