@@ -1,7 +1,9 @@
 """What the copies of a stream in DataLoader workers must know of each other."""
 
+import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -22,6 +24,7 @@ Topic = Literal[
     "sum of lengths",
     "longest",
     "sum of digests",
+    "turn",
 ]
 
 _TOPICS = get_args(Topic)
@@ -114,6 +117,19 @@ class SharedState:
         columns = np.array([_MEMORY + 2 * _TOPICS.index(topic) for topic in topics])
         rows = map(self._row_of, range(worker_place()[1]))
         return [row[columns].tolist() for row in rows if (row[columns + 1] == self._mark).all()]
+
+    @contextmanager
+    def one_at_a_time(self) -> Iterator[None]:
+        """Each worker of this pass raises a flag, and goes on when it sees no other."""
+        try:
+            self.post("turn", 1)
+            while sum(self.posted("turn")) > 1:
+                self.post("turn", 0)
+                time.sleep((1 + worker_place()[0]) / 1000)
+                self.post("turn", 1)
+            yield
+        finally:
+            self.post("turn", 0)
 
     def _row_of(self, worker: int) -> Any:
         """By the process's number, as the workers of an abandoned pass may still be running."""

@@ -1,4 +1,5 @@
 import logging
+import time
 from itertools import repeat
 from pathlib import Path
 
@@ -132,3 +133,27 @@ def test_a_loop_that_catches_errors_gets_one_for_each_bad_sample_and_all_the_oth
         with pytest.raises(ValueError, match="of the stream"):
             next(batches)
     assert sorted(flat(batches)) == [[1], [2], [3]]
+
+
+class SharedEpoch:
+    """It adds the difference to shared memory, as `datasets` does, but slowly enough to collide."""
+
+    def __init__(self):
+        self.epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+
+    def set_epoch(self, epoch):
+        difference = epoch - int(self.epoch)
+        time.sleep(0.2)
+        self.epoch += difference
+
+    def __iter__(self):
+        return ([number, int(self.epoch)] for number in range(8))
+
+
+@pytest.mark.slow
+def test_workers_do_not_set_the_epoch_of_a_shared_source_at_once():
+    stream = BucketStream(SharedEpoch(), 2)
+    loader = DataLoader(stream, batch_size=None, num_workers=2, collate_fn=list)
+    for epoch in range(2):
+        samples = sorted(sample for batch in loader for sample in batch)
+        assert samples == [[number, epoch] for number in range(8)]

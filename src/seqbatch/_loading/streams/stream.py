@@ -155,7 +155,9 @@ class Stream(Pickled, IterableDataset[list[Any]]):
         position = self._shared.begin_pass(loaded)
         is_worker = get_worker_info() is not None
         # Workers may share the source's epoch. One whose part was finished must not move it on.
-        self._batching.source.set_epoch(loaded.epoch if loaded and is_worker else position.epoch)
+        epoch = loaded.epoch if loaded and is_worker else position.epoch
+        with self._shared.one_at_a_time():  # `datasets` sets it by a `+=`, which is not atomic
+            self._batching.source.set_epoch(epoch)
         # With the state of release 0.1.0, which had none, StatefulDataLoader has only a count.
         restored = 0 if loaded or is_worker else batches_restored(self)
         read = None if restored else 0
