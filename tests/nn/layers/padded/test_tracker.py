@@ -121,6 +121,9 @@ BY_COUNT = {
     "sum with the count": lambda self, x: x * (1 + 2 * x.size(-3)),
     "count of a pool": pooled(lambda y: y.mean(2, keepdim=True) / y.mean(2).shape.numel()),
     "count on another axis": lambda self, x: x / x.permute(2, 0, 1).size(1),
+    "count as a size, read back": lambda self, x: x / x.new_ones(x.size(0), 1).size(0),
+    "count on two axes": lambda self, x: x * x.new_ones(x.size(0), x.size(0)).sum(1)[:, None, None],
+    "twice the count": lambda self, x: x * x.new_ones(2 * x.size(0)).sum(),
     "count in a tensor": lambda self, x: x / torch.tensor(x.size(0)),
     "count as a filling": lambda self, x: x * x.new_full((x.size(0), 1, 1), x.size(0)),
     "numbered rows": lambda self, x: x + torch.arange(x.size(0))[:, None, None],
@@ -313,6 +316,23 @@ def test_a_width_that_the_model_keeps_is_a_number_afterwards():
     by_padded(block, batch_of([5, 2]))
     assert (block.longest + 1, torch.ones(block.longest).shape) == (6, (5,))
     by_padded(block, batch_of([3, 2, 1]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda self, x: x.new_ones(x.size(0), 1),
+        lambda self, x: torch.ones(size=(x.size(0), 1)),
+        lambda self, x: self.bias[:1].expand(x.size(0), -1),
+        lambda self, x: self.bias[:1].repeat(x.size(0), 1),
+        lambda self, x: torch.arange(x.size(2)).expand(x.size(0), -1),
+        lambda self, x: torch.ones(x.size(0), 4, x.size(2)),
+    ],
+)
+def test_a_tensor_that_is_sized_by_the_samples_has_an_axis_for_them(make):
+    block = block_of(lambda self, x: x * make(self, x).sum(0))
+    with pytest.raises(RefusalError, match="mix the batch's samples"):
+        by_padded(block, batch_of([4, 4]))
 
 
 @pytest.mark.parametrize("function", BY_COUNT.values(), ids=BY_COUNT)

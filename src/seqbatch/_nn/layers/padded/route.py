@@ -109,6 +109,7 @@ def _run_tracked(call: Call, tracker: Tracker) -> Any:
         )
 
     tracked = call.changed(given)
+    tracker.timeline = edges[0].timeline
     with tracker:
         output = tracked.run()
     if error := tracker.refused or tracker.doubt:

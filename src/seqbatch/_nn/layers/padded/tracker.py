@@ -23,7 +23,7 @@ from seqbatch._frameworks.torch_stack import (
 )
 from seqbatch._nn.layers.call import Call
 from seqbatch._nn.layers.encoder import leaves_the_order_to_us
-from seqbatch._nn.layers.padded.count import AS_VALUE, Count
+from seqbatch._nn.layers.padded.count import Count
 from seqbatch._nn.layers.padded.memory import Constants, memory_of, weak_table
 from seqbatch._nn.layers.padded.operation import Operation, parts_of, plain
 from seqbatch._nn.layers.padded.rules import READ_PADDING, RULES, elementwise, shapes, tables
@@ -36,6 +36,8 @@ _TOP = "_run_tracked"  # the function that calls the model, whose own callers do
 
 class Tracker(TorchFunctionMode):
     """One call of the model. A rule reaches it as `operation.run`."""
+
+    timeline: Timeline  # of the first argument
 
     def __init__(self, call: Call, *, needs_gradients: bool, has_hooks: bool) -> None:
         super().__init__()
@@ -147,13 +149,26 @@ class Tracker(TorchFunctionMode):
         if inexact and operation.name not in tables.IGNORE_MASKS:
             return self._refuse(operation, inexact[0].error, at_once=has_steps)
         try:
-            operation = _without_counts(operation)
+            if operation.all_of(Count):
+                return self._follow_with_count(operation, has_steps)
             return self._rule_for(operation, has_steps)(operation)
         except RefusalError as refusal:
             if refusal is self.refused:  # by an operation within this one
                 raise
             error = type(refusal)(f"{operation.name} in {self._place()} {refusal}")
         return self._refuse(operation, error, at_once=has_steps)
+
+    def _follow_with_count(self, operation: Operation, has_steps: bool) -> Tensor:
+        """The rule gets the number of samples as a plain size."""
+        at = tables.axis_of_count(operation)
+        args, kwargs = map_values(
+            (operation.args, operation.kwargs),
+            lambda value: value.size if isinstance(value, Count) else value,
+        )
+        operation = Operation(self, operation.function, args, kwargs)
+        result = self._rule_for(operation, has_steps)(operation)
+        found = self.find(result) if result in self._known else result
+        return self.track(tables.with_rows(found, at, self.timeline))
 
     def _rule_for(self, operation: Operation, has_steps: bool) -> Callable[[Operation], Any]:
         rule = RULES.get(operation.name) if has_steps else tables.from_width
@@ -233,19 +248,6 @@ class Tracker(TorchFunctionMode):
         if names and names[0]:
             place = f"module {printable(repr(names[0]))} ({place})"
         return f"a hook of {place}" if self._hook() else place
-
-
-def _without_counts(operation: Operation) -> Operation:
-    """The rules get the number of samples as a plain size."""
-    if not operation.all_of(Count):
-        return operation
-    if not tables.takes_counts_as_sizes(operation):
-        raise RefusalError(AS_VALUE)
-    args, kwargs = map_values(
-        (operation.args, operation.kwargs),
-        lambda value: value.size if isinstance(value, Count) else value,
-    )
-    return Operation(operation.run, operation.function, args, kwargs)
 
 
 def _is_new(operation: Operation, result: Any) -> bool:

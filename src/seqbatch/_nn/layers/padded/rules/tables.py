@@ -2,27 +2,47 @@
 
 from typing import Any
 
-from seqbatch._nn.layers.padded.count import Count
+from torch import Tensor
+
+from seqbatch._nn.layers.padded.count import AS_VALUE, Count
 from seqbatch._nn.layers.padded.operation import Operation
 from seqbatch._nn.layers.padded.steps import Axes, Steps
-from seqbatch._nn.layers.padded.timeline import RefusalError
+from seqbatch._nn.layers.padded.timeline import RefusalError, Timeline
 from seqbatch._nn.layers.padded.width import Width
 
 NEW_LIKE_SELF = ("new_zeros", "new_ones", "new_full", "new_empty")
 _NEW = ("zeros", "ones", "full", "empty", "rand", "randn", *NEW_LIKE_SELF)
 IGNORE_MASKS = ("multi_head_attention_forward", "call_module")
 _TAKE_ONLY_SIZES = (
-    *("view", "reshape", "expand", "broadcast_to", "repeat", "tile", "repeat_interleave"),
-    *("zeros", "ones", "empty", "rand", "randn", "new_zeros", "new_ones", "new_empty", "resize"),
+    *("view", "reshape", "expand", "broadcast_to", "repeat", "tile"),
+    *("zeros", "ones", "empty", "rand", "randn", "new_zeros", "new_ones", "new_empty"),
 )
-_TAKE_A_SHAPE = ("full", "new_full", "randint", "normal", "unflatten")  # beside other numbers
+_TAKE_A_SHAPE = ("full", "new_full", "randint", "normal")  # beside other numbers
 
 
-def takes_counts_as_sizes(operation: Operation) -> bool:
-    if operation.name in _TAKE_A_SHAPE:
-        arguments = (*operation.args, *operation.kwargs.values())
-        return not any(isinstance(value, Count) for value in arguments)
-    return operation.name in _TAKE_ONLY_SIZES
+def axis_of_count(operation: Operation) -> int:
+    """The axis of the result that the number of samples is to size, counted from the end."""
+    count, *others = operation.all_of(Count)
+    shapes = [
+        one for one in (*operation.args, *operation.kwargs.values()) if type(one) in (tuple, list)
+    ]
+    if operation.name in _TAKE_ONLY_SIZES:
+        shapes.append(operation.args)
+    if operation.name in (*_TAKE_ONLY_SIZES, *_TAKE_A_SHAPE) and count.alone == 1 and not others:
+        for shape in shapes:
+            for at in range(-len(shape), 0):
+                if shape[at] is count:
+                    return at
+    raise RefusalError(AS_VALUE)
+
+
+def with_rows(result: Tensor | Steps, at: int, timeline: Timeline) -> Steps:
+    """A result that the number of samples has sized has their rows on that axis."""
+    if not isinstance(result, Steps):
+        result = Steps(result, timeline.without_time(), Axes(None, ()))
+    if result.axes.batch not in (None, at) or result.data.shape[at] != len(timeline.lengths):
+        raise RefusalError(AS_VALUE)
+    return Steps(result.data, result.timeline, Axes(at, result.axes.times), result.is_zero)
 
 
 def from_width(operation: Operation) -> Any:
