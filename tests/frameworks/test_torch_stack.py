@@ -47,6 +47,20 @@ def test_the_frames_of_a_module_its_hook_and_a_backward_of_its_own():
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
+def test_the_quick_sign_of_a_backward_of_its_own(use_reentrant):
+    seen = []
+
+    def look(x):
+        seen.append(torch_stack.may_have_own_backward())
+        return x + 1
+
+    x = torch.ones(1, requires_grad=True)
+    checkpoint(look, x, use_reentrant=use_reentrant)
+    look(x)
+    assert seen == [True, torch.__version__ < "2.8"]
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
 def test_the_second_pass_of_a_checkpoint(use_reentrant):
     seen = []
 

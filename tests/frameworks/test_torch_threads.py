@@ -46,3 +46,9 @@ def test_the_warning_handler_survives_greenlets_that_leave_out_of_order():
 
     torch_threads.keeping_the_warning_handler(work)
     assert handler() == before
+
+
+def test_a_mode_is_shown_a_call_and_is_back_afterwards():
+    with BaseTorchFunctionMode():
+        assert torch_threads.show_to_mode(torch_threads.has_mode, (), {}) is False
+        assert torch_threads.has_mode()

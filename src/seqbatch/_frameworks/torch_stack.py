@@ -19,6 +19,7 @@ _OWN_BACKWARD = {
     _CHECKPOINT_FILE: "checkpoint",
     inspect.getfile(torch.autograd.Function): "an autograd Function",
 }
+_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", bool)  # torch 2.8
 
 
 def _frames(top: str | None = None, frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -61,13 +62,13 @@ def _code_of(function: Any) -> Any:
 
 def own_backward(top: str | None = None) -> str | None:
     """The name of a caller whose backward pass runs untracked code, such as `checkpoint`."""
-    frame = None if torch.compiler.is_dynamo_compiling() else inspect.currentframe()
-    while frame is not None:  # as `_frames`, which is too slow for every layer of every row
-        code = frame.f_code
-        if code.co_filename in _OWN_BACKWARD or code.co_name == top:
-            return _OWN_BACKWARD.get(code.co_filename)
-        frame = frame.f_back
-    return None
+    files = (frame.f_code.co_filename for frame in _frames(top))
+    return next((_OWN_BACKWARD[file] for file in files if file in _OWN_BACKWARD), None)
+
+
+def may_have_own_backward() -> bool:
+    """Quicker than `own_backward`. A Function turns forward mode off, and checkpoint has hooks."""
+    return not torch._C._is_fwd_grad_enabled() or _saving_hooks(True) is not None
 
 
 def is_testing_a_mask(top: str) -> bool:

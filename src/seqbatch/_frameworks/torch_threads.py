@@ -7,6 +7,17 @@ from typing import Any
 import torch
 from torch.backends import cuda
 
+has_mode = torch._C._is_torch_function_mode_enabled
+
+
+def show_to_mode(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Give a call to the innermost `TorchFunctionMode`. `handle_torch_function` is slower."""
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return mode.__torch_function__(function, (), args, kwargs)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
+
 
 def open_scopes() -> tuple[int, int, bool, bool]:
     """What a `with` block has begun and only its end can undo, such as a mode or `vmap`."""

@@ -11,11 +11,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import handle_torch_function, has_torch_function
+from torch import nn
 
 from seqbatch._frameworks.torch import is_compiled_module
+from seqbatch._frameworks.torch_threads import has_mode, show_to_mode
 from seqbatch._nn.layers.encoder import ENCODERS, is_torchs_own
 from seqbatch._nn.rnn.route import PLAIN_FORWARDS
 
@@ -24,10 +23,8 @@ _runs: Counter[int] = Counter()  # how many are using each module, by its id
 
 
 def call_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    given = (*args, *kwargs.values())
-    tensors = [value for value in given if isinstance(value, (Tensor, PackedSequence))]
-    if has_torch_function(tensors):
-        return handle_torch_function(call_module, tensors, module, *args, **kwargs)
+    if has_mode():
+        return show_to_mode(call_module, (module, *args), kwargs)
     return type(module).forward(module, *args, **kwargs)
 
 

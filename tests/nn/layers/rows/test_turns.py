@@ -1,6 +1,7 @@
 """Calls that take turns do not disturb one another."""
 
 import contextvars
+import gc
 import threading
 from contextlib import nullcontext
 
@@ -120,6 +121,12 @@ def test_batch_norm_in_training_is_refused_inside_a_checkpoint(use_reentrant):
     with pytest.raises(ValueError, match=r"Batch norm in training .* inside checkpoint"):
         by_rows(model, batch)
     by_rows(model.eval(), batch)
+
+
+def test_the_garbage_collector_runs_again_after_an_error():
+    with pytest.raises(ZeroDivisionError):
+        by_rows(Block(lambda self, x: 1 / gc.isenabled()), batch_of([4, 2]))
+    assert gc.isenabled()
 
 
 def test_threads_may_share_a_model():

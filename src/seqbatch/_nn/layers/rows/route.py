@@ -1,5 +1,6 @@
 """Call the model once for each sample, and join the results."""
 
+import gc
 import math
 import sys
 import threading
@@ -38,6 +39,9 @@ def run_rows(call: Call, forms: dict[FieldPath, Form]) -> Any:
     with ExitStack() as stack:
         stack.enter_context(_locks.setdefault(call.module, threading.RLock()))
         stack.enter_context(made_visible(call.module, may_meet))
+        if gc.isenabled():  # it would go through the waiting rows' objects again and again
+            gc.disable()
+            stack.callback(gc.enable)
         if any(map(is_compiled_module, call.module.modules())):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         is_real = [all(lengths) for lengths in samples.lengths]

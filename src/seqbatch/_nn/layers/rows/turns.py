@@ -15,7 +15,7 @@ from greenlet import getcurrent, greenlet
 from torch import nn
 
 from seqbatch._base.accelerators import is_out_of_memory
-from seqbatch._frameworks.torch_stack import own_backward, place_in_code
+from seqbatch._frameworks.torch_stack import may_have_own_backward, own_backward, place_in_code
 from seqbatch._frameworks.torch_threads import (
     keeping_the_warning_handler,
     open_scopes,
@@ -81,7 +81,9 @@ class Turns:
 
     def obstacle(self) -> str | None:
         """What the current call is inside of, if it cannot wait there."""
-        return own_backward() or (None if open_scopes() == self._scopes else "a mode or torch.func")
+        if may_have_own_backward() and (caller := own_backward()):
+            return caller
+        return None if open_scopes() == self._scopes else "a mode or torch.func"
 
     def wait(self, meeting: Meeting) -> Any:
         """The current call's result of the meeting."""
