@@ -1,13 +1,15 @@
 """Whether torch is recording this code as a graph, and how to keep a function out of one."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.utils import _pytree
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -21,6 +23,10 @@ _COMPILER = "torch._dynamo" if find_spec("torch._dynamo") else "torch"
 
 def is_exporting() -> bool:
     return bool(_is_exporting())
+
+
+def is_exporting_to_onnx() -> bool:
+    return is_exporting() and torch.onnx.is_in_onnx_export()
 
 
 def is_tracing() -> bool:
@@ -41,6 +47,11 @@ def is_in_graph() -> bool:
     return torch.compiler.is_compiling() or is_capturing()
 
 
+def needs_plain_sizes() -> bool:
+    """Whether the code runs under a tool that cannot follow an object of ours in a size's place."""
+    return torch.compiler.is_dynamo_compiling() or is_tracing()
+
+
 def eagerly() -> AbstractContextManager[Any]:
     """Meanwhile, compiled functions run as they were written, and nothing is compiled."""
     return torch.compiler.set_stance("force_eager") if _COMPILER in sys.modules else nullcontext()
@@ -58,16 +69,40 @@ def never_compiled(function: Callable[Arguments, Returned]) -> Callable[Argument
     return call
 
 
+@contextmanager
+def _as_plain_code() -> Iterator[None]:
+    """Lower the global flags by which torch says that it is compiling or exporting."""
+    flags = vars(torch.compiler)
+    found = {name: flags.get(name) for name in ("_is_compiling_flag", "_is_exporting_flag")}
+    flags.update(dict.fromkeys(found, False))
+    try:
+        yield
+    finally:
+        flags.update(found)
+
+
+def run_outside_the_graph(work: Callable[[], Returned]) -> Returned:
+    """While tracing or exporting. A new thread has none of their modes."""
+    with _as_plain_code(), ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
+
+
+def name_for_export(kind: type, name: str) -> None:
+    """`torch.export.save` stores a named tuple's class by this name."""
+    _pytree._register_namedtuple(kind, serialized_type_name=name)
+
+
+def example_size(size: Any) -> int:
+    """A size in the example that is being exported. Unlike `int`, this leaves it dynamic."""
+    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+
+
 def run_while_compiling(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """torch.compile will call it once as plain code, and keep its result as a constant."""
 
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:
-        was_compiling = torch.compiler._is_compiling_flag
-        torch.compiler._is_compiling_flag = False
-        try:
+        with _as_plain_code():
             return function(*arguments, **options)
-        finally:
-            torch.compiler._is_compiling_flag = was_compiling
 
     call._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return call

@@ -13,10 +13,12 @@ from seqbatch._base.random_state import generators_as_found
 from seqbatch._batch.padded.layout import length_axes
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._frameworks.torch import may_have_hooks
+from seqbatch._frameworks.torch_graphs import is_capturing, is_exporting_to_onnx, is_in_cuda_graph
 from seqbatch._frameworks.torch_stack import is_checkpointed, is_from_checkpoint
 from seqbatch._nn.layers.call import Call
 from seqbatch._nn.layers.norm import shares_statistics
-from seqbatch._nn.layers.padded.route import rehearse, run_padded
+from seqbatch._nn.layers.padded.graphs import why_not_exported
+from seqbatch._nn.layers.padded.route import rehearse, run_for_onnx, run_padded
 from seqbatch._nn.layers.padded.timeline import ShortRowError
 from seqbatch._nn.layers.rows.route import run_rows
 from seqbatch._nn.layers.rows.turns import is_taking_turns
@@ -40,10 +42,13 @@ _notes: WeakKeyDictionary[nn.Module, dict[Any, _Notes]] = WeakKeyDictionary()
 def run_by(route: str, call: Call) -> Any:
     in_checkpoint = is_checkpointed()
     needs_gradients = torch.is_grad_enabled() or in_checkpoint
-    if route == "padded":
+    if route == "padded" and not is_capturing():
         return run_padded(call, needs_gradients)
     mode = (needs_gradients, *_mode_of(call))
     notes = _notes.setdefault(call.module, {}).setdefault(mode, _Notes())
+    if is_capturing():
+        _check_capture(call, route == "rows" or notes.takes_rows)
+        return run_for_onnx(call) if is_exporting_to_onnx() else run_padded(call, needs_gradients)
     if route == "rows" or notes.takes_rows or is_taking_turns():
         return run_rows(call, notes.forms)
     try:
@@ -62,6 +67,16 @@ def run_by(route: str, call: Call) -> Any:
         "run_layers takes the rows route for %s: %s", type(call.module).__name__, reason
     )
     return result
+
+
+def _check_capture(call: Call, takes_rows: bool) -> None:
+    """A CUDA graph needs no trial, as plain calls have warmed it up."""
+    reason = None if is_in_cuda_graph() else why_not_exported(call)
+    if reason or takes_rows:
+        raise ValueError(
+            f"{type(call.module).__name__} needs the rows route of run_layers, which no graph can "
+            f"hold. Export the module itself, and give it one sample at a time. {reason or ''}"
+        )
 
 
 def _try_padded(call: Call, needs_gradients: bool) -> Any:

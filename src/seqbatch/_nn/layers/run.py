@@ -7,12 +7,12 @@ from torch import nn
 
 from seqbatch._base.arguments import require_bool, require_choice
 from seqbatch._batch.padded.padded import Padded, require_padded
-from seqbatch._frameworks.torch_graphs import is_capturing, never_compiled
+from seqbatch._frameworks.torch_graphs import never_compiled
 from seqbatch._frameworks.torch_modules import call_inside
 from seqbatch._nn.layers.call import Call
 from seqbatch._nn.layers.choice import run_by
 from seqbatch._nn.layers.padded.graphs import can_be_compiled
-from seqbatch._nn.layers.padded.route import run_in_graph, run_padded
+from seqbatch._nn.layers.padded.route import run_in_graph
 from seqbatch._nn.layers.rows.samples import Samples
 from seqbatch._nn.modes import modes_as_found
 
@@ -64,7 +64,7 @@ def run_layers(
     """
     _check_arguments(module, padded, causal, route)
     call = Call(module, (padded, *args), kwargs, causal)
-    if route == "rows" or not torch.compiler.is_compiling() or not can_be_compiled(call):
+    if route == "rows" or not torch.compiler.is_dynamo_compiling() or not can_be_compiled(call):
         return _run_eagerly(call, route)
     # The compiler cannot resume in a loop. So if the model breaks the graph, it gives up on this
     # function, which then runs eagerly, and does not compile the model's parts under the tracker.
@@ -97,13 +97,6 @@ def _run_eagerly(call: Call, route: str) -> Any:
 
         return call_inside(wrapper, inside, *call.args, **call.kwargs)
     call.check()
-    if is_capturing():
-        if route == "rows":
-            raise ValueError(
-                'route="rows" depends on the lengths of one batch, so it cannot be traced or '
-                "exported. Export the module itself, and give it one sample at a time."
-            )
-        return run_padded(call, torch.is_grad_enabled())
     _initialise_lazy_layers(call)
     return run_by(route, call)
 

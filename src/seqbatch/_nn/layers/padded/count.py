@@ -4,6 +4,9 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch import SymInt
+
+from seqbatch._frameworks.torch_graphs import example_size
 from seqbatch._nn.layers.padded.width import Guarded
 
 if TYPE_CHECKING:
@@ -29,7 +32,7 @@ def _calculation(function: Callable[[Any, Any], Any], is_reflected: bool = False
         else:
             pairs = [(int(count), other)]
         answers = [function(*pair[::-1] if is_reflected else pair) for pair in pairs]
-        if all(type(answer) is int for answer in answers):
+        if all(type(answer) in (int, SymInt) for answer in answers):
             return count_of(count.run, answers[0], answers[-1])
         if len(answers) > 1 and answers[0] != answers[1]:
             count.refuse()
@@ -57,11 +60,11 @@ class Count(Guarded):
         if not self.run.is_over:
             # torch asks this of an argument, and then goes on to the tracker. `range` does not.
             self.run.doubt = self.run.refusal("The code", AS_VALUE)
-        return self.size
+        return example_size(self.size)
 
     def __int__(self) -> int:
         self.refuse()
-        return self.size
+        return int(self.size)
 
     def __hash__(self) -> int:
         return hash(int(self))

@@ -78,6 +78,7 @@ def _roll(data: Tensor, shifts: Tensor, times: tuple[int, ...]) -> Tensor:
     """
     for number, at in enumerate(times):
         width = data.shape[at]
-        places = (torch.arange(width, device=data.device) - shifts[:, number, None]) % width
+        places = torch.arange(width, device=data.device) - shifts[:, number, None]
+        places = places % places.new_full((), width)  # ONNX export fails on a bare width
         data = data.gather(at, spread(places, (0, at), data.ndim).expand(data.shape))
     return data

@@ -11,11 +11,11 @@ from seqbatch._nn.layers.call import Call
 from seqbatch._nn.layers.padded.count import AS_VALUE, Count
 from seqbatch._nn.layers.padded.edges import Edges
 from seqbatch._nn.layers.padded.steps import Axes, Inexact, Steps
-from seqbatch._nn.layers.padded.timeline import RefusalError
+from seqbatch._nn.layers.padded.timeline import RefusalError, wrong_rows
 from seqbatch._nn.layers.padded.tracker import Tracker
 from seqbatch._nn.layers.state import leaving_no_trace
 from seqbatch._nn.layers.visible import made_visible, runs_as_a_whole
-from seqbatch._samples.structure import kind_in_batch, map_fields
+from seqbatch._samples.structure import kind_in_batch, map_fields, map_tensors
 
 
 def run_padded(call: Call, needs_gradients: bool) -> Any:
@@ -29,6 +29,21 @@ def run_padded(call: Call, needs_gradients: bool) -> Any:
 def rehearse(call: Call, needs_gradients: bool) -> None:
     """Raise what `run_padded` would, but leave no trace, and take part in no collective."""
     _check_strangers(call, _rehearsed(call, needs_gradients), needs_gradients)
+
+
+def run_for_onnx(call: Call) -> Any:
+    """A row that a rule refuses makes the exported model fail, by an index that is out of range."""
+    found: list[Tensor] = []
+    wrong_rows.set(found)
+    result = run_padded(call, needs_gradients=False)
+    if not found:
+        return result
+    count = torch.cat(found).sum()[None]
+
+    def checked(tensor: Tensor) -> Tensor:
+        return tensor[None].index_select(0, count)[0]
+
+    return map_tensors(result, checked)
 
 
 def run_in_graph(call: Call) -> Any:

@@ -1,6 +1,7 @@
 """The rows' lengths at one point of a model."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor
 from seqbatch._batch.padded.axes import mask_of_lengths
 from seqbatch._batch.padded.transfer import send
 from seqbatch._frameworks.torch import assert_in_graph
-from seqbatch._frameworks.torch_graphs import is_in_graph
+from seqbatch._frameworks.torch_graphs import is_capturing, is_exporting_to_onnx, is_in_graph
 from seqbatch._nn.layers.call import GAPS
 
 # (factor, offset, stride): a length n has become (factor × n + offset) // stride.
 Scale = tuple[int, int, int]
 UNCHANGED: Scale = (1, 0, 1)
+
+# ONNX has no assertions, so there the route must make a call with such rows fail.
+wrong_rows: ContextVar[list[Tensor]] = ContextVar("wrong_rows")
 
 
 class RefusalError(ValueError):
@@ -51,6 +55,10 @@ class Timeline:
         # these, a graph can tell that two timelines are equal without reading them.
         self.history: tuple[tuple[Scale, ...], ...] | None = history
         self._may_have_gaps = may_have_gaps
+
+    @property
+    def rows(self) -> int:
+        return self.lengths.shape[0]
 
     def require_no_gaps(self) -> None:
         """Raises unless each row's real steps are together, and as many as its length says."""
@@ -102,6 +110,9 @@ class Timeline:
             and self.source == other.source
         ):
             return True
+        if is_capturing():  # it cannot read the lengths, so it checks them at each call
+            refuse_rows((self.lengths != other.lengths).any(dim=1), "combines unequal lengths.")
+            return True
         return not is_in_graph() and torch.equal(self.mask, other.mask)
 
     def beside(self, tensor: Tensor) -> Tensor:
@@ -123,7 +134,9 @@ def refuse_rows(
     are_wrong: Tensor, reason: str, error: Callable[[int], RefusalError] | None = None
 ) -> None:
     """Raises `error(row)`, if there is such a function. A graph cannot name the row."""
-    if is_in_graph():
+    if is_exporting_to_onnx():
+        wrong_rows.get().append(are_wrong)
+    elif is_in_graph():
         assert_in_graph(are_wrong.logical_not().all(), f"An operation under run_layers {reason}")
     elif are_wrong.any():
         raise RefusalError(reason) if error is None else error(int(are_wrong.nonzero()[0, 0]))

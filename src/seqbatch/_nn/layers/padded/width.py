@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 from seqbatch._batch.padded.axes import length_list
-from seqbatch._nn.layers.padded.timeline import Timeline
+from seqbatch._frameworks.torch_graphs import is_in_graph
+from seqbatch._nn.layers.padded.timeline import Timeline, refuse_rows
 
 if TYPE_CHECKING:
     from seqbatch._nn.layers.padded.tracker import Tracker
@@ -35,8 +36,13 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
         if width.run.is_over or not isinstance(other, _Size | int | float):
             return NotImplemented if hasattr(other, "shape") else compare(*sizes)
         is_live = isinstance(other, _Size) and other.run is width.run
-        others = cast(_Size, other).lengths if is_live else [sizes[1]] * len(width.lengths)
-        pairs = zip(width.lengths, others, strict=True)
+        if is_in_graph():  # the width gives the answer, and each call checks that its rows agree
+            answer = bool(compare(*sizes))
+            of_rows = compare(width.lengths, cast(_Size, other).lengths if is_live else sizes[1])
+            refuse_rows((of_rows != answer) & (width.lengths > 0), AS_NUMBER)
+            return answer
+        others = cast(_Size, other).values if is_live else [sizes[1]] * len(width.values)
+        pairs = zip(width.values, others, strict=True)
         answers = {compare(own, theirs) for own, theirs in pairs if own}
         if len(answers) > 1:
             width.run.fail(width.run.refusal("A comparison", AS_NUMBER))
@@ -76,7 +82,8 @@ class _Size(_Number):
     def __init__(self, run: "Tracker", timeline: Timeline, column: int) -> None:
         self.run = run
         self.timeline = timeline
-        self.lengths = length_list(timeline.lengths[:, column])
+        self.lengths = timeline.lengths[:, column]
+        self.values = [] if is_in_graph() else length_list(self.lengths)
         self.size = timeline.mask.shape[1 + column]
 
     __eq__ = _comparison(operator.eq)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from seqbatch._batch.padded.axes import spread
-from seqbatch._frameworks.torch_graphs import is_in_graph
+from seqbatch._frameworks.torch_graphs import needs_plain_sizes
 from seqbatch._nn.layers.padded.operation import Operation, plain
 from seqbatch._nn.layers.padded.rules.shapes import CUTS_TIME, rearrange
 from seqbatch._nn.layers.padded.steps import Steps
@@ -79,17 +79,17 @@ def _cut(steps: Steps, part: slice) -> Steps:
 def _up_to(steps: Steps, stop: Any) -> Steps:
     [at] = steps.axes.times
     timeline = steps.timeline
-    if is_in_graph():  # there, a number may be the width of any tensor
+    if needs_plain_sizes():  # there, a number may be the width of any tensor
         if timeline.history != ((UNCHANGED,),) or stop < steps.data.shape[at]:
             raise RefusalError(CUTS_TIME)
         return steps
     limits = stop
     if isinstance(stop, Width):
         stop.timeline.require_no_gaps()
-        limits = torch.tensor(stop.lengths, device="cpu")[:, None]
+        limits = stop.lengths[:, None]
     lengths = timeline.lengths.clamp(max=limits)
     refuse_rows(((lengths < 1) & (timeline.lengths > 0)).any(dim=1), _TOO_SHORT)
-    data = steps.data.narrow(at, 0, min(plain(stop), steps.data.shape[at]))
+    data = steps.data.narrow(at, 0, torch.sym_min(plain(stop), steps.data.shape[at]))
     return Steps(data, timeline.with_lengths(lengths, [data.shape[at]]), steps.axes)
 
 
@@ -105,5 +105,5 @@ def _one_step(steps: Steps, position: int) -> Steps:
         data = steps.data.narrow(at, position, 1)
     else:
         places = spread(timeline.beside(lengths + position), (steps.axes.batch,), steps.data.ndim)
-        data = torch.take_along_dim(steps.data, places, at)
+        data = steps.data.gather(at, places.expand_as(steps.data.narrow(at, 0, 1)))
     return steps.without_time(data)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from seqbatch._frameworks.torch_graphs import is_in_graph
+from seqbatch._frameworks.torch_graphs import needs_plain_sizes
 from seqbatch._nn.layers.padded.operation import Operation, plain
 from seqbatch._nn.layers.padded.steps import Steps
 from seqbatch._nn.layers.padded.timeline import RefusalError
@@ -107,11 +107,11 @@ def common_steps(operation: Operation) -> Steps:
             raise RefusalError("combines tensors whose rows have different lengths.")
         if not has_time and spans(steps.data, leader.axes.times):
             raise RefusalError("lays a tensor's features along time.")
-    # In a graph a width is a plain size, so any tensor may be a table. But one with a row for each
+    # Where a width is a plain size, any tensor may be a table. But one with a row for each
     # sample may come from an operation that the compiler has not shown to the tracker.
     rows = () if leader.axes.batch is None else (leader.axes.batch,)
     for tensor in operation.all_of(Tensor):
-        if spans(tensor, rows if is_in_graph() else leader.axes.times):
+        if spans(tensor, rows if needs_plain_sizes() else leader.axes.times):
             raise RefusalError(
                 f"combines the batch with a tensor of shape {tuple(tensor.shape)}, which varies "
                 "along time."

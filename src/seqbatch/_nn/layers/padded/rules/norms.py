@@ -110,10 +110,13 @@ def _normalise_rows(
     filled, scale, count = _with_mean_as_padding(grouped, mask[:, None], (2, 3))
     if not data.numel():
         return steps, filled, scale, count
-    # As one sample with every row's channels, so that each row can have its own weight.
-    weights = (weight / scale.view(rows, 1)).flatten()
-    joined = filled.reshape(1, rows * channels, size)
-    result = torch.group_norm(joined, rows * groups, weights, bias.repeat(rows), eps)
+    weights = weight / scale.view(rows, 1)
+    if is_in_graph():  # where a number of groups would fix the number of rows
+        result = torch.group_norm(filled.reshape(data.shape), groups, None, None, eps)
+        result = result * weights[..., None] + bias[:, None]
+    else:  # as one sample with every row's channels, so that each row can have its own weight
+        joined = filled.reshape(1, rows * channels, size)
+        result = torch.group_norm(joined, rows * groups, weights.flatten(), bias.repeat(rows), eps)
     return _like(steps, result), filled, scale, count
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._frameworks.torch_graphs import is_in_graph
+from seqbatch._frameworks.torch_graphs import needs_plain_sizes
 from seqbatch._nn.layers.padded.count import AS_VALUE, count_of
 from seqbatch._nn.layers.padded.operation import Operation, parts_of, plain
 from seqbatch._nn.layers.padded.rules.elementwise import common_steps, on_each_value, spans
@@ -36,7 +36,7 @@ def measure(operation: Operation) -> Any:
     axis = 0 if operation.name == "len" else operation.argument(1, "dim")
     rank = steps.data.ndim
     rows = steps.axes.batch
-    if is_in_graph():
+    if needs_plain_sizes():
         return operation.call()
     varying = steps.axes.times if rows is None or steps.data.shape[rows] == 1 else steps.axes.all
     if not any(axis is None or axis % rank - rank == at for at in varying):
@@ -124,10 +124,10 @@ def _call_on_probe(operation: Operation, steps: Steps, probe: Tensor) -> Any:
 
 
 def _enlarged_sizes(sizes: list[Any], steps: Steps) -> list[Any]:
-    """The number of rows is a plain number, and in a graph so is a width."""
+    """The number of rows is a plain number, and in a compiled graph so is a width."""
     shape = steps.data.shape
     enlarged = list(sizes)
-    for at in steps.axes.all if is_in_graph() else [0]:
+    for at in steps.axes.all if needs_plain_sizes() else [0]:
         for place, size in enumerate(sizes):
             is_after_the_same = math.prod(sizes[:place]) == math.prod(shape[:at])
             is_before_the_same = math.prod(sizes[place:]) == math.prod(shape[at:])
@@ -161,7 +161,7 @@ def assign(operation: Operation) -> None:
     run = operation.run
     if target.axes.batch is None and isinstance(value, Steps) and value.axes.batch is not None:
         first = -target.data.ndim  # it was made from the batch's shape, and now gets its rows
-        if first in target.axes.times or target.data.shape[0] != len(target.timeline.lengths):
+        if first in target.axes.times or target.data.shape[0] != target.timeline.rows:
             raise RefusalError("writes the batch into a tensor that has no axis for the samples.")
         target = Steps(target.data, target.timeline, Axes(first, target.axes.times))
     view = rearrange(Operation(run, Tensor.__getitem__, (target, index), {}))

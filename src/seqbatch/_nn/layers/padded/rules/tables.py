@@ -40,7 +40,7 @@ def with_rows(result: Tensor | Steps, at: int, timeline: Timeline) -> Steps:
     """A result that the number of samples has sized has their rows on that axis."""
     if not isinstance(result, Steps):
         result = Steps(result, timeline.without_time(), Axes(None, ()))
-    if result.axes.batch not in (None, at) or result.data.shape[at] != len(timeline.lengths):
+    if result.axes.batch not in (None, at) or result.data.shape[at] != timeline.rows:
         raise RefusalError(AS_VALUE)
     return Steps(result.data, result.timeline, Axes(at, result.axes.times), result.is_zero)
 
