@@ -66,6 +66,7 @@ nav:
       - Run an LSTM, GRU or RNN: recurrent.md
       - Get the same answers in any batch: same-answers.md
       - Run inference: inference.md
+      - Deploy a model: deploying.md
       - Model time series from a table: time-series.md
       - Fine-tune with transformers: transformers.md
       - Fit memory, compile, use a GPU: gpu.md

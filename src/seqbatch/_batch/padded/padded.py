@@ -19,7 +19,12 @@ from seqbatch._batch.padded.layout import Layout, layout_of, length_axes, masked
 from seqbatch._batch.padded.misuse import NotATensor
 from seqbatch._batch.padded.transfer import derive, move, on_host, send, to_host
 from seqbatch._frameworks.torch import assert_in_graph
-from seqbatch._frameworks.torch_graphs import is_in_graph, is_tracing, never_compiled
+from seqbatch._frameworks.torch_graphs import (
+    is_in_graph,
+    is_tracing,
+    name_for_export,
+    never_compiled,
+)
 
 
 class _Fields(NamedTuple):
@@ -54,15 +59,14 @@ class Padded(NotATensor, _Fields):
     def __new__(
         cls, data: Tensor | Iterable[Any], lengths: Any = None, mask: Any = None
     ) -> "Padded":
-        # Frameworks rebuild a batch with type(x)(*items) or with type(x)(generator).
-        if lengths is None and mask is None:
-            if isinstance(data, Tensor):
-                raise TypeError(
-                    "Padded needs data, lengths and mask. Use Padded.from_lengths(data, lengths)."
-                )
+        if isinstance(data, Tensor) and mask is None:
+            raise TypeError(
+                "Padded needs data, lengths and mask. Use Padded.from_lengths(data, lengths)."
+            )
+        # Frameworks rebuild a batch with type(x)(*items) or with type(x)(generator). An export
+        # also builds one of three Nones.
+        if data is not None and lengths is None and mask is None:
             data, lengths, mask = data
-        elif mask is None:
-            raise TypeError("Padded needs a mask too. Use Padded.from_lengths(data, lengths).")
         return tuple.__new__(cls, (data, lengths, mask))
 
     @classmethod
@@ -287,10 +291,11 @@ class Padded(NotATensor, _Fields):
         return nested
 
 
-# A program that allows Padded in torch.load(weights_only=True) allows it by today's name alone.
+# For torch.load(weights_only=True), by each name that a release has stored it under.
 torch.serialization.add_safe_globals(
-    [(Padded, "seqbatch.Padded"), (Padded, "seqbatch._collate.padded.Padded")]
+    [Padded, (Padded, "seqbatch.Padded"), (Padded, "seqbatch._collate.padded.Padded")]
 )
+name_for_export(Padded, "seqbatch.Padded")
 
 
 def _take(data: Tensor, places: Tensor) -> Tensor:

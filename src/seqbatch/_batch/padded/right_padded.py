@@ -21,7 +21,7 @@ class RightPadded:
 
     def put_back(self, output: Tensor) -> Tensor:
         """Return (B, T, ...) results to the places that their steps came from."""
-        return output if self.origin is None else reorder(output, self.origin.argsort(dim=1))
+        return output if self.origin is None else reorder(output, _inverse(self.origin))
 
 
 def right_padded(padded: Padded, caller: str) -> RightPadded:
@@ -51,7 +51,16 @@ def right_padded(padded: Padded, caller: str) -> RightPadded:
 
 
 def _real_steps_first(mask: Tensor) -> Tensor:
-    return mask.logical_not().to(torch.uint8).argsort(dim=1, stable=True)
+    """A stable sort would do too, but ONNX has none."""
+    real = mask.bool().long().cumsum(dim=1)
+    padding = torch.arange(mask.shape[1], device=mask.device) - real
+    return _inverse(torch.where(mask.bool(), real - 1, real[:, -1:] + padding))
+
+
+def _inverse(places: Tensor) -> Tensor:
+    """Of each row's permutation."""
+    steps = torch.arange(places.shape[1], device=places.device).expand_as(places)
+    return torch.zeros_like(places).scatter(1, places, steps)
 
 
 def reorder(data: Tensor, places: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from seqbatch._batch.padded.order import StepOrder, order_of_packed
 from seqbatch._batch.padded.packing import gather_steps, read_order, scatter_steps
 from seqbatch._batch.padded.padded import Padded
-from seqbatch._frameworks.torch_graphs import is_capturing, never_compiled
+from seqbatch._frameworks.torch_graphs import is_capturing, is_exporting_to_onnx, never_compiled
 from seqbatch._nn.rnn import dense
 from seqbatch._nn.rnn.choose import choose, native_beats_torch
 from seqbatch._nn.rnn.native import route as native
@@ -25,6 +25,12 @@ def forward(self: nn.RNNBase, input: Any, hx: Any = None) -> Any:
     if isinstance(input, Padded):
         return run_padded(self, input, hx, "auto", True)
     data = input.data if isinstance(input, PackedSequence) else input
+    if is_exporting_to_onnx() and data is input and data.ndim == 3:
+        axes = (0, 0) if self.batch_first else (0, 1)
+        data = data.transpose(*axes)
+        batch = Padded.from_lengths(data, torch.full(data.shape[:1], data.shape[1]))
+        steps, final = run_padded(self, batch, hx, "auto", True)
+        return steps.data.transpose(*axes), final
     if type(data) in (Tensor, nn.Parameter) and data.is_cpu and not is_capturing():
         if isinstance(input, PackedSequence):
             return _forward_packed(self, input, as_state(hx))

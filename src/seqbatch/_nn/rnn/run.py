@@ -13,8 +13,13 @@ from seqbatch._batch.padded.padded import Padded
 from seqbatch._batch.padded.right_padded import right_padded, zero_padding
 from seqbatch._batch.padded.transfer import move
 from seqbatch._frameworks.torch import runs_only
-from seqbatch._frameworks.torch_graphs import is_capturing, is_tracing, never_compiled
-from seqbatch._nn.rnn import dense
+from seqbatch._frameworks.torch_graphs import (
+    is_capturing,
+    is_exporting_to_onnx,
+    is_tracing,
+    never_compiled,
+)
+from seqbatch._nn.rnn import dense, onnx
 from seqbatch._nn.rnn.checks import check_call, check_module
 from seqbatch._nn.rnn.choose import ROUTES, choose
 from seqbatch._nn.rnn.native import route as native
@@ -59,6 +64,9 @@ def run_padded(
     steps = right_padded(padded, "run_rnn")
 
     def run(call: Call) -> tuple[Tensor, State]:
+        if is_exporting_to_onnx():
+            output, final = onnx.run(call)
+            return zero_padding(output, steps.mask), final
         chosen = choose(call, route)
         if not (is_capturing() or call.real_steps):
             return _without_steps(call)
