@@ -1,0 +1,1 @@
+"""Cutting long samples into windows, and joining the results for those windows."""
