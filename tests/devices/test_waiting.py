@@ -58,6 +58,12 @@ HELPERS = {
     "masked_softmax": (nn.Identity, lambda _, x: masked_softmax(x)),
     "masked_loss": (nn.MSELoss, lambda loss, x: masked_loss(loss, x.data.sin(), x)),
     "slice": (nn.Identity, lambda _, x: x.slice(1, -1).slice(1)),
+    "split": (nn.Identity, lambda _, x: [y.unbind() for y in x.transpose(1, 2).split(3)]),
+    "select": (nn.Identity, lambda _, x: x.select([2, 0, 2]).select([True, False, True]).unbind()),
+    "flip": (
+        nn.Identity,
+        lambda _, x: (x.transpose(1, 2).flip().unbind(), x.detach().data + x.data),
+    ),
     "unbind": (nn.Identity, lambda _, x: x.transpose(1, 2).unbind()),
     "from_lengths": (nn.Identity, lambda _, x: Padded.from_lengths(x.data, [1, 2, 3]).unbind()),
     "pack": (lambda: nn.GRU(4, 2), lambda rnn, x: unpack(rnn(pack(x))[0]).slice(1)),
@@ -117,6 +123,15 @@ def test_under_inference_mode_our_own_move_still_saves_every_wait(make, helper, 
     module = make().to(accelerator).eval()
     with torch.inference_mode(), waits(0):
         helper(module, batch_of([7, 3, 5], 4).to(accelerator))
+
+
+def test_select_waits_only_for_a_mask_that_is_on_the_device(accelerator, waits):
+    batch = batch_of([7, 3, 5], 4).to(accelerator)
+    with waits(0):
+        beams = batch.select(batch.lengths.argsort()).flip().detach()
+    with waits(1):
+        running = batch.select(batch.lengths > 4).slice(1)
+    assert (beams.lengths.tolist(), running.lengths.tolist()) == ([3, 5, 7], [6, 4])
 
 
 @EACH_SIDE

@@ -1,11 +1,14 @@
-"""The axes that a user names, and the masks that lengths on those axes give."""
+"""The axes and rows that a user names, and the masks that lengths on those axes give."""
 
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from seqbatch._base.arguments import require_int
+from seqbatch._batch.padded.transfer import on_host
+from seqbatch._frameworks.torch_graphs import is_in_graph
 
 Side = Literal["right", "left"]
 Axis = int | tuple[int, ...] | list[int]
@@ -26,6 +29,24 @@ def resolve_axes(axes: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ..
             "fields={name: Pad(axis=...)}."
         )
     return tuple(sorted(resolved))
+
+
+def as_row_indices(rows: Any, count: int) -> Tensor:
+    """From indices or a mask. Indices on a device stay there, unchecked, so that nothing waits."""
+    rows = rows if isinstance(rows, Tensor) else torch.from_numpy(np.array(rows))
+    is_mask = rows.dtype == torch.bool
+    is_fraction = rows.is_floating_point() and rows.numel()
+    if rows.ndim != 1 or is_fraction or (is_mask and rows.shape[0] != count):
+        raise ValueError(
+            f"rows must be a list of indices, or a mask of {count} bools, but has shape "
+            f"{tuple(rows.shape)} and dtype {rows.dtype}."
+        )
+    if is_mask:
+        return on_host(rows)[0].nonzero()[:, 0]
+    indices: Tensor = rows.long()
+    if rows.is_cpu and not is_in_graph() and ((indices < -count) | (indices >= count)).any():
+        raise IndexError(f"rows has {rows.min()} to {rows.max()}, but the batch has {count} rows.")
+    return indices
 
 
 def length_mask(lengths: Tensor, width: int, side: str = "right") -> Tensor:

@@ -71,6 +71,26 @@ class Layout:
         places[kept] = chosen.flatten().nonzero()[:, 0]
         return Layout(lengths, kept.view(*self.mask.shape[:-1], kept.shape[1]), self.axes), places
 
+    def split(self, size: int) -> tuple[list["Layout"], Tensor | None]:
+        """The pieces' layouts, and (B, T): where their steps are, or None if side by side."""
+        longest = int(self.lengths.max()) if len(self.lengths) else 0
+        pieces = []
+        for start in range(0, max(longest, 1), size):
+            lengths = (self.lengths - start).clamp(0, size)
+            kept = length_mask(lengths, min(size, longest - start), self.side)
+            pieces.append(
+                Layout(lengths, kept.view(*self.mask.shape[:-1], kept.shape[1]), self.axes)
+            )
+        mask = self.mask.flatten(1)
+        wanted = torch.cat([piece.mask.flatten(1) for piece in pieces], dim=1)
+        wanted = torch.nn.functional.pad(wanted, (0, mask.shape[1] - longest))
+        if torch.equal(wanted, mask):
+            return pieces, None
+        places = torch.empty_like(mask, dtype=torch.int64)
+        places[wanted] = self.places
+        places[~wanted] = (~mask).flatten().nonzero()[:, 0]  # which knows the pad value
+        return pieces, places
+
     def outer(self, caller: str) -> "Layout":
         """For a ragged batch (B, W, C, ...), the layout with one step for each inner row."""
         if len(self.axes) < 2 or self.axes[0] != 1:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from seqbatch._base.arguments import optional_int, require_choice
+from seqbatch._base.arguments import optional_int, require_choice, require_int
 from seqbatch._batch.padded.axes import (
     Axis,
     Side,
     as_axes,
+    as_row_indices,
     check_lengths,
     mask_of_lengths,
     resolve_axes,
@@ -182,6 +183,67 @@ class Padded(NotATensor, _Fields):
         return self._with_layout(_take(data, places).movedim(1, layout.axes[0]), layout)
 
     @never_compiled
+    def split(self, size: int) -> list["Padded"]:
+        """The same rows, `size` of their own steps at a time. A row that has ended is empty.
+
+        Args:
+            size: the most steps in a piece. The last piece ends with the longest row.
+
+        Examples:
+            >>> tokens = Padded.from_lengths(torch.tensor([[1, 2, 3], [4, 0, 0]]), [3, 1])
+            >>> [(piece.data.tolist(), piece.lengths.tolist()) for piece in tokens.split(2)]
+            [([[1, 2], [4, 0]], [2, 1]), ([[3], [0]], [1, 0])]
+        """
+        data, _ = time_first(self, "split")
+        layouts, places = layout_of(*self).split(require_int("size", size))
+        data = data if places is None else _take(data, places)
+        widths = [layout.mask.shape[-1] for layout in layouts]
+        pieces = data[:, : sum(widths)].split(widths, dim=1)
+        return [
+            self._with_layout(piece.movedim(1, layout.axes[0]), layout)
+            for piece, layout in zip(pieces, layouts, strict=True)
+        ]
+
+    def select(self, rows: Any) -> "Padded":
+        """Some of the rows, at the same width, as for beam search or to drop finished rows.
+
+        Args:
+            rows: their indices, which may repeat, or a mask with one bool for each row. For a mask
+                that is on a device, the host has to wait, as it needs the number of rows.
+
+        Examples:
+            >>> Padded.from_lengths(torch.ones(3, 9), [9, 5, 2]).select([2, 2, 0]).lengths.tolist()
+            [2, 2, 9]
+        """
+        indices = as_row_indices(rows, self.data.shape[0])
+
+        def chosen(tensor: Tensor) -> Tensor:
+            return tensor[send(indices, tensor.device)]
+
+        if not indices.is_cpu:
+            return Padded(*map(chosen, self))
+        return Padded(chosen(self.data), derive(chosen, self.lengths), derive(chosen, self.mask))
+
+    def flip(self) -> "Padded":
+        """Each row with its real steps in reverse order. The padding stays where it is.
+
+        Examples:
+            >>> tokens = Padded.from_lengths(torch.tensor([[1, 2, 3], [4, 5, 0]]), [3, 2])
+            >>> tokens.flip().data.tolist()
+            [[3, 2, 1], [5, 4, 0]]
+        """
+        data, mask = time_first(self, "flip")
+        here = torch.arange(mask.numel(), device=mask.device).view(mask.shape)
+        real_first = here.gather(1, (~mask).to(torch.uint8).argsort(dim=1, stable=True))
+        later = mask.sum(dim=1, keepdim=True) - mask.cumsum(dim=1)  # real steps after each one
+        places = torch.where(mask, real_first.gather(1, later * mask), here)
+        return self.with_data(_take(data, places).movedim(1, self.mask.ndim - 1))
+
+    def detach(self) -> "Padded":
+        """The same batch, with `data.detach()`."""
+        return Padded(self.data.detach(), self.lengths, self.mask)
+
+    @never_compiled
     def inner(self) -> "Padded":
         """A ragged batch (B, W, C, ...) as (all real words, C, ...), in order.
 
@@ -299,7 +361,7 @@ name_for_export(Padded, "seqbatch.Padded")
 
 
 def _take(data: Tensor, places: Tensor) -> Tensor:
-    """From the first two axes of `data`, flattened. `places` are on the host."""
+    """From the first two axes of `data`, flattened."""
     return data.flatten(0, 1)[send(places, data.device)]
 
 
