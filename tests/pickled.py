@@ -169,7 +169,19 @@ def _since_0_3_0():
         return {}
     criterion = seqbatch.UnbiasedLoss(nn.L1Loss())
     criterion(torch.zeros(5), torch.ones(5))
-    return {"UnbiasedLoss": criterion}
+    return {"UnbiasedLoss": criterion} | _windows()
+
+
+def _windows():
+    if not hasattr(seqbatch, "Windows"):
+        return {}
+    samples = [{"static": [7] * 5, "steps": np.arange(2 * n).reshape(2, n)} for n in (5, 9, 2)]
+    with mock.patch.object(os, "getcwd", str):
+        recordings = audio.AudioDataset("noisy")
+    return {
+        "windows": seqbatch.Windows(samples, 4, overlap=1),
+        "windows of audio": seqbatch.Windows(recordings, 300),
+    }
 
 
 def _even_steps():
@@ -313,6 +325,13 @@ def _use(value):
         return [list(value), value.padding, value.restore(value.indices.tolist())]
     if isinstance(value, torch.utils.data.IterableDataset):
         return _indices_of_two_passes(value)
+    if hasattr(value, "sources"):
+        return [
+            value.lengths,
+            value.sources,
+            list(value),
+            value.join(map(np.arange, value.lengths)),
+        ]
     if isinstance(value, torch.utils.data.Dataset):
         items = [value[index] for index in range(len(value))]
         return [value.lengths, [path.as_posix() for path in value.paths], items]

@@ -35,5 +35,6 @@ from ._plan.labels import balanced_weights as balanced_weights
 from ._plan.planning import plan_batches as plan_batches
 from ._plan.result import BatchPlan as BatchPlan
 from ._samples.scan.scan import scan_lengths as scan_lengths
+from ._samples.windows.dataset import Windows as Windows
 
 __version__: str

@@ -25,6 +25,7 @@ FOLDERS = [
     "release-0.3.0",
     "release-0.3.0-more",
     "pickles-1-loss",
+    "pickles-1-windows",
 ]
 OF_THE_FORMAT = ("format_version", "checksum")  # a state is written in the newest
 

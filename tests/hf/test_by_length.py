@@ -11,7 +11,7 @@ from hf.one_step import SAMPLES, TASKS, arguments, error_after, error_of_one_ste
 from tiny import bart, bert, causal_model, token_samples, tokenizer
 from transformers import Trainer
 
-from seqbatch import hf
+from seqbatch import Windows, hf
 
 pytestmark = [
     pytest.mark.slow,
@@ -25,6 +25,18 @@ pytestmark = [
 @pytest.mark.parametrize("task", TASKS)
 def test_one_step_equals_that_on_one_padded_batch(tmp_path, task, max_tokens, accumulate):
     assert error_of_one_step(tmp_path, task, max_tokens, accumulate) < 1e-4
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("kind", [list, datasets.Dataset.from_list])
+def test_windows_of_long_documents_train_as_samples_do(tmp_path, kind, packed):
+    ids = [list(range(1, n)) for n in (40, 6, 23)]
+    windows = Windows(kind([{"input_ids": row, "labels": row} for row in ids]), 10, overlap=1)
+    model = causal_model("llama")
+    twin = copy.deepcopy(model)
+    trainer = Trainer(model, arguments(tmp_path), train_dataset=windows)
+    hf.batch_by_length(trainer, 20, packed=packed)
+    assert error_after(trainer, twin, hf.TokenCollator(0)(list(windows))) < 1e-4
 
 
 def texts(sample):

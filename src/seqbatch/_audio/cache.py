@@ -29,12 +29,14 @@ class FeatureCache:
         self.folder = folder.absolute()
         self._settings = settings
 
-    def get(self, clip: Clip, compute: Callable[[Clip], Array]) -> Array:
+    def get(self, clip: Clip, compute: Callable[[Clip], Array], part: str = "") -> Array:
+        """`part` names the steps that `compute` gives, unless it gives all."""
         try:
             status = os.stat(clip.path)
         except OSError:
             return compute(clip)  # which says what is wrong with the file
-        path = self.folder / entry_name(clip, status.st_size, status.st_mtime_ns, self._settings)
+        settings = self._settings + part
+        path = self.folder / entry_name(clip, status.st_size, status.st_mtime_ns, settings)
         try:
             features = decode(path.read_bytes())
             if features is not None:
@@ -57,7 +59,7 @@ class FeatureCache:
 def entry_name(clip: Clip, size: int, modified: int, settings: str) -> str:
     if clip.start and clip.path.lower().endswith(_SOUGHT_INEXACTLY):
         settings += ", exact"
-    if len(clip.channels or range(clip.header.channels)) > 1:
+    if not clip.is_mono:
         settings += ", audible"  # up to release 0.3.0, channels that cancel were cached as silence
     path = os.path.abspath(clip.path)
     key = (path, size, modified, clip.start, clip.size, clip.channels, settings)

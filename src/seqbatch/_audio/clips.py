@@ -17,6 +17,8 @@ from seqbatch._base.messages import counted, printable, warn
 
 _MOST_LISTED = 1000
 _CANCELLED = 0.02  # of the energy that the sum of unrelated channels would have
+_BLOCK = 2**21  # samples
+_FILTER_REACH = 512  # samples at the lower rate, beyond which soxr's filter is under its rounding
 _MP3_PADDING = 3 * 1152  # samples at its two ends, which some programs count and others do not
 _DURATION_ADVICE = (
     "If the rows are segments, name their times with columns={'start': ..., 'end': ...}. If the "
@@ -34,6 +36,10 @@ class Clip(NamedTuple):
     start: int
     size: int
     channels: tuple[int, ...] | None
+
+    @property
+    def is_mono(self) -> bool:
+        return len(self.channels or range(self.header.channels)) == 1
 
     def length_at(self, rate: int) -> int:
         """The number of samples after resampling, rounded half up."""
@@ -216,32 +222,61 @@ def sample_counts(clips: list[Clip], rate: int) -> Array:
     return np.array([clip.length_at(rate) for clip in clips], np.int64)
 
 
-def read_clip(clip: Clip, rate: int) -> Array:
-    """Mono, with exactly `clip.length_at(rate)` samples."""
-    inside = min(clip.size, clip.header.samples - clip.start)
-    try:
-        signal = read_samples(clip.path, clip.header, clip.start, inside)
-    except AudioFault as fault:
-        raise ValueError(f"{printable(clip.path)} {fault}. Repair or remove it.") from None
-    if inside < clip.size:
-        signal = np.pad(signal, ((0, clip.size - inside), (0, 0)), mode="reflect")
-    signal = signal if clip.channels is None else signal[:, clip.channels]
-    signal = to_mono(signal)
-    if rate == clip.header.rate:
-        return signal
+def read_clip(
+    clip: Clip, rate: int, steps: slice | None = None, cancel: bool | None = None
+) -> Array:
+    """Mono, with exactly `clip.length_at(rate)` samples, or only those `steps` of them.
+
+    A part needs `cancel` from `channels_cancel`, as it may sound unlike the whole.
+    """
+    start, stop, _ = (steps or slice(None)).indices(clip.length_at(rate))
+    own_rate = clip.header.rate
+    if rate == own_rate:
+        return to_mono(_read_channels(clip, start, stop), cancel)
     import soxr
 
-    length = clip.length_at(rate)
-    resampled = soxr.resample(signal.astype(np.float64), clip.header.rate, rate)[:length]
-    return np.pad(resampled, (0, length - len(resampled)))
+    # Begin where both rates have a sample, and leave the filter room on both sides.
+    period = rate // math.gcd(rate, own_rate)
+    margin = _FILTER_REACH * math.ceil(rate / own_rate)
+    first = max(start - margin, 0) // period * period
+    channels = _read_channels(clip, first * own_rate // rate, (stop + margin) * own_rate // rate)
+    resampled = soxr.resample(to_mono(channels, cancel).astype(np.float64), own_rate, rate)
+    resampled = resampled[start - first : stop - first]
+    return np.pad(resampled, (0, stop - start - len(resampled)))
 
 
-def to_mono(signal: Array) -> Array:
-    """The mean of (n, channels), or the first channel where they cancel out to near silence."""
+def _read_channels(clip: Clip, start: int, stop: int) -> Array:
+    """(n, channels) of the clip. Past the end of its file, it is mirrored."""
+    stop = min(stop, clip.size)
+    inside = min(stop, clip.header.samples - clip.start)
+    first = start if inside == stop else max(min(start, 2 * inside - stop - 1), 0)
+    try:
+        signal = read_samples(clip.path, clip.header, clip.start + first, inside - first)
+    except AudioFault as fault:
+        raise ValueError(f"{printable(clip.path)} {fault}. Repair or remove it.") from None
+    if inside < stop:
+        signal = np.pad(signal, ((0, stop - inside), (0, 0)), mode="reflect")[start - first :]
+    return signal if clip.channels is None else signal[:, clip.channels]
+
+
+def to_mono(signal: Array, cancel: bool | None = None) -> Array:
+    """The mean of (n, channels), or the first channel where they `cancel` out to near silence."""
     if signal.shape[1] == 1:
         return signal[:, 0]
     channels = np.ascontiguousarray(signal.T, np.float64)
-    total: Array = channels.sum(axis=0)
-    if np.einsum("i,i->", total, total) < _CANCELLED * np.einsum("ij,ij->", channels, channels):
-        return signal[:, 0]
-    return total / len(channels)
+    if cancel is None:
+        cancel = _energy_lacking(channels) > 0
+    return signal[:, 0] if cancel else channels.sum(axis=0) / len(channels)
+
+
+def channels_cancel(clip: Clip) -> bool:
+    """What `to_mono` would find in the whole clip, which is read a block at a time."""
+    blocks = (_read_channels(clip, at, at + _BLOCK) for at in range(0, clip.size, _BLOCK))
+    return sum(_energy_lacking(block.T.astype(np.float64, "C")) for block in blocks) > 0
+
+
+def _energy_lacking(channels: Array) -> float:
+    """How far the sum of (channels, n) is under the least energy that counts as audible."""
+    total = channels.sum(axis=0)
+    least = _CANCELLED * np.einsum("ij,ij->", channels, channels)
+    return float(least - np.einsum("i,i->", total, total))

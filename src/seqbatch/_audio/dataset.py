@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from typing_extensions import Unpack
 from seqbatch._audio.cache import FeatureCache
 from seqbatch._audio.clips import (
     Clip,
+    channels_cancel,
     common_rate,
     read_clip,
     refuse_all,
@@ -30,6 +31,7 @@ from seqbatch._base.arguments import Array, optional_int, require_choice
 from seqbatch._base.atomic import Location, user_path
 from seqbatch._base.messages import printable
 from seqbatch._base.pickling import Pickled, Values
+from seqbatch._samples.structure import Unread
 
 Labels = Callable[[Path], Any] | Sequence[Any] | str | None
 Targets = Location | Sequence[Location] | None
@@ -182,8 +184,11 @@ class AudioDataset(Pickled, Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         index = operator.index(index)
         clip = self._clips[index]
-        item = [self._augmented(clip, self._augment) if self._augment else self._features(clip)]
-        item += [self._features(clips[index]) for clips in self._targets]
+        first = self._augmented(clip, self._augment) if self._augment else self._features(clip)
+        return self._item(index, first, self._features)
+
+    def _item(self, index: int, first: Any, read_target: Callable[[Clip], Any]) -> Any:
+        item = [first, *(read_target(clips[index]) for clips in self._targets)]
         if self._labels is not None:
             item.append(self._labels[index])
         return item[0] if len(item) == 1 else tuple(item)
@@ -193,6 +198,32 @@ class AudioDataset(Pickled, Dataset[Any]):
 
     def _compute(self, clip: Clip) -> Array:
         return self._extractor(read_clip(clip, self._rate))
+
+    def _unread_sample(self, index: int, axis: int) -> Any:
+        """For `Windows`. None if code of the user's has to see the whole recording."""
+        is_time = axis == 0 or (axis == -1 and isinstance(self._extractor, Waveform))
+        if not is_time or self._augment or type(self).__getitem__ is not AudioDataset.__getitem__:
+            return None
+        return self._item(index, self._unread(self._clips[index]), self._unread)
+
+    @cached_property
+    def _cancelling(self) -> dict[Any, bool]:
+        """Whether a clip's channels cancel out, for those whose windows have been asked for."""
+        return {}
+
+    def _unread(self, clip: Clip) -> Unread:
+        key = clip.path, clip.start, clip.size, clip.channels
+        if not clip.is_mono and key not in self._cancelling:
+            self._cancelling[key] = channels_cancel(clip)
+        read = partial(read_clip, clip, self._rate, cancel=self._cancelling.get(key))
+
+        def part(steps: slice) -> Array:
+            if self._cache is None:
+                return self._extractor.part(read, steps)
+            name = f", steps {steps.start} to {steps.stop}"
+            return self._cache.get(clip, lambda _: self._extractor.part(read, steps), name)
+
+        return Unread(int(self._extractor.count(np.array(clip.length_at(self._rate)))), part)
 
     def _augmented(self, clip: Clip, augment: Callable[[Array, int], Any]) -> Array:
         signal = read_clip(clip, self._rate).astype(np.float32)

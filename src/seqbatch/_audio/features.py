@@ -1,6 +1,6 @@
 """MFCCs and log-mel energies as in python_speech_features."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -132,6 +132,9 @@ class Waveform:
     def __call__(self, signal: Array) -> Array:
         return np.ascontiguousarray(signal, np.float32)
 
+    def part(self, read: Callable[[slice], Array], steps: slice) -> Array:
+        return self(read(steps))
+
 
 class Extractor:
     """Options and a sample rate, prepared once and applied to many mono signals."""
@@ -179,6 +182,13 @@ class Extractor:
         if self.prepare_kernel():
             return self.launcher().run(_KERNEL.worker, signal)
         return self.by_scipy(signal)
+
+    def part(self, read: Callable[[slice], Array], frames: slice) -> Array:
+        """Those frames of a signal's features, from only as much of the signal as they need."""
+        hop = self.framing.hop
+        first = max(frames.start - 1, 0)  # pre-emphasis looks back by one sample
+        signal = read(slice(first * hop, (frames.stop - 1) * hop + self.framing.window))
+        return self(signal)[frames.start - first :]
 
     # Not kept in an attribute, which would change the dataset's fingerprint in a length cache.
     @lru_cache(maxsize=32)  # noqa: B019

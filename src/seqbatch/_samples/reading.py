@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -96,6 +97,18 @@ def wraps(dataset: Any, name: str) -> bool:
     """Whether `dataset` is that wrapper of torch's, with its samples unchanged."""
     base = getattr(sys.modules.get("torch.utils.data"), name, None)
     return base is not None and getattr(type(dataset), "__getitem__", None) is base.__getitem__
+
+
+def unwrapped(dataset: Any, index: int) -> tuple[Any, int]:
+    """The dataset inside torch's `Subset` and `ConcatDataset` that has a sample, and its index."""
+    if wraps(dataset, "Subset"):
+        return unwrapped(dataset.dataset, dataset.indices[index])
+    if wraps(dataset, "ConcatDataset"):
+        index %= len(dataset)
+        part = bisect_right(dataset.cumulative_sizes, index)
+        start = dataset.cumulative_sizes[part - 1] if part else 0
+        return unwrapped(dataset.datasets[part], index - start)
+    return dataset, index
 
 
 def start_loader(loader: "DataLoader[Any]") -> Iterator[Any]:

@@ -38,6 +38,19 @@ class Kind(Enum):
     OBJECT = "a string or other object"
 
 
+class Unread:
+    """An array in a file, of which a slice reads only those steps."""
+
+    ndim = 1
+
+    def __init__(self, length: int, read: Callable[[slice], Any]) -> None:
+        self.shape = (length,)
+        self._read = read
+
+    def __getitem__(self, steps: slice) -> Any:
+        return self._read(steps)
+
+
 KindAt = Callable[[Any, FieldPath], Kind]  # from a value and its place
 
 CONTAINERS = (Kind.MAPPING, Kind.NAMED_TUPLE, Kind.DATACLASS, Kind.TUPLE, Kind.LIST)
@@ -70,6 +83,8 @@ def kind_of(value: Any, top: bool = False) -> Kind:
         return Kind.MAPPING
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return Kind.DATACLASS
+    if isinstance(value, Unread):
+        return Kind.SEQUENCE
     return Kind.NONE if value is None else Kind.OBJECT
 
 
@@ -186,6 +201,17 @@ def map_fields(
         for name, child in children(value, kind).items()
     }
     return rebuild(value, kind, fields)
+
+
+def fields_of(value: Any, kind_at: KindAt) -> dict[FieldPath, Any]:
+    """All but its containers, in `walk`'s order."""
+    return {path: one for path, kind, one in walk(value, (), kind_at) if kind not in CONTAINERS}
+
+
+def with_fields(like: Any, fields: Iterable[Any], kind_at: KindAt) -> Any:
+    """The same structure, with those in place of `fields_of(like)`."""
+    rest = iter(fields)
+    return map_fields(like, lambda _: next(rest), kind_at)
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any], also: tuple[type, ...] = ()) -> Any:

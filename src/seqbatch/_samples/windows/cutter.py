@@ -1,5 +1,6 @@
 """Take some steps of a sample, for `Windows` and for a stream's `oversize="split"`."""
 
+import copy
 from typing import Any
 
 from seqbatch._samples.scan.measure import ChosenFields, Measurer
@@ -9,6 +10,7 @@ from seqbatch._samples.structure import (
     Kind,
     field_name,
     holds_lists,
+    is_tensor,
     kind_in_sample,
     label,
     map_fields,
@@ -46,7 +48,7 @@ class Cutter:
 
         def part_of(value: Any) -> Any:
             axis = next(axes)
-            return value if axis is None else along(value, steps, axis)
+            return value if axis is None else _copy(along(value, steps, axis))
 
         piece = map_fields(self._sample, part_of, lambda _, path: self._kinds[path])
         if self._main(piece, f"a piece of {self._where}") != steps.stop - steps.start:
@@ -96,6 +98,11 @@ def main_field(measurer: Measurer) -> Measurer:
     """What measures the field that is cut: the first of those that were chosen, if any were."""
     chosen = measurer.chosen
     return ChosenFields(chosen.names[:1], chosen.axis, measurer.key) if chosen else measurer
+
+
+def _copy(part: Any) -> Any:
+    """A view would keep the whole sample in memory, and share its overlap with the next piece."""
+    return part.clone() if is_tensor(part) else copy.copy(part)
 
 
 def along(value: Any, steps: slice, axis: int) -> Any:
