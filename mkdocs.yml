@@ -68,6 +68,7 @@ nav:
       - Run inference: inference.md
       - Deploy a model: deploying.md
       - Model time series from a table: time-series.md
+      - Work with long sequences: long-sequences.md
       - Fine-tune with transformers: transformers.md
       - Fit memory, compile, use a GPU: gpu.md
       - Distribute and resume: distributed.md

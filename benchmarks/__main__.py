@@ -12,7 +12,7 @@ NAMES = [
     *("padding", "budget", "planning", "weights", "packing", "collating", "jobs", "recurrent"),
     *("routes", "ctc", "same_answers", "fidelity", "audio", "tables", "manifests", "finetuning"),
     *("accuracy", "encoders", "shapes", "memory", "streams", "architectures", "flat_rows"),
-    *("pretrained", "sources", "ranks", "census", "picture"),
+    *("pretrained", "sources", "ranks", "census", "windows", "picture"),
 ]
 
 if __name__ == "__main__":
