@@ -124,6 +124,15 @@ def test_a_rate_like_three_for_two_is_found_from_several_lengths_and_never_guess
     assert len(windows.join(map(model, windows), stride=2 / 3)[0]) == 132
 
 
+def test_a_stride_that_leaves_much_of_the_length_unexplained_is_not_guessed():
+    model = nn.Sequential(conv(3, 3, 1), conv(7))
+    sample = torch.randn(2, 56 + 2 * 36)
+    windows = Windows([sample], 56, overlap=20, axis=1)
+    with pytest.raises(ValueError, match="pass stride"):
+        windows.join([model(window) + number for number, window in enumerate(windows)], axis=1)
+    torch.testing.assert_close(windows.join(map(model, windows), axis=1, stride=3), [model(sample)])
+
+
 def test_each_field_of_a_result_has_its_own_rate_and_keeps_its_type():
     def model(steps):
         return {

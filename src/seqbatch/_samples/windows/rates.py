@@ -7,17 +7,15 @@ steps later gives the same result, `up` steps later.
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from seqbatch._base.arguments import Array
 
-# Windows of about one length fit several rates. The doubt of a rate is the share of a result's
-# length that it leaves unexplained, with these changes.
-_UNUSABLE = 0.02  # is added where join would refuse, as lengths hardly tell 320 from 321
-_ABUTTING = 0.03  # is the most, where an unpadded model would use up exactly the overlap
-_TOO_DOUBTFUL = 0.2  # is added for a rate like 3 / 2, which fits by chance more often
+_EDGES = 0.05  # the share of a result that a model's unpadded layers plainly may cut off
+_UNUSABLE = 0.02  # counts against a rate that join would refuse, as 320 fits about as well as 321
 
 
 class Rate(NamedTuple):
@@ -32,7 +30,12 @@ class Rate(NamedTuple):
 def find_rate(
     lengths: Array, counts: Array, hop: int, stride: float | None, is_proven: Callable[[int], bool]
 ) -> Rate | None:
-    """None unless one stands out. Windows of these rising `lengths` gave `counts` steps."""
+    """Windows of these rising `lengths` gave `counts` steps. None if the rate is in doubt.
+
+    Windows of about one length fit several rates. Then the values in the overlaps decide. Failing
+    that, a whole stride is taken if it gives the results' length to within rounding and edges, or
+    if an unpadded model would use up exactly the overlap.
+    """
     size = int(lengths[-1])
     full = int(counts[-1])
 
@@ -40,18 +43,27 @@ def find_rate(
         blocks, rest = np.divmod(counts - full, rate.up)
         return not rest.any() and np.ptp(lengths - blocks * rate.down) < rate.down
 
-    def doubt(rate: Rate) -> float:
-        share = max(abs(size * rate.up / rate.down - full) - 1, 0) / full
-        shift = rate.shift(hop)
-        share = min(share, _ABUTTING) if shift == full else share
-        return share + _UNUSABLE * (not shift or shift > full) + _TOO_DOUBTFUL * _is_odd(rate)
+    def miss(rate: Rate) -> float:
+        """The steps that the model must have cut off or added."""
+        return abs(size * rate.up / rate.down - full)
+
+    def is_plain(rate: Rate) -> bool:
+        return not _is_odd(rate) and (miss(rate) < 1 or miss(rate) <= _EDGES * full)
+
+    def is_usable(rate: Rate) -> bool:
+        return 0 < (rate.shift(hop) or 0) <= full
+
+    def doubt(rate: Rate) -> tuple[bool, float]:
+        return not is_plain(rate), miss(rate) + _UNUSABLE * full * (not is_usable(rate))
 
     rates = sorted(filter(fits, _candidates(lengths, counts, hop, stride)), key=doubt)
-    rivals = [x for x in rates if not _is_odd(x) and Fraction(*x) != Fraction(*rates[0])]
-    if not rivals or full == size:
-        return rates[0] if rates else None
-    proven = (rate for rate in rates if (shift := rate.shift(hop)) and is_proven(shift))
-    return next(proven, rates[0] if doubt(rates[0]) < _TOO_DOUBTFUL else None)
+    whole = [rate for rate in rates if not _is_odd(rate)]
+    ratios = {Fraction(*rate) for rate in whole or rates}
+    if stride or full == size or (len(ratios) == 1 and counts[0] != full):
+        return next(iter(whole or rates), None)
+    proven = (rate for rate in rates if is_usable(rate) and is_proven(rate.shift(hop) or 0))
+    abutting = (rate for rate in whole if rate.shift(hop) == full)
+    return next(chain(proven, filter(is_plain, whole), abutting), None)
 
 
 def _is_odd(rate: Rate) -> bool:

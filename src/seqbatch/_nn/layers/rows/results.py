@@ -17,15 +17,13 @@ from seqbatch._base.messages import printable
 from seqbatch._batch.padded.layout import layout_of, length_axes
 from seqbatch._batch.padded.packing import unpack
 from seqbatch._batch.padded.padded import Padded
+from seqbatch._samples import structure
 from seqbatch._samples.structure import (
-    CONTAINERS,
     FieldPath,
     Kind,
     field_name,
     kind_in_batch,
-    map_fields,
     tensors_in,
-    walk,
 )
 
 Fields = dict[FieldPath, Any]
@@ -59,8 +57,7 @@ def _kind_at(value: Any, path: FieldPath) -> Kind:
 def fields_of(result: Any) -> Fields:
     return {
         path: unpack(value) if isinstance(value, PackedSequence) else value
-        for path, kind, value in walk(result, (), _kind_at)
-        if kind not in CONTAINERS
+        for path, value in structure.fields_of(result, _kind_at).items()
     }
 
 
@@ -121,8 +118,7 @@ def _are_equal(values: Sequence[Any]) -> bool:
 
 
 def rebuilt(like: Any, fields: Fields) -> Any:
-    values = iter(fields.values())
-    return map_fields(like, lambda _: next(values), _kind_at)
+    return structure.with_fields(like, fields.values(), _kind_at)
 
 
 def join(form: Form, values: list[Any], is_real: list[bool], batches: list[Padded]) -> Any:
