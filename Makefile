@@ -30,8 +30,9 @@ test-slow: $(VENV)/.test
 	$(PYTEST) -m slow
 
 docs: $(VENV)/.docs
-	$(BIN)/mkdocs build --strict
-	@echo "To read it: $(BIN)/mkdocs serve, or open build/site/index.html (search needs the server)."
+	$(BIN)/python docs/gather.py
+	$(BIN)/zensical build --strict --clean
+	@echo "To read it: $(BIN)/zensical serve, or open build/site/index.html (search needs the server)."
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ONLY)

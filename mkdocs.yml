@@ -1,17 +1,12 @@
 site_name: seqbatch
 site_description: Fast, exact batching of variable-length samples for PyTorch
+docs_dir: build/pages  # which docs/gather.py fills
 site_dir: build/site
 use_directory_urls: false
-exclude_docs: |
-  hooks.py
-  __pycache__/
 not_in_nav: examples/*
-hooks: [docs/hooks.py]
 extra_css: [wide.css]
-watch: [README.md, examples, src]
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections, search.highlight]
 
@@ -30,7 +25,7 @@ plugins:
             docstring_style: google
             # The keys of **options are described too. tests/test_docstrings.py checks them.
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
-            extensions: ["docs/hooks.py:UnpackOptions"]
+            extensions: ["docs/gather.py:UnpackOptions"]
             filters: ["!^_", "!^(batch_size|sampler)$"]
             heading_level: 3
             inherited_members: true

@@ -1,12 +1,13 @@
-"""MkDocs hooks: add the README, the changelog, the examples and the docstrings to these pages."""
+"""Gather the site's pages in build/pages: these, the README, the changelog and the examples."""
 
 import re
+import shutil
 from pathlib import Path
 
 import griffe
-from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parent.parent
+PAGES = ROOT / "build" / "pages"
 RESULTS = ("BatchPlan", "Result", "Row")  # users get these from us, and need no constructor
 
 
@@ -17,28 +18,31 @@ class UnpackOptions(griffe.UnpackTypedDictExtension):
         """Leave a `TypedDict` as it is. Griffe would delete the keys that its subclasses need."""
 
 
-def on_files(files, config):
-    def add(name, text):
-        files.append(File.generated(config, name, content=text))
+def gather():
+    shutil.rmtree(PAGES, ignore_errors=True)
+    shutil.copytree(ROOT / "docs", PAGES, ignore=shutil.ignore_patterns("*.py", "__pycache__"))
+    shutil.copy(ROOT / "README.md", PAGES / "index.md")
+    shutil.copy(ROOT / "CHANGELOG.md", PAGES)
+    for page in PAGES.glob("*.md"):
+        page.write_text(for_the_site(page.read_text("utf-8"), page.name), "utf-8")
+    examples = PAGES / "examples"
+    examples.mkdir()
+    links = ""
+    for script in sorted((ROOT / "examples").glob("*.py")):
+        code = script.read_text("utf-8")
+        text = f"# {script.name}\n\n```python\n{code}```\n"
+        (examples / f"{script.stem}.md").write_text(text, "utf-8")
+        links += f"- [{script.name}]({script.stem}.md)\n"
+    (examples / "index.md").write_text(f"# Examples\n\n{links}", "utf-8")
 
-    add("index.md", (ROOT / "README.md").read_text(encoding="utf-8"))
-    add("CHANGELOG.md", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"))
-    scripts = sorted((ROOT / "examples").glob("*.py"))
-    for script in scripts:
-        code = script.read_text(encoding="utf-8")
-        add(f"examples/{script.stem}.md", f"# {script.name}\n\n```python\n{code}```\n")
-    links = "".join(f"- [{script.name}]({script.stem}.md)\n" for script in scripts)
-    add("examples/index.md", f"# Examples\n\n{links}")
-    return files
 
-
-def on_page_markdown(markdown, page, **_):
+def for_the_site(markdown, name):
     """The pages' links are written for a clone, in which the README is beside `docs`."""
     markdown = re.sub(r"\]\((?:\.\./)?(examples/\w+)\.py\)", r"](\1.md)", markdown)
     markdown = markdown.replace("](../CHANGELOG.md", "](CHANGELOG.md")
-    if page.file.src_uri in ("index.md", "CHANGELOG.md"):
+    if name in ("index.md", "CHANGELOG.md"):
         return markdown.replace("](docs/", "](").replace("](examples)", "](examples/index.md)")
-    if page.file.src_uri == "api.md":
+    if name == "api.md":
         return "".join(map(with_docstrings, re.split(r"(?m)^(?=## )", markdown)))
     return markdown
 
@@ -55,3 +59,7 @@ def with_docstrings(section):
             docstrings += "    options: {merge_init_into_class: false}\n"
         docstrings += "\n"
     return row.sub(rf"| [`\1`][{module}.\1] |", section) + "\n" + docstrings
+
+
+if __name__ == "__main__":
+    gather()
