@@ -1,6 +1,6 @@
 """Public models under `run_layers`: each one's leak, route, error and time.
 
-It needs torchaudio and speechbrain. Name the parts to run: exact, small, full or rows.
+It needs torchaudio, speechbrain and DanLing. Name the parts to run: exact, small, full or rows.
 """
 
 import statistics
@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from danling import NestedTensor
 
 from benchmarks.census_models import FULL_SIZE, MODELS
 from benchmarks.harness import publish, race
@@ -69,7 +70,22 @@ def exactness(make, arguments):
     leaking = floats_in(plainly(model, *args))[0].data[tuple(map(slice, expected[0].shape))]
     gaps = [relative_gap([leaking], expected[:1]), relative_gap(found, expected)]
     leak, *errors = (f"{gap:.0e}" for gap in (*gaps, relative_gap(*gradients)))
-    return [leak, route, *errors]
+    return [leak, route, *errors, error_of_danling(model, args, floats_in(alone[0]))]
+
+
+@torch.no_grad()
+def error_of_danling(model, args, expected):
+    """That of the first sample's first result, as for the leak."""
+    nested = [NestedTensor(one.unbind()) if isinstance(one, Padded) else one for one in args]
+    try:
+        result = model(*nested)
+    except (RuntimeError, ValueError):
+        return "fails"
+    first = result if isinstance(result, torch.Tensor) else result[0]
+    wanted = row_of(expected[0], 0)[0]
+    return (
+        f"{relative_gap([first[0]], [wanted]):.0e}" if first[0].shape == wanted.shape else "fails"
+    )
 
 
 def step(run, model, args):
@@ -110,7 +126,8 @@ def exact():
     # x-vector adds noise to its statistics, even in evaluation mode.
     with mock.patch("speechbrain.nnet.pooling.StatisticsPooling._get_gauss_noise", return_value=0):
         rows = [[name, *exactness(*entry)] for name, entry in MODELS.items()]
-    publish("census", ["model", "leak", "route", "error in outputs", "in gradients"], rows)
+    header = ["model", "leak", "route", "error in outputs", "in gradients", "DanLing's error"]
+    publish("census", header, rows)
 
 
 def small():

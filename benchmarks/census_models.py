@@ -3,13 +3,19 @@
 Each entry makes the module, and a function from the lengths to the arguments of `run_layers`.
 """
 
+import sys
+from unittest import mock
+
 import torch
 import transformers as hf
-from speechbrain.lobes.models import ECAPA_TDNN, Xvector
 from torch import nn
-from torchaudio import models
 
 from seqbatch import Pad, Padded
+
+# torchaudio's compiled library needs a torch with CUDA, and these models do not use it.
+sys.modules["torchaudio._extension"] = mock.MagicMock(_IS_TORCHAUDIO_EXT_AVAILABLE=False)
+from speechbrain.lobes.models import ECAPA_TDNN, Xvector  # noqa: E402
+from torchaudio import models  # noqa: E402
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = {**SIZES, "intermediate_size": 256, "vocab_size": 500}

@@ -1,5 +1,6 @@
 """Timing contenders side by side, and writing the results into the docs."""
 
+import platform
 import re
 import time
 from pathlib import Path
@@ -24,10 +25,18 @@ def race(*contenders, rounds=7, calls=1, summary=min):
     return [summary(spent[1:]) for spent in times]
 
 
+def cpu_name():
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return found[1].replace("(R)", "") if found else platform.processor()
+
+
 def publish(name, header, rows):
     """Print a table, and put it between <!-- name --> and <!-- end --> in the docs."""
     lines = [header, ["---"] * len(header), *rows]
     table = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+    if re.search(r"\d(×| m?s\b)", table):
+        table += f"\n*Timed on {cpu_name()}.*\n"
     print(f"{name}\n{table}", flush=True)
     place = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     for page in DOCS.glob("*.md"):
