@@ -12,14 +12,13 @@ from torch.nn.utils import parametrize
 
 from seqbatch._base.arguments import require_bool
 from seqbatch._base.messages import first_few, warn
-from seqbatch._nn.rnn.inputs import forward
+from seqbatch._nn.rnn.steps import layers
+from seqbatch._nn.rnn.steps.launch import LINEAR
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class _SpedUp(nn.RNNBase):
-    forward = forward
-
+class _SpedUp(nn.Module):
     def __prepare_scriptable__(self) -> nn.Module:
         """`torch.jit.script` takes torch's own module instead, which shares these weights."""
         return speed_up_rnns(copy.copy(self), undo=True)
@@ -34,27 +33,50 @@ class _SpedUp(nn.RNNBase):
 
 
 class LSTM(_SpedUp, nn.LSTM):
-    pass
+    forward = layers.recurrent
 
 
 class GRU(_SpedUp, nn.GRU):
-    pass
+    forward = layers.recurrent
 
 
 class RNN(_SpedUp, nn.RNN):
-    pass
+    forward = layers.recurrent
 
 
-_OUR_CLASSES: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
+class LSTMCell(_SpedUp, nn.LSTMCell):
+    forward = layers.cell
+
+
+class GRUCell(_SpedUp, nn.GRUCell):
+    forward = layers.cell
+
+
+class RNNCell(_SpedUp, nn.RNNCell):
+    forward = layers.cell
+
+
+class Linear(_SpedUp, nn.Linear):
+    forward = layers.linear
+
+
+_RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+_OUR_CLASSES: dict[type, type] = {
+    ours.__bases__[1]: ours for ours in (LSTM, GRU, RNN, LSTMCell, GRUCell, RNNCell, Linear)
+}
 _TORCH_CLASSES = {ours: torch_class for torch_class, ours in _OUR_CLASSES.items()}
 
 
 def speed_up_rnns(model: Model, *, undo: bool = False) -> Model:
-    """Make each plain `nn.LSTM`, `GRU` and `RNN` in `model` run by `run_rnn`'s routes, in place.
+    """Make the recurrent layers and cells in `model` faster on the CPU, in place.
 
-    Each then takes a tensor, a `PackedSequence` or a `Padded`, and returns the same kind. Its
-    weights and hooks stay as they are. The logger "seqbatch" lists the changed modules at INFO.
-    Subclasses are left alone, with a warning.
+    Each `nn.LSTM`, `GRU` and `RNN` then runs by `run_rnn`'s routes. It takes a tensor, a
+    `PackedSequence` or a `Padded`, and returns the same kind. A decoder's loop gets faster too:
+    each `nn.LSTMCell`, `GRUCell` and `RNNCell`, a recurrent layer that is called on one step, and
+    each large `nn.Linear` of a model that has a cell or a layer of one direction.
+
+    Weights and hooks stay as they are. The logger "seqbatch" lists the changed modules at INFO.
+    Subclasses of recurrent layers and cells are left alone, with a warning.
 
     Args:
         model: a module that holds the recurrent layers, or is one. It is also returned.
@@ -73,7 +95,10 @@ def speed_up_rnns(model: Model, *, undo: bool = False) -> Model:
     classes = _TORCH_CLASSES if require_bool("undo", undo) else _OUR_CLASSES
     changed = []
     skipped = []
+    linear_layers = _linear_layers_for_loops(model)
     for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and not (undo or module in linear_layers):
+            continue
         kind = type(module)
         plain = parametrize.type_before_parametrizations(module)
         label = f"{name or 'the model'} ({plain.__name__})"
@@ -83,7 +108,7 @@ def speed_up_rnns(model: Model, *, undo: bool = False) -> Model:
         elif plain in classes:  # torch has given it a subclass of its own
             module.__class__ = type(kind.__name__, (classes[plain],), dict(vars(kind)))
             changed.append(label)
-        elif isinstance(module, nn.RNNBase) and not isinstance(module, _SpedUp):
+        elif isinstance(module, _RECURRENT) and not isinstance(module, _SpedUp):
             skipped.append(label)
     if changed:
         action = "restored" if undo else "sped up"
@@ -95,6 +120,19 @@ def speed_up_rnns(model: Model, *, undo: bool = False) -> Model:
     return model
 
 
+def _linear_layers_for_loops(model: nn.Module) -> set[nn.Module]:
+    """Those that could gain in a decoder's loop. An encoder is fast only with torch's classes."""
+    modules = set(model.modules())
+    if all(getattr(one, "bidirectional", False) for one in modules if isinstance(one, _RECURRENT)):
+        return set()
+    encoders = [one for one in modules if isinstance(one, nn.TransformerEncoderLayer)]
+    return {
+        one
+        for one in modules.difference(*(encoder.modules() for encoder in encoders))
+        if isinstance(one, nn.Linear) and layers.is_large(LINEAR, one.in_features, one.out_features)
+    }
+
+
 def _warn_of_slow_modules(model: nn.Module, skipped: list[str]) -> None:
     any_sped_up = any(isinstance(module, _SpedUp) for module in model.modules())
     if skipped:
@@ -102,10 +140,7 @@ def _warn_of_slow_modules(model: nn.Module, skipped: list[str]) -> None:
         warn(
             f"speed_up_rnns leaves subclasses alone, as they may have code of their own, and "
             f"skipped {first_few(skipped)}. {outcome} To speed up such a layer, make it a module "
-            "that holds a plain nn.LSTM, GRU or RNN."
+            "that holds one of torch's own classes."
         )
     elif not any_sped_up:
-        warn(
-            "speed_up_rnns changed nothing, as this model has no nn.LSTM, GRU or RNN. It leaves "
-            "cells, such as nn.LSTMCell, alone."
-        )
+        warn("speed_up_rnns changed nothing, as this model has no nn.LSTM, GRU, RNN or cell.")

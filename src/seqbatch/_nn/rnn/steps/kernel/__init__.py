@@ -1,0 +1,1 @@
+"""Compiled code. Only Numba's compiler imports it."""
