@@ -5,6 +5,11 @@ from weakref import WeakValueDictionary
 
 import torch
 
+_ENGINE: Any = getattr(torch.autograd.Variable, "_execution_engine", None)
+CAN_KEEP_FOR_A_PASS = hasattr(_ENGINE, "queue_callback") and hasattr(
+    torch._C, "_current_graph_task_id"
+)
+
 
 class _Kept(dict[Any, Any]):
     def __call__(self) -> None:
@@ -14,16 +19,11 @@ class _Kept(dict[Any, Any]):
 _passes: WeakValueDictionary[int, _Kept] = WeakValueDictionary()
 
 
-def can_keep_for_a_pass() -> bool:
-    engine = getattr(torch.autograd.Variable, "_execution_engine", None)
-    return hasattr(engine, "queue_callback") and hasattr(torch._C, "_current_graph_task_id")
-
-
 def kept_for_this_pass() -> dict[Any, Any]:
     """A dict that only the running pass sees, and not one inside it or on another thread."""
     number = torch._C._current_graph_task_id()
     kept = _passes.get(number)
     if kept is None:
         kept = _passes[number] = _Kept()
-        torch.autograd.Variable._execution_engine.queue_callback(kept)
+        _ENGINE.queue_callback(kept)
     return kept

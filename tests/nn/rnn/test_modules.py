@@ -236,3 +236,19 @@ def test_it_logs_what_it_changed_and_warns_of_what_it_skipped(caplog):
         "speed_up_rnns sped up decoder (GRU).",
         "speed_up_rnns restored decoder (GRU).",
     ]
+
+
+def test_cells_and_the_large_linear_layers_beside_them_change_and_come_back():
+    def names_of_changed(*layers):
+        model = nn.ModuleList([*layers, nn.Linear(4, 4), nn.Linear(512, 2048)])
+        classes = [type(module) for module in model.modules()]
+        before = (list(model.state_dict()), repr(model))
+        changed = [type(m) for m in speed_up_rnns(model).modules() if type(m) not in classes]
+        assert before == (list(model.state_dict()), repr(model))
+        assert [type(module) for module in speed_up_rnns(model, undo=True).modules()] == classes
+        return [kind.__name__ for kind in changed]
+
+    for kind in (nn.LSTMCell, nn.GRUCell, nn.RNNCell, nn.GRU):
+        assert names_of_changed(kind(3, 4)) == [kind.__name__, "Linear"]
+    assert names_of_changed(nn.GRU(3, 4, bidirectional=True)) == ["GRU"]
+    assert names_of_changed(nn.GRU(3, 4), nn.TransformerEncoderLayer(512, 1)) == ["GRU", "Linear"]

@@ -129,7 +129,8 @@ def _linear_layers_for_loops(model: nn.Module) -> set[nn.Module]:
     return {
         one
         for one in modules.difference(*(encoder.modules() for encoder in encoders))
-        if isinstance(one, nn.Linear) and layers.is_large(LINEAR, one.in_features, one.out_features)
+        if isinstance(one, nn.Linear)
+        and layers.rows_that_gain(LINEAR, one.in_features, one.out_features)
     }
 
 

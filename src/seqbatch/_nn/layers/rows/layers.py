@@ -23,6 +23,7 @@ from seqbatch._nn.layers.encoder import encode, layers_of
 from seqbatch._nn.layers.rows.turns import Meeting
 from seqbatch._nn.rnn.route import as_state, as_torch_state
 from seqbatch._nn.rnn.run import run_padded
+from seqbatch._nn.rnn.steps import layers as sped_up
 
 
 def _meeting(module: nn.Module, run: Callable[..., list[Any]], share: Any, *key: Any) -> Meeting:
@@ -170,4 +171,6 @@ MEETINGS: dict[Any, Callable[..., Meeting | None]] = {
     **{kind.forward: on_each_step for kind in (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)},
     **{kind.forward: convolution for kind in (nn.Conv1d, nn.Conv2d)},
     **{kind.forward: cell for kind in (nn.LSTMCell, nn.GRUCell, nn.RNNCell)},
+    sped_up.linear: on_each_step,
+    sped_up.cell: cell,
 }

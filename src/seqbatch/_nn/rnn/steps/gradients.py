@@ -14,23 +14,21 @@ from torch import Tensor
 from seqbatch._frameworks.torch import has_memory, version_of, why_operators_are_needed
 from seqbatch._frameworks.torch_backward import kept_for_this_pass
 from seqbatch._frameworks.torch_graphs import never_compiled
-from seqbatch._nn.rnn.native.buffers import allocate_private
 from seqbatch._nn.rnn.route import State
 from seqbatch._nn.rnn.steps import launch
 from seqbatch._nn.rnn.steps.launch import KERNELS, Step
 
-MOST_ROWS = (
-    512  # that are set aside. Their product is then at full speed, so more only take memory.
-)
+# The product of this many rows is at full speed, so setting more aside would only take memory.
+MOST_ROWS = 512
 
 _tokens: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()  # the steps keep them alive
 
 
-def run(mode: str, step: Step) -> State:
+def attach(mode: str, step: Step, results: State, record: Tensor | None) -> State:
+    """The kernel's results, as part of the autograd graph if they need gradients."""
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in step):
-        results: State = _Step.apply(mode, _token_for(step[1:5]), *step)
-        return results
-    return launch.forward(KERNELS[mode].worker, mode, step)[0]
+        results = _Step.apply((mode, results, record), _token_for(step[1:5]), *step)
+    return results
 
 
 def _token_for(weights: tuple[Any, ...]) -> Tensor:
@@ -41,7 +39,7 @@ def _token_for(weights: tuple[Any, ...]) -> Tensor:
     )
     token = _tokens.get(key)
     if token is None:
-        token = _tokens[key] = _Weights.apply(*weights)
+        token = _tokens[key] = _Weights.apply(key, *weights)
     return token
 
 
@@ -49,63 +47,58 @@ class _Sums:
     """The gradients of a weight and its bias, over the steps of one backward pass."""
 
     def __init__(self) -> None:
-        self._aside: list[Tensor] = []
+        self._aside: list[tuple[Tensor, Tensor]] = []
         self._rows = 0
-        self._weight: Any = None
-        self._bias: Any = None
+        self._totals: tuple[Any, Any] = None, None
 
     def add(self, x: Tensor, gradient: Tensor) -> None:
-        if not self._aside:
-            widths = x.shape[1], gradient.shape[1]
-            self._aside = [allocate_private(MOST_ROWS * width).view(-1, width) for width in widths]
-        rows = len(x)
-        if self._rows + rows > MOST_ROWS:
+        self._aside.append((x, gradient))
+        self._rows += x.shape[0]
+        if self._rows >= MOST_ROWS:
             self.totals()
-        for aside, new in zip(self._aside, (x, gradient), strict=True):
-            aside[self._rows : self._rows + rows] = new
-        self._rows += rows
 
     def totals(self) -> tuple[Any, Any]:
-        if self._rows:
-            x, gradient = (aside[: self._rows] for aside in self._aside)
-            if self._weight is None:
-                self._weight = torch.mm(
-                    gradient.T, x, out=x.new_empty(gradient.shape[1], x.shape[1])
-                )
-                self._bias = gradient.sum(0)
-            else:
-                self._weight.addmm_(gradient.T, x)
-                self._bias += gradient.sum(0)
+        if self._aside:
+            weight, bias = self._totals
+            with torch.autocast("cpu", enabled=False):
+                x, gradient = (torch.cat(parts) for parts in zip(*self._aside, strict=True))
+                if weight is None:
+                    self._totals = gradient.T @ x, gradient.sum(0)
+                else:
+                    weight.addmm_(gradient.T, x)
+                    bias.add_(gradient.sum(0))
+            self._aside.clear()
             self._rows = 0
-        return self._weight, self._bias
+        return self._totals
 
 
-def _sums_of(node: Any) -> list[_Sums]:
-    """For the product with x and that with h. They belong to this pass, which may never end well."""
-    sums: list[_Sums] = kept_for_this_pass().setdefault(node, [])
-    if not sums:
-        sums += _Sums(), _Sums()
+def _sums_of(node: Any) -> tuple[_Sums, _Sums]:
+    """For the products with x and with h. They end with the backward pass, however that ends."""
+    kept = kept_for_this_pass()
+    sums: tuple[_Sums, _Sums] = kept.get(node) or kept.setdefault(node, (_Sums(), _Sums()))
     return sums
 
 
 class _Weights(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *weights: Any) -> Tensor:
+    def forward(ctx: Any, key: Any, *weights: Any) -> Tensor:
+        ctx.key = key
         return torch.empty(0)
 
     @staticmethod
     @never_compiled
     def backward(ctx: Any, _: Any) -> Any:
+        # Autograd runs old nodes last, so the next batch's steps get a new one.
+        _tokens.pop(ctx.key, None)
         found = [total for sums in kept_for_this_pass().pop(ctx, ()) for total in sums.totals()]
-        pairs = zip(found or [None] * 4, ctx.needs_input_grad, strict=True)
-        return tuple(gradient if is_needed else None for gradient, is_needed in pairs)
+        pairs = zip(found or [None] * 4, ctx.needs_input_grad[1:], strict=True)
+        return None, *(gradient if is_needed else None for gradient, is_needed in pairs)
 
 
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, mode: str, token: Tensor, *tensors: Any) -> State:
-        results, record = launch.forward(KERNELS[mode].worker, mode, Step(*tensors))
-        ctx.mode = mode
+    def forward(ctx: Any, done: tuple[str, State, Any], token: Tensor, *tensors: Any) -> State:
+        ctx.mode, results, record = done
         ctx.token = token
         ctx.set_materialize_grads(False)
         # As in torch, a bias may change in place, and so may a factor whose partner is constant.
@@ -131,11 +124,12 @@ class _Step(torch.autograd.Function):
         (to_x, to_h, to_c), to_products = launch.backward(
             KERNELS[ctx.mode].worker, ctx.mode, step, record, gradients, bool(needed.x)
         )
-        wanted = needed.weight_ih or needed.bias_ih, needed.weight_hh or needed.bias_hh
-        for side in (0, 1):
-            if wanted[side]:
-                _sums_of(ctx.token.grad_fn)[side].add((step.x, step.h)[side], to_products[side])
-        return None, None, *Step(to_x, None, None, h=to_h, c=to_c)
+        sums = _sums_of(ctx.token.grad_fn)
+        if needed.weight_ih or needed.bias_ih:
+            sums[0].add(step.x, to_products[0])
+        if needed.weight_hh or needed.bias_hh:
+            sums[1].add(step.h, to_products[1])
+        return None, None, to_x, None, None, None, None, to_h, to_c
 
 
 def _versions(tensors: list[Any]) -> list[int | None]:

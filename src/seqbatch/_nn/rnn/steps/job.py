@@ -2,36 +2,40 @@
 
 from typing import NamedTuple
 
-SMALLEST = 32  # the fewest inputs of a layer, and units of a job. No tile is wider.
+SMALLEST = 32  # the fewest inputs, and units of a job, so that a tile fits in two rows of a weight
+WIDEST_PANEL = 64  # the most inputs of a backward tile
 
 
 class Job(NamedTuple):
     """Sizes and addresses. An address counts floats, not bytes, and 0 means "there is none".
 
-    The backward pass uses the same fields for gradients, which flow the other way. There, each job
-    has its own `x` and `h`, with rows that are padded to a multiple of SMALLEST, and a spare row.
+    The backward pass uses the same fields for gradients, which flow the other way. There, `x` and
+    `h` lie side by side, each padded to whole panels. Each job has its own rows of them, and then
+    a spare row.
     """
 
-    backward: int
     rows: int
     inputs: int
     units: int  # a cell's hidden size, or a linear layer's outputs
     gates: int
+    stride: int  # 0 in the forward pass, and in the backward pass that of `x` and `h`
 
     x: int
     weight_ih: int
-    from_x: int  # (rows, gates × units), the product of those two
-    bias_ih: int = 0
+    bias_ih: int
+    from_x: int  # (rows, gates × units), their product
 
     # Cells only.
     h: int = 0
     weight_hh: int = 0
-    from_h: int = 0
     bias_hh: int = 0
+    from_h: int = 0
     c: int = 0
     new_h: int = 0
     new_c: int = 0
     record: int = 0  # (slots, rows, units)
 
-    first: int = 0  # this job's units
-    count: int = 0
+    # Which job this is, and its units.
+    number: int = 0
+    first: int = 0
+    size: int = 0

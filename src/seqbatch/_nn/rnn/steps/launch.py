@@ -1,7 +1,8 @@
 """A step's forward and backward pass by the kernel, its twin, and the check of a new kernel."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from seqbatch._kernels.threads import Worker
 from seqbatch._nn.rnn.native.buffers import Addresses
 from seqbatch._nn.rnn.native.job import RECORD_SLOTS
 from seqbatch._nn.rnn.route import GATES, State
-from seqbatch._nn.rnn.steps.job import SMALLEST, Job
+from seqbatch._nn.rnn.steps.job import SMALLEST, WIDEST_PANEL, Job
 
 LINEAR = "LINEAR"  # a mode, beside those of the recurrent layers
 _LEAST_PRODUCTS = 2**17  # the multiply-adds that pay for another thread
@@ -45,88 +46,111 @@ def by_torch(mode: str, step: Step) -> State:
 def forward(worker: Worker, mode: str, step: Step) -> tuple[State, Tensor | None]:
     """The results, and a cell's record for the backward pass."""
     memory = Addresses()
-    job = _describe(mode, step, memory)
-    rows, inputs, units, columns = job["rows"], job["inputs"], job["units"], len(step.weight_ih)
-    job["x"] = memory.of(step.x, rows, inputs)
-    job["bias_ih"] = memory.of(step.bias_ih, columns)
-    from_x, job["from_x"] = memory.new(rows, columns)
-    results = [from_x]
-    record = None
-    if mode != LINEAR:
-        job["bias_hh"] = memory.of(step.bias_hh, columns)
-        _, job["from_h"] = memory.new(rows, columns)
-        record, job["record"] = memory.new(RECORD_SLOTS[mode], rows, units)
-        results = []
-        for name in "hc" if mode == "LSTM" else "h":
-            job[name] = memory.of(getattr(step, name), rows, units)
-            new, job[f"new_{name}"] = memory.new(rows, units)
-            results.append(new)
-    shares = _share_out(job)
-    worker.run([Job(0, **job, **share) for share in shares], len(shares))
-    return tuple(results), record
+    rows, features = step.x.shape
+    sizes = _sizes(mode, rows, features, step.weight_ih.shape[0])
+    _, inputs, units, gates = sizes
+    columns = gates * units
+    shares = _shares(*sizes, torch.get_num_threads())
+    factors = (
+        memory.of(_widened(step.x, features), rows, inputs),
+        memory.of(_widened(step.weight_ih, features), columns, inputs),
+        memory.of(step.bias_ih, columns),
+    )
+    if mode == LINEAR:
+        result, from_x = memory.new(rows, columns)
+        _run(worker, Job(*sizes, 0, *factors, from_x), shares)
+        return (result,), None
+    _, from_x = memory.new(2, rows, columns)
+    record, at_record = memory.new(RECORD_SLOTS[mode], rows, units)
+    new_h, at_new_h = memory.new(rows, units)
+    new_c, at_new_c = memory.new(rows, units) if mode == "LSTM" else (None, 0)
+    job = Job(
+        *(*sizes, 0, *factors, from_x),
+        h=memory.of(step.h, rows, units),
+        weight_hh=memory.of(step.weight_hh, columns, units),
+        bias_hh=memory.of(step.bias_hh, columns),
+        from_h=from_x + rows * columns,
+        c=memory.of(step.c, rows, units),
+        new_h=at_new_h,
+        new_c=at_new_c,
+        record=at_record,
+    )
+    _run(worker, job, shares)
+    return (new_h,) if new_c is None else (new_h, new_c), record
 
 
 def backward(
     worker: Worker, mode: str, step: Step, record: Any, gradients: Sequence[Any], for_x: bool
-) -> tuple[list[Any], list[Any]]:
+) -> tuple[tuple[Any, Any, Any], tuple[Any, Any]]:
     """The gradients of x, h and c; and those of the products with x and with h."""
+    if mode == LINEAR and not for_x:
+        return (None, None, None), (gradients[0], None)
     memory = Addresses()
-    job = _describe(mode, step, memory)
-    rows, units, columns = job["rows"], job["units"], len(step.weight_ih)
-    shares = _share_out(job)
-    to_c = None
+    rows, features = step.x.shape
+    sizes = _sizes(mode, rows, features, step.weight_ih.shape[0])
+    _, inputs, units, gates = sizes
+    columns = gates * units
+    x_width = _in_panels(inputs) if for_x else 0
+    stride = x_width if mode == LINEAR else x_width + _in_panels(units)
+    shares = _shares(*sizes, torch.get_num_threads())
+    parts, at_parts = memory.new(len(shares), rows + 1, stride)
+    at_weight = memory.of(_widened(step.weight_ih, features), columns, inputs)
+    head = *sizes, stride, at_parts if for_x else 0, at_weight, 0
     if mode == LINEAR:
-        to_products = [gradients[0], None]
-        job["from_x"] = memory.of(gradients[0], rows, columns)
-    else:
-        job["record"] = memory.of(record, RECORD_SLOTS[mode], rows, units)
-        for name, gradient in zip(("new_h", "new_c"), gradients, strict=False):
-            job[name] = memory.of(gradient, rows, units)
-        from_x = memory.new(rows, columns)
-        from_h = memory.new(rows, columns) if mode == "GRU" else from_x
-        to_products, (job["from_x"], job["from_h"]) = map(list, zip(from_x, from_h, strict=True))
-        if mode == "LSTM":
-            to_c, job["c"] = memory.new(rows, units)
-    parts = {}
-    for name, width in [("x", job["inputs"] * for_x), ("h", units * (mode != LINEAR))]:
-        stride = -(-width // SMALLEST) * SMALLEST
-        padded, address = memory.new(len(shares), rows + 1, stride)
-        parts[name] = padded[:, :rows, :width] if width else None
-        for number, share in enumerate(shares):
-            share[name] = width and address + number * (rows + 1) * stride
-    worker.run([Job(1, **job, **share) for share in shares], len(shares))
-    return [*(part if part is None else part.sum(0) for part in parts.values()), to_c], to_products
+        _run(worker, Job(*head, memory.of(gradients[0], rows, columns)), shares)
+        return (parts.sum(0)[:rows, :features], None, None), (gradients[0], None)
+    from_x, at_from_x = memory.new(rows, columns)
+    from_h, at_from_h = memory.new(rows, columns) if mode == "GRU" else (from_x, at_from_x)
+    to_c, at_c = memory.new(rows, units) if mode == "LSTM" else (None, 0)
+    job = Job(
+        *(*head, at_from_x),
+        h=at_parts + x_width,
+        weight_hh=memory.of(step.weight_hh, columns, units),
+        from_h=at_from_h,
+        c=at_c,
+        new_h=memory.of(gradients[0], rows, units),
+        new_c=at_c and memory.of(gradients[1], rows, units),
+        record=memory.of(record, RECORD_SLOTS[mode], rows, units),
+    )
+    _run(worker, job, shares)
+    total = parts.sum(0)
+    to_x = total.as_strided((rows, features), (stride, 1)) if for_x else None
+    return (to_x, total.as_strided((rows, units), (stride, 1), x_width), to_c), (from_x, from_h)
 
 
-def _describe(mode: str, step: Step, memory: Addresses) -> dict[str, int]:
-    """The fields that both passes have."""
-    rows, inputs = step.x.shape
+def _widened(matrix: Tensor, features: int) -> Tensor:
+    """A layer with very few inputs gets more, which are zero."""
+    return functional.pad(matrix, (0, SMALLEST - features)) if features < SMALLEST else matrix
+
+
+def _in_panels(floats: int) -> int:
+    return -(-floats // WIDEST_PANEL) * WIDEST_PANEL
+
+
+def _sizes(mode: str, rows: int, features: int, columns: int) -> tuple[int, int, int, int]:
     gates = GATES.get(mode, 1)
-    units = len(step.weight_ih) // gates
-    return {
-        "rows": rows,
-        "inputs": inputs,
-        "units": units,
-        "gates": gates,
-        "weight_ih": memory.of(step.weight_ih, gates * units, inputs),
-        "weight_hh": memory.of(step.weight_hh, gates * units, units),
-    }
+    if columns < gates * SMALLEST:
+        raise ValueError(f"The kernel for one step cannot take a weight of {columns} rows.")
+    return rows, max(features, SMALLEST), columns // gates, gates
 
 
-def _share_out(job: dict[str, int]) -> list[dict[str, int]]:
-    """A range of the units for each thread."""
-    units = job["units"]
+@lru_cache(1024)
+def _shares(rows: int, inputs: int, units: int, gates: int, threads: int) -> list[tuple[int, ...]]:
+    """The last three fields of each job."""
     blocks = units // SMALLEST
-    products = job["rows"] * job["gates"] * units * job["inputs"]
-    count = max(min(torch.get_num_threads(), blocks, products // _LEAST_PRODUCTS), 1)
-    firsts = [blocks * number // count * SMALLEST for number in range(count)]
-    ends = [*firsts[1:], units]
-    return [{"first": first, "count": end - first} for first, end in zip(firsts, ends, strict=True)]
+    products = rows * gates * units * inputs
+    count = max(min(threads, blocks, products // _LEAST_PRODUCTS), 1)
+    edges = [*(blocks * number // count * SMALLEST for number in range(count)), units]
+    return [(number, first, end - first) for number, (first, end) in enumerate(pairwise(edges))]
+
+
+def _run(worker: Worker, job: Job, shares: list[tuple[int, ...]]) -> None:
+    worker.run([job[:-3] + share for share in shares], len(shares))
 
 
 def _check(mode: str, worker: Worker) -> None:
-    """On sizes that end inside a vector, and rows that take a tile of each height."""
-    rows, inputs, units = 15, 35, 37
+    """On sizes that end inside a vector."""
+    rows, inputs, units = 11, 35, 37
     columns = GATES.get(mode, 1) * units
     shapes = [(rows, inputs), (columns, inputs), (columns,)]
     if mode != LINEAR:

@@ -1,5 +1,6 @@
 """The `forward` of sped-up cells and linear layers, and a recurrent layer's call on one step."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,67 +9,79 @@ from torch.nn import functional
 from torch.overrides import has_torch_function
 
 from seqbatch._frameworks.torch import has_memory, why_operators_are_needed
+from seqbatch._frameworks.torch_backward import CAN_KEEP_FOR_A_PASS
 from seqbatch._frameworks.torch_graphs import is_in_graph
-from seqbatch._frameworks.torch_stack import is_checkpointed
+from seqbatch._frameworks.torch_stack import own_backward
 from seqbatch._nn.rnn import inputs
 from seqbatch._nn.rnn.route import GATES, PLAIN_FORWARDS, State, as_state, as_torch_state
-from seqbatch._nn.rnn.steps import gradients
-from seqbatch._nn.rnn.steps.job import SMALLEST
-from seqbatch._nn.rnn.steps.launch import KERNELS, LINEAR, Step, by_torch
+from seqbatch._nn.rnn.steps import gradients, launch
+from seqbatch._nn.rnn.steps.launch import KERNELS, LINEAR, Step
 
-# Beyond these, torch is as fast. `python -m benchmarks.decoders sizes` checks them.
-_MOST_ROWS = 64
-_FEWEST_WEIGHTS = 2**16
-_FEWEST_PRODUCTS = 2**20
+# From this many weights on, the kernel is faster than torch for these numbers of rows, in training
+# and in inference. `python -m benchmarks.decoders sizes` checks them.
+_ROWS_WITH_GATES = [
+    (2**20, range(1, 65), range(4, 65)),
+    (2**19, range(1, 65), range(16, 33)),
+    (2**18, range(16, 33), range(16, 33)),
+]
+_ROWS_WITHOUT_GATES = [(2**21, range(1, 65), range(4, 65)), (2**20, range(1, 65), range(8, 33))]
 
 _WEIGHTS = Step._fields[1:5]
 
 
-def is_large(mode: str, features: int, units: int) -> bool:
-    """Whether a layer of these sizes can gain."""
-    weights = units * (features if mode == LINEAR else GATES[mode] * (features + units))
-    return min(features, units) >= SMALLEST and weights >= _FEWEST_WEIGHTS
+def rows_that_gain(mode: str, features: int, units: int) -> tuple[range, range] | None:
+    """In training and in inference. None for a small layer."""
+    gates = GATES.get(mode, 1)
+    weights = gates * units * (features if mode == LINEAR else features + units)
+    for least, in_training, in_inference in _ROWS_WITH_GATES if gates > 1 else _ROWS_WITHOUT_GATES:
+        if weights >= least:
+            return in_training, in_inference
+    return None
 
 
-def _suits(mode: str, x: Any, features: int, units: int) -> bool:
+def _suits(module: nn.Module, mode: str, x: Any, features: int, units: int) -> bool:
     """It goes by this call alone, so the same call always gives the same bits."""
-    if is_in_graph() or not (is_large(mode, features, units) and type(x) is Tensor and x.is_cpu):
+    gaining = rows_that_gain(mode, features, units)
+    # A mode, such as that of `run_layers`, must not see even a look at the shape.
+    if not gaining or is_in_graph() or has_torch_function((x,)) or not has_memory(x):
         return False
-    if not 0 < x.numel() <= _MOST_ROWS * features or x.is_nested or x.shape[-1] != features:
+    if not x.is_cpu or x.dtype != torch.float32 or x.shape[-1:] != (features,):
         return False
-    if mode == LINEAR and x.numel() * units < _FEWEST_PRODUCTS:
+    rows = math.prod(x.shape[:-1])
+    if not (rows in gaining[1] or (rows in gaining[0] and _is_learning(module))):
         return False
-    if has_torch_function((x,)) or torch.is_autocast_enabled("cpu") or why_operators_are_needed():
+    if torch.is_autocast_enabled("cpu") or why_operators_are_needed():
         return False
-    # The two passes of a checkpoint must save the same tensors, though only one may have a mode.
-    return x.dtype == torch.float32 and not is_checkpointed()
+    # A checkpoint's two passes must save the same tensors, though only one may run under a mode.
+    return CAN_KEEP_FOR_A_PASS and not own_backward()
+
+
+def _is_learning(module: nn.Module) -> bool:
+    is_training = module.training and torch.is_grad_enabled()
+    return is_training and any(weight.requires_grad for weight in module.parameters())
 
 
 def _run(mode: str, step: Step) -> State:
-    """Where a tensor does not fit, torch converts it or raises its own error."""
-    rows, features = step.x.shape
-    columns = step.weight_ih.shape[0]
-    units = columns // GATES.get(mode, 1)
-    state = (rows, units)
-    shapes = (rows, features), (columns, features), (columns,), (columns, units), (columns,)
-    fits = all(
-        t is None or (has_memory(t) and t.is_cpu and t.dtype == torch.float32 and t.shape == shape)
-        for t, shape in zip(step, (*shapes, state, state), strict=True)
-    )
+    """Where a tensor does not fit the kernel, torch converts it or raises its own error."""
+    kernel = KERNELS[mode]
     in_order = all(w is None or w.is_contiguous() for w in (step.weight_ih, step.weight_hh))
-    if fits and in_order and units >= SMALLEST and not KERNELS[mode].why_not():
-        return gradients.run(mode, step)
-    return by_torch(mode, step)
+    if not in_order or kernel.why_not():
+        return launch.by_torch(mode, step)
+    try:
+        done = launch.forward(kernel.worker, mode, step)
+    except ValueError:
+        return launch.by_torch(mode, step)
+    return gradients.attach(mode, step, *done)
 
 
 def linear(self: nn.Linear, input: Tensor) -> Tensor:
     """The arguments and results of torch's own."""
-    if not _suits(LINEAR, input, self.in_features, self.out_features):
+    if not _suits(self, LINEAR, input, self.in_features, self.out_features):
         return functional.linear(input, self.weight, self.bias)
     if input.ndim == 2:
         return _run(LINEAR, Step(input, self.weight, self.bias))[0]
     [result] = _run(LINEAR, Step(input.reshape(-1, self.in_features), self.weight, self.bias))
-    return result.view(*input.shape[:-1], -1)
+    return result.view(input.shape[:-1] + result.shape[1:])
 
 
 def _state_for(mode: str, hx: Any, *shape: int) -> State | None:
@@ -86,7 +99,7 @@ def cell(self: Any, input: Tensor, hx: Any = None) -> Any:
         kind, mode = nn.GRUCell, "GRU"
     elif isinstance(self, nn.RNNCell):
         kind, mode = nn.RNNCell, f"RNN_{self.nonlinearity.upper()}"
-    is_step = mode in GATES and _suits(mode, input, self.input_size, self.hidden_size)
+    is_step = mode in GATES and _suits(self, mode, input, self.input_size, self.hidden_size)
     state = is_step and input.ndim == 2 and _state_for(mode, hx, len(input), self.hidden_size)
     if not state:
         return kind.forward(self, input, hx)
@@ -98,7 +111,7 @@ def recurrent(self: nn.RNNBase, input: Any, hx: Any = None) -> Any:
     """As `inputs.forward`, but for one step, where each layer is a cell."""
     time = int(self.batch_first)
     mode = self.mode
-    is_step = _suits(mode, input, self.input_size, self.hidden_size) and input.ndim == 3
+    is_step = _suits(self, mode, input, self.input_size, self.hidden_size) and input.ndim == 3
     if not is_step or input.shape[time] != 1 or self.bidirectional or self.proj_size:
         return inputs.forward(self, input, hx)
     x = input.squeeze(time)

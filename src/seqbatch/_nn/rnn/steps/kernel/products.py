@@ -1,18 +1,16 @@
 """A few rows times a weight, or its transpose. Each product reads the weight once, in order."""
 
+from seqbatch._kernels.arrays import WIDEST
 from seqbatch._kernels.code.jit import Matrix, compiled, inlined
 from seqbatch._kernels.code.matrix import by_rows
 from seqbatch._kernels.code.memory import fill_row
 from seqbatch._kernels.code.vector import WIDTH
-from seqbatch._nn.rnn.steps.kernel.tiles import OUTPUTS, STREAMS, backward_tile, forward_tile
+from seqbatch._nn.rnn.steps.kernel.tiles import OUTPUTS, PANEL, STREAMS, backward_tile, forward_tile
 
-_DEPTH = 32  # the weight's rows that the backward product reads side by side
-_TALLEST = 8 if WIDTH == 16 else 4  # of a backward tile, whose sums take half of the registers
+_DEPTH = 48  # the weight's rows that the backward product reads side by side
 
 _forward_four, _forward_two, _forward_one = map(forward_tile, (4, 2, 1))
-_backward_tallest, _backward_four, _backward_two, _backward_one = map(
-    backward_tile, (_TALLEST, 4, 2, 1)
-)
+_backward_six, _backward_four, _backward_two, _backward_one = map(backward_tile, (6, 4, 2, 1))
 
 
 @inlined
@@ -26,7 +24,7 @@ def forward(
 ) -> None:
     """`y = x @ weight.T + bias`."""
     stream = OUTPUTS * inputs // STREAMS
-    pace = min(OUTPUTS * WIDTH // STREAMS // -(-rows // 4), 16)
+    pace = min(OUTPUTS * WIDTH // STREAMS // -(-rows // 4), WIDEST)
     for first in range(0, outputs, OUTPUTS):
         output = min(first, outputs - OUTPUTS)  # the last tile overlaps the one before it
         lines = by_rows(weight + output * inputs, inputs)
@@ -49,8 +47,8 @@ def forward(
 @compiled
 def _add_block(x: Matrix, y: Matrix, weight: int, rows: int, inputs: int, outputs: int) -> None:
     stream = outputs * inputs // STREAMS
-    pace = max(2 * WIDTH // STREAMS // -(-rows // _TALLEST), 1)
-    for column in range(0, inputs, 2 * WIDTH):
+    pace = min(-(-PANEL // STREAMS // -(-rows // 6)), WIDEST)
+    for column in range(0, inputs, PANEL):
         lines = by_rows(weight + column, inputs)
         later = weight + outputs * inputs + column * outputs // STREAMS
         row = 0
@@ -58,9 +56,9 @@ def _add_block(x: Matrix, y: Matrix, weight: int, rows: int, inputs: int, output
             sums = _from(x, row, column)
             ahead = (later, stream, pace)
             later += pace * outputs
-            if row + _TALLEST <= rows:
-                _backward_tallest(sums, _from(y, row, 0), lines, ahead, outputs)
-                row += _TALLEST
+            if row + 6 <= rows and row + 8 != rows:  # two fours are faster than a six and a two
+                _backward_six(sums, _from(y, row, 0), lines, ahead, outputs)
+                row += 6
             elif row + 4 <= rows:
                 _backward_four(sums, _from(y, row, 0), lines, ahead, outputs)
                 row += 4
@@ -76,7 +74,7 @@ def _add_block(x: Matrix, y: Matrix, weight: int, rows: int, inputs: int, output
 def backward(x: Matrix, y: Matrix, weight: int, rows: int, inputs: int, outputs: int) -> None:
     """`x += y @ weight`, where `x` has padded rows, and a spare one."""
     # A tile may read past the end of a row of the weight, so the last row is then a padded copy.
-    last = outputs - 1 if inputs % (2 * WIDTH) else outputs
+    last = outputs - 1 if inputs % PANEL else outputs
     for first in range(0, last, _DEPTH):
         count = min(last - first, _DEPTH)
         _add_block(x, _from(y, 0, first), weight + first * inputs, rows, inputs, count)

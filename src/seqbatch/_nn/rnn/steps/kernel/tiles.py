@@ -27,6 +27,7 @@ from seqbatch._kernels.code.vector import (
 )
 
 OUTPUTS = {16: 6, 8: 3, 4: 2}[WIDTH]  # of a forward tile, so that four rows fill the registers
+PANEL = (4 if WIDTH == 16 else 2) * WIDTH  # the inputs of a backward tile, so that six rows do
 STREAMS = 2  # the places in the next rows from which a tile prefetches
 
 
@@ -94,15 +95,17 @@ def forward_tile(rows: int) -> Callable[..., None]:
 
 
 def backward_tile(rows: int) -> Callable[..., None]:
-    """`x += y @ weight` for two vectors of inputs."""
-    cells = list(product(range(rows), (0, WIDTH)))
+    """`x += y @ weight` for PANEL inputs."""
+    cells = list(product(range(rows), range(0, PANEL, WIDTH)))
 
     @instructions(types.void, MATRIX, MATRIX, MATRIX, MATRIX, types.int64)
     def tile(builder: Any, x: Any, y: Any, weight: Any, ahead: Any, outputs: Any) -> None:
         in_x, in_y, in_weight, in_ahead = (emit_locator(builder, m) for m in (x, y, weight, ahead))
         sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
         with cgutils.for_range(builder, outputs) as loop:
-            lines = {at: emit_load(builder, in_weight(loop.index, at)) for at in (0, WIDTH)}
+            lines = {
+                at: emit_load(builder, in_weight(loop.index, at)) for at in range(0, PANEL, WIDTH)
+            }
             for row, at in cells:
                 factor = emit_broadcast(builder, builder.load(in_y(row, loop.index)))
                 total = emit_multiply_add(builder, factor, lines[at], builder.load(sums[row, at]))

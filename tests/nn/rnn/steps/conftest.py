@@ -1,0 +1,1 @@
+from decoders import kernel_calls  # noqa: F401
