@@ -12,7 +12,7 @@ NAMES = [
     *("padding", "budget", "planning", "weights", "packing", "collating", "jobs", "recurrent"),
     *("routes", "ctc", "same_answers", "fidelity", "audio", "tables", "manifests", "finetuning"),
     *("accuracy", "encoders", "shapes", "memory", "streams", "architectures", "flat_rows"),
-    *("pretrained", "sources", "ranks", "census", "windows", "picture"),
+    *("pretrained", "sources", "ranks", "census", "windows", "decoders", "picture"),
 ]
 
 if __name__ == "__main__":
@@ -29,5 +29,5 @@ if __name__ == "__main__":
     }
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     for name in names:
-        own = environment if name in ("jobs", "fidelity") else environment | one_thread
+        own = environment if name in ("jobs", "fidelity", "decoders") else environment | one_thread
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=own, check=True)

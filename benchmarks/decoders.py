@@ -183,7 +183,7 @@ def loop(rows, training, model):
 
 def sizes():
     """Each kind of layer alone: its gain in training, and in inference."""
-    counts = (1, 4, 16, 64)
+    counts = (1, 4, 16, 32, 64)
     table = []
     for kind, width in product(
         (nn.LSTMCell, nn.GRUCell, nn.RNNCell, nn.Linear), (128, 256, 512, 1024)
@@ -191,7 +191,8 @@ def sizes():
         model = nn.ModuleList([kind(width, width), nn.RNNCell(1, 1)])
         table.append([f"`{kind.__name__}`", f"{width:,}"])
         for rows in counts:
-            gains = [compare(model, partial(loop, rows, mode))[2] for mode in (True, False)]
+            calls = [partial(loop, rows, training) for training in (True, False)]
+            gains = [compare(model, call, rounds=5)[2] for call in calls]
             table[-1].append(", ".join(f"{gain:.1f}×" for gain in gains))
     publish("decoder-sizes", ["layer", "width", "1 row", *(f"{n} rows" for n in counts[1:])], table)
 

@@ -17,12 +17,15 @@ import torch
 from torch import nn
 
 from benchmarks import speech_jobs, text_jobs
+from benchmarks.decoders import matrix_rate, multiply_adds
 from benchmarks.harness import publish, race
 from seqbatch import Padded
 from seqbatch._nn.precision import full_precision
 from seqbatch._nn.rnn.native import launch
+from seqbatch._nn.rnn.steps import launch as step_launch
 
 PARTS = ("loading", "our RNN kernel", "the rest of the model", "loss", "optimizer")
+PASSES = ("forward", "backward")
 
 
 def all_jobs(folder):
@@ -32,6 +35,7 @@ def all_jobs(folder):
     yield speech_jobs.spoken_digits(nn.LSTM)
     yield speech_jobs.spoken_digits(nn.GRU)
     yield speech_jobs.convolutional_recogniser(folder)
+    yield speech_jobs.synthesis()
     yield text_jobs.attention_decoder()
     yield text_jobs.language_model()
     yield text_jobs.transformer_encoder()
@@ -51,10 +55,14 @@ def assert_equal_losses(job):
         script.model.train()
 
 
-def gains(job):
-    """A row for each changed script. A gain is the median of five rounds' own ratios."""
+def time_epochs(job):
+    """The seconds of five rounds, for the usual script and then for each changed one."""
     epochs = [script.epoch for script in (job.usual, *job.changed.values())]
-    usual, *changed = race(*epochs, rounds=5, summary=list)
+    return race(*epochs, rounds=5, summary=list)
+
+
+def gains(job, usual, *changed):
+    """A row for each changed script. A gain is the median of the rounds' own ratios."""
     for changes, times in zip(job.changed, changed, strict=True):
         gain = median(slow / fast for slow, fast in zip(usual, times, strict=True))
         yield [
@@ -64,6 +72,13 @@ def gains(job):
             f"{median(times):.2f} s",
             f"{gain:.1f}×",
         ]
+
+
+def shares_of_rate(job, usual, *changed):
+    """Of the CPU's matrix rate, for the products that the last script's linear layers and cells do."""
+    script = [*job.changed.values()][-1]
+    least = multiply_adds(script.model, script.epoch) / matrix_rate()
+    return [f"{least / median(times):.0%}" for times in (usual, changed[-1])]
 
 
 class Clock:
@@ -89,12 +104,15 @@ class Clock:
 
         return timed
 
+    def around_passes(self, module):
+        passes = {name: self.around_kernel(getattr(module, name)) for name in PASSES}
+        return mock.patch.multiple(module, **passes)
+
 
 def shares_of_time(script):
     """Of each of `PARTS` in an epoch, forward and backward."""
     clock = Clock()
-    passes = {name: clock.around_kernel(getattr(launch, name)) for name in ("forward", "backward")}
-    with mock.patch.multiple(launch, **passes):
+    with clock.around_passes(launch), clock.around_passes(step_launch):
         for inputs, targets in script.loader():
             clock.begin("the rest of the model")
             prediction = script.model(inputs)
@@ -115,7 +133,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     torch.manual_seed(0)
-    table, shares = [], []
+    table, shares, rates = [], [], []
     with tempfile.TemporaryDirectory() as folder:
         for job in all_jobs(Path(folder)):
             if args.words and not any(word in job.name for word in args.words):
@@ -123,15 +141,20 @@ def main():
             for script in (job.usual, *job.changed.values()):
                 script.move_to(args.device)
             assert_equal_losses(job)
-            table.extend(gains(job))
+            times = time_epochs(job)
+            table.extend(gains(job, *times))
             if args.device == "cpu":
                 shares.append([job.name, *shares_of_time([*job.changed.values()][-1])])
+                if any(isinstance(part, nn.RNNCellBase) for part in job.usual.model.modules()):
+                    rates.append([job.name, *shares_of_rate(job, *times)])
     name = "some jobs" if args.words else "jobs"
     if args.device == "cuda":
         name += f" on {torch.cuda.get_device_name()}, with torch {torch.__version__}"
     publish(name, ["job", "changes", "usual epoch", "changed", "gain"], table)
     if shares:
         publish(f"{name}-time", ["job", *PARTS], shares)
+    if rates:
+        publish(f"{name}-rate", ["job", "usual", "changed"], rates)
 
 
 if __name__ == "__main__":

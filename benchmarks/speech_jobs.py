@@ -13,12 +13,14 @@ from torch.nn import functional
 
 from benchmarks import peers
 from benchmarks.corpora import DATA
+from benchmarks.decoders import MELS, TacotronDecoder
 from benchmarks.harness import without_numba
 from benchmarks.script import (
     Job,
     Script,
     mask_by_hand,
     our_loading,
+    pad_both_by_hand,
     pad_by_hand,
     run_packed,
     usual_loading,
@@ -29,6 +31,7 @@ from seqbatch.audio import MFCCDataset
 RATE = 16_000
 CLASSES = 29  # the blank, 26 letters, the space and the apostrophe
 LETTERS_PER_SECOND = 15
+DECODER_STEPS_PER_SECOND = 8  # a tenth of Tacotron 2's, so that an epoch takes seconds
 
 
 def record(folder):
@@ -169,6 +172,42 @@ def convolutional_recogniser(folder):
     models = ConvolutionalRecogniser(), OurConvolutionalRecogniser()
     changes = "our loader, `run_layers`, `run_rnn`, `masked_loss`"
     return recognition(folder, "convolutions before a BiLSTM", *models, changes)
+
+
+class Synthesiser(nn.Module):
+    """From letters and the frames so far to the next frames."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(CLASSES, 512)
+        self.decoder = TacotronDecoder()
+
+    def forward(self, inputs):
+        (letters, lengths, *_), (earlier_frames, *_) = inputs
+        return self.decoder(self.embed(letters), ~mask_by_hand(lengths, letters), earlier_frames)
+
+
+def pad_inputs_and_frames_by_hand(samples):
+    inputs, frames = zip(*samples, strict=True)
+    return pad_both_by_hand(inputs), pad_by_hand(frames)
+
+
+def synthesis():
+    """Random letters and frames, in the numbers that each LJ Speech clip's duration gives."""
+    dataset = []
+    for path in sorted((DATA / "ljspeech").iterdir()):
+        seconds = soundfile.info(path).duration
+        letters = torch.randint(1, CLASSES, (int(LETTERS_PER_SECOND * seconds),))
+        frames = torch.randn(1 + int(DECODER_STEPS_PER_SECOND * seconds), MELS)
+        dataset.append(((letters, frames[:-1]), frames[1:]))
+    usual = usual_loading(dataset, 8, pad_inputs_and_frames_by_hand)
+    our_loss = partial(masked_loss, functional.mse_loss)
+    ours = Script(speed_up_rnns(Synthesiser()), our_loss, *our_loading(dataset, 8))
+    return Job(
+        "decoder like Tacotron 2's",
+        Script(Synthesiser(), squared_error_by_hand, *usual),
+        {"our loader, `speed_up_rnns`, `masked_loss`": ours},
+    )
 
 
 class PackingClassifier(digits.Classifier):

@@ -106,7 +106,7 @@ def hooks(model):
     model.head.weight.register_post_accumulate_grad_hook(lambda w: seen.append(w.grad))
     model.cell.register_full_backward_hook(lambda _, *both: seen.append(both))
     model.cell.register_forward_hook(lambda _, __, state: state * 0.5)
-    loss_of(model).backward()
+    model(batch().requires_grad_()).square().sum().backward()
     return sorted(seen, key=lambda one: getattr(one, "numel", int)())
 
 

@@ -64,7 +64,7 @@ def _is_learning(module: nn.Module) -> bool:
 def _run(mode: str, step: Step) -> State:
     """Where a tensor does not fit the kernel, torch converts it or raises its own error."""
     kernel = KERNELS[mode]
-    in_order = all(w is None or w.is_contiguous() for w in (step.weight_ih, step.weight_hh))
+    in_order = step.weight_ih.is_contiguous() and (mode == LINEAR or step.weight_hh.is_contiguous())
     if not in_order or kernel.why_not():
         return launch.by_torch(mode, step)
     try:
