@@ -21,7 +21,7 @@ MELS = 80
 
 
 class TacotronDecoder(nn.Module):
-    """Tacotron 2's sizes: a prenet, two cells, attention that sees its history, and a projection."""
+    """Tacotron 2's sizes: a prenet, two cells, attention with a history, and a projection."""
 
     def __init__(self):
         super().__init__()

@@ -75,7 +75,7 @@ def gains(job, usual, *changed):
 
 
 def shares_of_rate(job, usual, *changed):
-    """Of the CPU's matrix rate, for the products that the last script's linear layers and cells do."""
+    """Of the CPU's matrix rate, for the products of the last script's linear layers and cells."""
     script = [*job.changed.values()][-1]
     least = multiply_adds(script.model, script.epoch) / matrix_rate()
     return [f"{least / median(times):.0%}" for times in (usual, changed[-1])]

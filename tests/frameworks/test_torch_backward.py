@@ -11,7 +11,7 @@ from seqbatch._frameworks import torch_backward
 
 @pytest.mark.parametrize("divisor", [1, 0])
 def test_a_pass_keeps_its_own_dict_until_it_ends_or_fails(divisor):
-    assert torch_backward.CAN_KEEP_FOR_A_PASS
+    assert torch_backward.PASSES_ARE_KNOWN
     references = []
 
     def look(_):
@@ -27,3 +27,15 @@ def test_a_pass_keeps_its_own_dict_until_it_ends_or_fails(divisor):
     with suppress(ZeroDivisionError):
         second.backward()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_pass_knows_which_nodes_it_runs():
+    leaves = [torch.ones((), requires_grad=True) for _ in range(2)]
+    terms = [leaf * 2 for leaf in leaves]
+    total = terms[0] + terms[1]
+    seen = []
+    total.register_hook(
+        lambda _: seen.extend(torch_backward.this_pass_runs(t.grad_fn) for t in terms)
+    )
+    torch.autograd.grad(total, leaves[0])
+    assert seen == [True, False]

@@ -1,4 +1,4 @@
-"""Keep something for as long as one backward pass of torch's lasts."""
+"""The backward pass that is running: what it will run, and how to keep something until it ends."""
 
 from typing import Any
 from weakref import WeakValueDictionary
@@ -6,9 +6,8 @@ from weakref import WeakValueDictionary
 import torch
 
 _ENGINE: Any = getattr(torch.autograd.Variable, "_execution_engine", None)
-CAN_KEEP_FOR_A_PASS = hasattr(_ENGINE, "queue_callback") and hasattr(
-    torch._C, "_current_graph_task_id"
-)
+_FUNCTIONS = {"_current_graph_task_id", "_will_engine_execute_node"}
+PASSES_ARE_KNOWN = hasattr(_ENGINE, "queue_callback") and _FUNCTIONS.issubset(dir(torch._C))
 
 
 class _Kept(dict[Any, Any]):
@@ -27,3 +26,8 @@ def kept_for_this_pass() -> dict[Any, Any]:
         kept = _passes[number] = _Kept()
         _ENGINE.queue_callback(kept)
     return kept
+
+
+def this_pass_runs(node: Any) -> bool:
+    """False if the node leads to none of the tensors whose gradients were asked for."""
+    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]

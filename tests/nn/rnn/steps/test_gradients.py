@@ -136,6 +136,12 @@ def backward_on_threads(model):
         return list(pool.map(lambda loss: grad(loss, list(model.parameters())), losses))
 
 
+def backward_under_autocast(model):
+    loss = model(batch(rows=60, steps=10)).mean()
+    with torch.autocast("cpu"):
+        loss.backward()
+
+
 def failed_pass(model):
     data = batch().requires_grad_()
     loss = model(data).square().sum()
@@ -152,7 +158,7 @@ def failed_pass(model):
         *(some_weights, retained_graph, only_some_steps, two_graphs_at_once, many_rows),
         *(truncated_with_updates, shrinking_batch, tied_weights, frozen_later, shared_gradient),
         *(changed_where_torch_allows_it, hooks, parametrized, double_backward, batched_gradients),
-        *(backward_on_threads, failed_pass),
+        *(backward_on_threads, backward_under_autocast, failed_pass),
     ],
 )
 def test_gradients_are_torchs(kernel_calls, run):
@@ -233,3 +239,26 @@ def test_ddp_gets_each_gradient_once(kernel_calls, option):
     finally:
         distributed.destroy_process_group()
     assert kernel_calls
+
+
+@pytest.mark.usefixtures("kernel_calls")
+def test_a_frozen_layer_whose_result_is_added_to_its_input_is_freed():
+    model = speed_up_rnns(Decoder()).requires_grad_(False)
+    leaf = torch.randn(3, WIDTH, requires_grad=True)
+    x = leaf * 2
+    x += model.head(x)
+    reference = weakref.ref(leaf)
+    del leaf, x
+    assert reference() is None
+
+
+@pytest.mark.usefixtures("kernel_calls")
+@pytest.mark.parametrize("wanted", ["data", "bias"])
+def test_no_product_is_made_for_a_weight_whose_gradient_is_not_wanted(wanted):
+    model = speed_up_rnns(Decoder()).requires_grad_(wanted == "data")
+    data = batch(rows=60, steps=10)
+    target = (data if wanted == "data" else model.head.bias).requires_grad_()
+    loss = model(data).sum()
+    with torch.autograd.profiler.profile() as profile:
+        grad(loss, target)
+    assert "aten::mm" not in [event.name for event in profile.function_events]

@@ -12,23 +12,30 @@ import torch
 from torch import Tensor
 
 from seqbatch._frameworks.torch import has_memory, version_of, why_operators_are_needed
-from seqbatch._frameworks.torch_backward import kept_for_this_pass
+from seqbatch._frameworks.torch_backward import kept_for_this_pass, this_pass_runs
 from seqbatch._frameworks.torch_graphs import never_compiled
 from seqbatch._nn.rnn.route import State
 from seqbatch._nn.rnn.steps import launch
 from seqbatch._nn.rnn.steps.launch import KERNELS, Step
 
 # The product of this many rows is at full speed, so setting more aside would only take memory.
-MOST_ROWS = 512
+_MOST_ROWS = 512
 
 _tokens: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()  # the steps keep them alive
 
 
 def attach(mode: str, step: Step, results: State, record: Tensor | None) -> State:
     """The kernel's results, as part of the autograd graph if they need gradients."""
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in step):
-        results = _Step.apply((mode, results, record), _token_for(step[1:5]), *step)
-    return results
+    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in step)):
+        return results
+    # torch does not save the input of a frozen weight, so the caller may change it in place.
+    if not step.weight_ih.requires_grad:
+        step = step._replace(x=step.x.clone())
+    if step.h is not None and not step.weight_hh.requires_grad:
+        step = step._replace(h=step.h.clone())
+    token = _token_for(step[1:5])
+    attached: State = _Step.apply((mode, results, record), token, *step)  # type: ignore[no-untyped-call]
+    return attached
 
 
 def _token_for(weights: tuple[Any, ...]) -> Tensor:
@@ -39,7 +46,7 @@ def _token_for(weights: tuple[Any, ...]) -> Tensor:
     )
     token = _tokens.get(key)
     if token is None:
-        token = _tokens[key] = _Weights.apply(key, *weights)
+        token = _tokens[key] = _Weights.apply(key, *weights)  # type: ignore[no-untyped-call]
     return token
 
 
@@ -47,36 +54,34 @@ class _Sums:
     """The gradients of a weight and its bias, over the steps of one backward pass."""
 
     def __init__(self) -> None:
-        self._aside: list[tuple[Tensor, Tensor]] = []
+        self._inputs: list[Tensor] = []  # none for a frozen weight
+        self._gradients: list[Tensor] = []
         self._rows = 0
-        self._totals: tuple[Any, Any] = None, None
+        self._weight: Tensor | None = None
+        self._bias: Tensor | None = None
 
-    def add(self, x: Tensor, gradient: Tensor) -> None:
-        self._aside.append((x, gradient))
+    def add(self, x: Tensor, gradient: Tensor, for_weight: bool) -> None:
+        if for_weight:
+            self._inputs.append(x)
+        self._gradients.append(gradient)
         self._rows += x.shape[0]
-        if self._rows >= MOST_ROWS:
+        if self._rows >= _MOST_ROWS:
             self.totals()
 
-    def totals(self) -> tuple[Any, Any]:
-        if self._aside:
-            weight, bias = self._totals
-            with torch.autocast("cpu", enabled=False):
-                x, gradient = (torch.cat(parts) for parts in zip(*self._aside, strict=True))
-                if weight is None:
-                    self._totals = gradient.T @ x, gradient.sum(0)
+    def totals(self) -> tuple[Tensor | None, Tensor | None]:
+        if self._gradients:
+            gradient = torch.cat(self._gradients)
+            self._bias = gradient.sum(0) + (0 if self._bias is None else self._bias)
+            if self._inputs:
+                x = torch.cat(self._inputs)
+                if self._weight is None:  # with `out`, autocast leaves the product alone
+                    self._weight = torch.mm(gradient.T, x, out=x.new_empty(0))
                 else:
-                    weight.addmm_(gradient.T, x)
-                    bias.add_(gradient.sum(0))
-            self._aside.clear()
+                    self._weight.addmm_(gradient.T, x)
+            self._inputs.clear()
+            self._gradients.clear()
             self._rows = 0
-        return self._totals
-
-
-def _sums_of(node: Any) -> tuple[_Sums, _Sums]:
-    """For the products with x and with h. They end with the backward pass, however that ends."""
-    kept = kept_for_this_pass()
-    sums: tuple[_Sums, _Sums] = kept.get(node) or kept.setdefault(node, (_Sums(), _Sums()))
-    return sums
+        return self._weight, self._bias
 
 
 class _Weights(torch.autograd.Function):
@@ -101,11 +106,12 @@ class _Step(torch.autograd.Function):
         ctx.mode, results, record = done
         ctx.token = token
         ctx.set_materialize_grads(False)
-        # As in torch, a bias may change in place, and so may a factor whose partner is constant.
+        # As in torch, a bias may change in place, and so may a weight whose input is constant.
         needed = Step(*ctx.needs_input_grad[2:])
-        are_saved = Step(needed.weight_ih, needed.x, False, needed.h, False, needed.weight_hh, True)
-        pairs = list(zip(tensors, are_saved, strict=True))
-        ctx.save_for_backward(record, *(t if is_saved else None for t, is_saved in pairs))
+        pairs = list(
+            zip(tensors, (True, needed.x, False, needed.h, False, True, True), strict=True)
+        )
+        ctx.save_for_backward(record, *[t if is_saved else None for t, is_saved in pairs])
         ctx.others = [None if is_saved else t for t, is_saved in pairs]
         ctx.versions = _versions(ctx.others)
         return results
@@ -114,7 +120,7 @@ class _Step(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, *gradients: Any) -> Any:
         record, *saved = ctx.saved_tensors
-        step = Step(*(a if b is None else b for a, b in zip(saved, ctx.others, strict=True)))
+        step = Step(*[a if b is None else b for a, b in zip(saved, ctx.others, strict=True)])
         needed = Step(*ctx.needs_input_grad[2:])
         given = [gradient for gradient in gradients if gradient is not None]
         if not given:
@@ -124,11 +130,13 @@ class _Step(torch.autograd.Function):
         (to_x, to_h, to_c), to_products = launch.backward(
             KERNELS[ctx.mode].worker, ctx.mode, step, record, gradients, bool(needed.x)
         )
-        sums = _sums_of(ctx.token.grad_fn)
-        if needed.weight_ih or needed.bias_ih:
-            sums[0].add(step.x, to_products[0])
-        if needed.weight_hh or needed.bias_hh:
-            sums[1].add(step.h, to_products[1])
+        node = ctx.token.grad_fn
+        if node is not None and this_pass_runs(node):
+            kept = kept_for_this_pass()  # which ends with the pass, however that ends
+            sums = kept.get(node) or kept.setdefault(node, (_Sums(), _Sums()))
+            sums[0].add(step.x, to_products[0], bool(needed.weight_ih))
+            if step.h is not None:
+                sums[1].add(step.h, to_products[1], needed.weight_hh)
         return None, None, to_x, None, None, None, None, to_h, to_c
 
 
@@ -140,13 +148,14 @@ def _differentiate_again(ctx: Any, step: Step, gradients: Any) -> list[Tensor | 
     """By torch's operators, as the kernel can neither `create_graph` nor batch gradients."""
     if _versions(ctx.others) != ctx.versions:
         raise RuntimeError(
-            "An input or a weight of a sped-up layer was changed in place, and this backward pass "
-            "needs its old values. Change a clone, or call speed_up_rnns(model, undo=True)."
+            "A weight of a sped-up layer was changed in place, and this backward pass needs its "
+            "old values. Change it after the pass, or call speed_up_rnns(model, undo=True)."
         )
     needed = ctx.needs_input_grad[2:]
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        step = Step(*(t if t is None else t.view_as(t) for t in step))  # now no two are the same
+        # As views, the tensors are distinct even if one is another, or was computed from it.
+        step = Step._make(t if t is None else t.view_as(t) for t in step)
         results = launch.by_torch(ctx.mode, step)
     pairs = zip(results, gradients, strict=True)
     given = [torch.zeros_like(result) if g is None else g for result, g in pairs]

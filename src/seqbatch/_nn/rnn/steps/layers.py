@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import has_torch_function
 
 from seqbatch._frameworks.torch import has_memory, why_operators_are_needed
-from seqbatch._frameworks.torch_backward import CAN_KEEP_FOR_A_PASS
+from seqbatch._frameworks.torch_backward import PASSES_ARE_KNOWN
 from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._frameworks.torch_stack import own_backward
 from seqbatch._nn.rnn import inputs
@@ -53,7 +53,7 @@ def _suits(module: nn.Module, mode: str, x: Any, features: int, units: int) -> b
     if torch.is_autocast_enabled("cpu") or why_operators_are_needed():
         return False
     # A checkpoint's two passes must save the same tensors, though only one may run under a mode.
-    return CAN_KEEP_FOR_A_PASS and not own_backward()
+    return PASSES_ARE_KNOWN and not own_backward()
 
 
 def _is_learning(module: nn.Module) -> bool:
@@ -122,7 +122,7 @@ def recurrent(self: nn.RNNBase, input: Any, hx: Any = None) -> Any:
     for layer, parts in enumerate(zip(*(part.unbind() for part in state), strict=True)):
         if layer:
             x = functional.dropout(x, self.dropout, self.training)
-        weights = (getattr(self, f"{name}_l{layer}", None) for name in _WEIGHTS)
+        weights: list[Any] = [getattr(self, f"{name}_l{layer}", None) for name in _WEIGHTS]
         finals.append(_run(mode, Step(x, *weights, *parts)))
         x = finals[-1][0]
     return x.unsqueeze(time), as_torch_state(tuple(map(torch.stack, zip(*finals, strict=True))))

@@ -68,9 +68,8 @@ def _carry(target: int, source: int, at: int) -> None:
 
 def build(mode: str) -> Callable[[Job], None]:
     """`mode` is that of a recurrent layer, or "LINEAR"."""
-    if mode == "LINEAR":
-        activate = merged(lambda _: None)
-    else:
+    activate: Callable[[Job], None] = merged(lambda _: None)
+    if mode != "LINEAR":
         cell = importlib.import_module(f"seqbatch._nn.rnn.native.kernel.{mode.lower()}")
         activate = _over_units(cell.forward, cell.backward)
 
