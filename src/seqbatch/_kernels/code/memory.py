@@ -25,13 +25,17 @@ def write_float(builder: Any, address: Any, number: Any) -> None:
     builder.store(number, emit_pointer(builder, address))
 
 
-@instructions(types.void, types.int64)
-def _prefetch_line(builder: Any, address: Any) -> None:
-    pointer = emit_pointer(builder, address, ir.IntType(8))
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    pointer = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     number = ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [pointer, number(0), number(3), number(1)])  # read, keep, data
+
+
+@instructions(types.void, types.int64)
+def _prefetch_line(builder: Any, address: Any) -> None:
+    emit_prefetch(builder, emit_pointer(builder, address))
 
 
 @inlined

@@ -16,7 +16,7 @@ from seqbatch._nn.rnn.steps import launch
 
 CELLS = [nn.LSTMCell, nn.GRUCell, nn.RNNCell, partial(nn.RNNCell, nonlinearity="relu")]
 LAYERS = [nn.LSTM, partial(nn.GRU, batch_first=True), partial(nn.RNN, num_layers=2, dropout=0.5)]
-SIZES = [32, 33, 47, 64, 65, 100, 129]  # around each tile's width
+SIZES = [16, 17, 32, 33, 47, 64, 65, 100, 129]  # around the width of each tile
 
 
 @settings(max_examples=settings().max_examples // 3)

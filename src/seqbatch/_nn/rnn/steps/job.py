@@ -2,20 +2,17 @@
 
 from typing import NamedTuple
 
-SMALLEST = 32  # the fewest inputs, and units of a job, so that a tile fits in two rows of a weight
-WIDEST_PANEL = 64  # the most inputs of a backward tile
-
 
 class Job(NamedTuple):
     """Sizes and addresses. An address counts floats, not bytes, and 0 means "there is none".
 
     The backward pass uses the same fields for gradients, which flow the other way. There, `x` and
-    `h` lie side by side, each padded to whole panels. Each job has its own rows of them, and then
+    `h` lie side by side, each padded to whole vectors. Each job has its own rows of them, and then
     a spare row.
     """
 
     rows: int
-    inputs: int
+    inputs: int  # at least a vector, as is `size`
     units: int  # a cell's hidden size, or a linear layer's outputs
     gates: int
     stride: int  # 0 in the forward pass, and in the backward pass that of `x` and `h`

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from seqbatch._kernels.arrays import WIDEST, whole_vectors
 from seqbatch._kernels.kernel import Kernel, require_close
 from seqbatch._kernels.threads import Worker
 from seqbatch._nn.rnn.native.buffers import Addresses
 from seqbatch._nn.rnn.native.job import RECORD_SLOTS
 from seqbatch._nn.rnn.route import GATES, State
-from seqbatch._nn.rnn.steps.job import SMALLEST, WIDEST_PANEL, Job
+from seqbatch._nn.rnn.steps.job import Job
 
 LINEAR = "LINEAR"  # a mode, beside those of the recurrent layers
 _LEAST_PRODUCTS = 2**17  # the multiply-adds that pay for another thread
@@ -90,8 +91,8 @@ def backward(
     sizes = _sizes(mode, rows, features, step.weight_ih.shape[0])
     _, inputs, units, gates = sizes
     columns = gates * units
-    x_width = _in_panels(inputs) if for_x else 0
-    stride = x_width if mode == LINEAR else x_width + _in_panels(units)
+    x_width = whole_vectors(inputs) if for_x else 0
+    stride = x_width if mode == LINEAR else x_width + whole_vectors(units)
     shares = _shares(*sizes, torch.get_num_threads())
     parts, at_parts = memory.new(len(shares), rows + 1, stride)
     at_weight = memory.of(_widened(step.weight_ih, features), columns, inputs)
@@ -120,27 +121,23 @@ def backward(
 
 def _widened(matrix: Tensor, features: int) -> Tensor:
     """A layer with very few inputs gets more, which are zero."""
-    return functional.pad(matrix, (0, SMALLEST - features)) if features < SMALLEST else matrix
-
-
-def _in_panels(floats: int) -> int:
-    return -(-floats // WIDEST_PANEL) * WIDEST_PANEL
+    return functional.pad(matrix, (0, WIDEST - features)) if features < WIDEST else matrix
 
 
 def _sizes(mode: str, rows: int, features: int, columns: int) -> tuple[int, int, int, int]:
     gates = GATES.get(mode, 1)
-    if columns < gates * SMALLEST:
+    if columns < gates * WIDEST:
         raise ValueError(f"The kernel for one step cannot take a weight of {columns} rows.")
-    return rows, max(features, SMALLEST), columns // gates, gates
+    return rows, max(features, WIDEST), columns // gates, gates
 
 
 @lru_cache(1024)
 def _shares(rows: int, inputs: int, units: int, gates: int, threads: int) -> list[tuple[int, ...]]:
     """The last three fields of each job."""
-    blocks = units // SMALLEST
+    blocks = units // WIDEST
     products = rows * gates * units * inputs
     count = max(min(threads, blocks, products // _LEAST_PRODUCTS), 1)
-    edges = [*(blocks * number // count * SMALLEST for number in range(count)), units]
+    edges = [*(blocks * number // count * WIDEST for number in range(count)), units]
     return [(number, first, end - first) for number, (first, end) in enumerate(pairwise(edges))]
 
 
@@ -168,9 +165,9 @@ def _check(mode: str, worker: Worker) -> None:
 
 class _StepKernel(Kernel):
     def _source_files(self) -> list[Path]:
-        """Also the cells, which are those of the kernel for whole sequences."""
-        cells = Path(__file__).parent.with_name("native") / "kernel"
-        return [*super()._source_files(), *sorted(cells.glob("*.py"))]
+        """It shares its cells and a product with the kernel for whole sequences."""
+        shared = Path(__file__).parent.with_name("native") / "kernel"
+        return [*super()._source_files(), *sorted(shared.glob("*.py"))]
 
 
 KERNELS = {
