@@ -7,7 +7,6 @@ import copy
 import math
 import sys
 from functools import partial
-from itertools import product
 from statistics import median
 
 import torch
@@ -161,6 +160,12 @@ def steps():
     publish("decoders", ["decoder", "rows", "torch", "`speed_up_rnns`", "gain"], table)
 
 
+LAYERS = [
+    *((kind, width) for kind in (nn.LSTMCell, nn.GRUCell) for width in (64, 256, 512, 1024)),
+    *((nn.RNNCell, 768), (nn.Linear, 1024), (nn.Linear, 2048)),
+]
+
+
 def loop(rows, training, model):
     """Ten steps of a cell, or of a linear layer that has an idle cell beside it."""
     layer = model[0]
@@ -185,9 +190,7 @@ def sizes():
     """Each kind of layer alone: its gain in training, and in inference."""
     counts = (1, 4, 16, 32, 64)
     table = []
-    for kind, width in product(
-        (nn.LSTMCell, nn.GRUCell, nn.RNNCell, nn.Linear), (128, 256, 512, 1024)
-    ):
+    for kind, width in LAYERS:
         model = nn.ModuleList([kind(width, width), nn.RNNCell(1, 1)])
         table.append([f"`{kind.__name__}`", f"{width:,}"])
         for rows in counts:

@@ -24,7 +24,7 @@ SIZES = [16, 17, 32, 33, 47, 64, 65, 100, 129]  # around the width of each tile
     st.sampled_from([nn.Linear, *CELLS, *LAYERS]),
     st.sampled_from([1, 13, *SIZES]),
     st.sampled_from(SIZES),
-    st.integers(1, 15),
+    st.integers(1, 19),
     st.booleans(),
     st.booleans(),
     st.sampled_from(["", "data", "weight", "weight_hh", "bias"]),

@@ -30,8 +30,8 @@ def _emit_totals(builder: Any, vectors: list[Any]) -> list[Any]:
     return vectors
 
 
-def _make_tile(rows: int) -> Callable[..., None]:
-    """`y = x @ weight.T + bias` for _OUTPUTS outputs. Meanwhile it prefetches two rows `ahead`."""
+def _make_tile(rows: int, streams: int) -> Callable[..., None]:
+    """`y = x @ weight.T + bias` for _OUTPUTS outputs. It prefetches `streams` rows of `ahead`."""
     cells = list(product(range(rows), range(_OUTPUTS)))
     short = ir.VectorType(FLOAT, _OUTPUTS)
 
@@ -52,7 +52,7 @@ def _make_tile(rows: int) -> Callable[..., None]:
 
         with cgutils.for_range(builder, builder.udiv(inputs, INTEGER(WIDTH))) as loop:
             add_products(builder.mul(loop.index, INTEGER(WIDTH)))
-            for row in (0, 1):
+            for row in range(streams):
                 emit_prefetch(builder, in_ahead(row, loop.index))
         rest = builder.urem(inputs, INTEGER(WIDTH))
         with builder.if_then(cgutils.is_not_null(builder, rest)):
@@ -73,8 +73,9 @@ def _make_tile(rows: int) -> Callable[..., None]:
     return tile
 
 
-_four_rows = _make_tile(4)
-_one_row = _make_tile(1)
+_one_row = _make_tile(1, _OUTPUTS)
+_four_of_few_rows = _make_tile(4, _OUTPUTS)
+_four_of_many_rows = _make_tile(4, 2)
 
 
 @compiled
@@ -82,8 +83,10 @@ def forward(y: Matrix, x: int, weight: int, bias: int, rows: int, inputs: int, c
     """`y = x @ weight.T + bias`, for `count` outputs. A last tile overlaps the one before it."""
     height = 4 if rows >= 4 else 1
     # A large weight comes from main memory, so each tile prefetches a share of its next rows.
-    half = _OUTPUTS * inputs // 2
-    pace = min(_OUTPUTS * WIDTH // 2 // -(-rows // height), WIDEST)
+    # Memory is faster with more streams, but many rows need the time for their own loads.
+    streams = _OUTPUTS if rows <= 16 else 2
+    stream = _OUTPUTS * inputs // streams
+    pace = min(_OUTPUTS * WIDTH // streams // -(-rows // height), WIDEST)
     for first in range(0, count, _OUTPUTS):
         output = min(first, count - _OUTPUTS)
         lines = by_rows(weight + output * inputs, inputs)
@@ -92,9 +95,11 @@ def forward(y: Matrix, x: int, weight: int, bias: int, rows: int, inputs: int, c
             row = min(top, rows - height)
             result = by_rows(y[0] + row * y[1] + output, y[1])
             factors = by_rows(x + row * inputs, inputs)
-            ahead = (lines[0] + 2 * half + top * half // rows, half, pace)
-            if height == 4:
-                _four_rows(result, factors, lines, start, ahead, inputs)
+            ahead = (lines[0] + _OUTPUTS * inputs + top * stream // rows, stream, pace)
+            if rows > 16:
+                _four_of_many_rows(result, factors, lines, start, ahead, inputs)
+            elif rows >= 4:
+                _four_of_few_rows(result, factors, lines, start, ahead, inputs)
             else:
                 _one_row(result, factors, lines, start, ahead, inputs)
 
