@@ -84,7 +84,7 @@ def frozen_later(model):
 
 
 def changed_where_torch_allows_it(model):
-    model.head.weight.requires_grad_(False)
+    model.head.eval().weight.requires_grad_(False)
     x = model.cell(torch.randn(3, WIDTH))
     x += model.head(x)
     with torch.no_grad():
@@ -97,7 +97,7 @@ def shared_gradient(model):
     """Autograd may add to a gradient in place, which a step has set aside."""
     other = torch.randn(3, WIDTH, requires_grad=True) * 2
     earlier = other.cos()
-    ((model.head(torch.randn(3, WIDTH)) + other).sin() + earlier).sum().backward()
+    ((model.head(model.head(torch.randn(3, WIDTH))) + other).sin() + earlier).sum().backward()
 
 
 def hooks(model):
@@ -187,7 +187,7 @@ def test_checkpointed_steps(use_reentrant, under_run_layers):
 
 @pytest.mark.usefixtures("kernel_calls")
 def test_a_weight_gets_one_product_for_all_steps():
-    model = speed_up_rnns(Decoder())
+    model = speed_up_rnns(Decoder()).eval()  # so the head's first call takes the kernel too
     loss = loss_of(model, steps=9)
     with torch.autograd.profiler.profile() as profile:
         loss.backward()
@@ -215,10 +215,10 @@ def test_a_graph_without_a_backward_pass_is_freed_at_once():
     gc.collect()
     gc.disable()
     try:
-        result = model.step(x, x)
-        references = [weakref.ref(one) for one in (x, model.cell.weight_hh)]
+        result = model.step(*model.step(x, x))
+        references = [weakref.ref(one) for one in (x, model.cell.weight_hh, model.head)]
         del x, model, result
-        assert [reference() for reference in references] == [None, None]
+        assert [reference() for reference in references] == [None] * 3
         assert not gradients._tokens
     finally:
         gc.enable()
@@ -255,7 +255,7 @@ def test_a_frozen_layer_whose_result_is_added_to_its_input_is_freed():
 @pytest.mark.usefixtures("kernel_calls")
 @pytest.mark.parametrize("wanted", ["data", "bias"])
 def test_no_product_is_made_for_a_weight_whose_gradient_is_not_wanted(wanted):
-    model = speed_up_rnns(Decoder()).requires_grad_(wanted == "data")
+    model = speed_up_rnns(Decoder()).eval().requires_grad_(wanted == "data")
     data = batch(rows=60, steps=10)
     target = (data if wanted == "data" else model.head.bias).requires_grad_()
     loss = model(data).sum()

@@ -49,9 +49,10 @@ def test_a_loop_gives_torchs_results(
         sum(part.sin().sum() for part in (*results, as_tuple(state)[-1])).backward()
         return results, state, data.grad
 
+    is_first_by_torch = kind is nn.Linear and any(w.requires_grad for w in layer.parameters())
     kernel_calls.clear()
     assert_as_torchs(run, nn.ModuleList([layer, nn.RNNCell(1, 1)]))
-    assert len(kernel_calls) == 3 * getattr(layer, "num_layers", 1)
+    assert len(kernel_calls) == 3 * getattr(layer, "num_layers", 1) - is_first_by_torch
     assert guards()
 
 
@@ -59,7 +60,8 @@ def test_a_loop_gives_torchs_results(
 def test_only_a_large_layer_on_few_rows_takes_the_kernel():
     def takes_it(layer, *shape):
         speed_up_rnns(nn.ModuleList([layer, nn.RNNCell(1, 1)]))
-        return type(layer(torch.zeros(shape)).grad_fn).__name__ == "_StepBackward"
+        results = [layer(torch.zeros(shape)) for _ in range(2)]
+        return type(results[1].grad_fn).__name__ == "_StepBackward"
 
     assert takes_it(nn.GRUCell(256, 256), 32, 256)
     assert takes_it(nn.Linear(1024, 1024), 1, 1024)
@@ -71,9 +73,20 @@ def test_only_a_large_layer_on_few_rows_takes_the_kernel():
 @pytest.mark.parametrize("shape", [(), (2, 1), (2, 3), (0,)])
 def test_a_linear_layer_takes_any_axes(kernel_calls, shape):
     assert_as_torchs(
-        lambda model: model.head(torch.randn(*shape, WIDTH)).relu_().square().sum().backward()
+        lambda model: (
+            model.head(model.head(torch.randn(*shape, WIDTH))).relu_().square().sum().backward()
+        )
     )
     assert len(kernel_calls) == all(shape)
+
+
+def test_a_linear_layer_that_is_called_once_in_each_batch_is_trained_by_torch(kernel_calls):
+    head = speed_up_rnns(Decoder()).head
+    head(batch())  # which has no backward pass
+    for _ in range(3):
+        loss = head(batch()).relu_().sum()
+        loss.backward()
+    assert not kernel_calls
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -118,8 +131,8 @@ def test_without_the_kernel_torch_runs(kernel_calls, monkeypatch):
         lambda model: model.cell(torch.ones(3, 1, WIDTH)),
         lambda model: model.cell(torch.ones(3, WIDTH), torch.ones(2, WIDTH)),
         lambda model: model.cell(torch.ones(3, WIDTH), torch.ones(3, WIDTH).double()),
-        lambda model: model.head(torch.ones(WIDTH, 2)),
-        lambda model: model.double().head(torch.ones(2, WIDTH)),
+        lambda model: model.eval().head(torch.ones(WIDTH, 2)),
+        lambda model: model.double().eval().head(torch.ones(2, WIDTH)),
     ],
 )
 def test_a_mistake_gets_torchs_error(call):
@@ -139,7 +152,7 @@ def test_a_replaced_weight_is_used(weight):
     def run(model):
         model.head.weight = nn.Parameter(weight.clone())
         model.head.bias = None
-        return model.head(batch())
+        return model.eval().head(batch())
 
     assert_as_torchs(run)
 
@@ -187,7 +200,7 @@ def test_run_layers_gives_the_same(kernel_calls, kind, route):
 
     assert_as_torchs(run, kind())
     if route == "rows":
-        assert len(kernel_calls) == 2 * 4  # the steps at which rows meet
+        assert len(kernel_calls) == 2 * 4 - 1  # the steps at which rows meet, but the head's first
 
 
 def test_a_change_to_a_cell_compiles_the_kernel_again():

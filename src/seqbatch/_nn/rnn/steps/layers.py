@@ -2,6 +2,7 @@
 
 import math
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,9 @@ _ROWS_WITHOUT_GATES = [(2**21, range(1, 65), range(4, 65)), (2**20, range(1, 65)
 
 _WEIGHTS = Step._fields[1:5]
 
+# The linear layers with a call that awaits its backward pass. That call's graph owns the value.
+_in_use: WeakValueDictionary[nn.Module, Any] = WeakValueDictionary()
+
 
 def rows_that_gain(mode: str, features: int, units: int) -> tuple[range, range] | None:
     """In training and in inference. None for a small layer."""
@@ -40,7 +44,7 @@ def rows_that_gain(mode: str, features: int, units: int) -> tuple[range, range] 
 
 
 def _suits(module: nn.Module, mode: str, x: Any, features: int, units: int) -> bool:
-    """It goes by this call alone, so the same call always gives the same bits."""
+    """By sizes and settings, and never by a timing, so that runs repeat."""
     gaining = rows_that_gain(mode, features, units)
     # A mode, such as that of `run_layers`, must not see even a look at the shape.
     if not gaining or is_in_graph() or has_torch_function((x,)) or not has_memory(x):
@@ -78,10 +82,25 @@ def linear(self: nn.Linear, input: Tensor) -> Tensor:
     """The arguments and results of torch's own."""
     if not _suits(self, LINEAR, input, self.in_features, self.out_features):
         return functional.linear(input, self.weight, self.bias)
-    if input.ndim == 2:
-        return _run(LINEAR, Step(input, self.weight, self.bias))[0]
-    [result] = _run(LINEAR, Step(input.reshape(-1, self.in_features), self.weight, self.bias))
-    return result.view(input.shape[:-1] + result.shape[1:])
+    x = input if input.ndim == 2 else input.reshape(-1, self.in_features)
+    if self not in _in_use and _is_learning(self):
+        result = _first_use(self, x)
+    else:
+        [result] = _run(LINEAR, Step(x, self.weight, self.bias))
+    return result if input.ndim == 2 else result.view(input.shape[:-1] + result.shape[1:])
+
+
+def _first_use(layer: nn.Linear, x: Tensor) -> Tensor:
+    """It may be the only one in this batch, and then putting off the gradient gains nothing."""
+    result = functional.linear(x, layer.weight, layer.bias)
+
+    def end_use(_: Any) -> None:
+        _in_use.pop(layer, None)
+
+    if result.grad_fn is not None:
+        result.grad_fn.register_prehook(end_use)
+        _in_use[layer] = end_use
+    return result
 
 
 def _state_for(mode: str, hx: Any, *shape: int) -> State | None:
