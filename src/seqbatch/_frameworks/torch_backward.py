@@ -30,4 +30,4 @@ def kept_for_this_pass() -> dict[Any, Any]:
 
 def this_pass_runs(node: Any) -> bool:
     """False if the node leads to none of the tensors whose gradients were asked for."""
-    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    return bool(torch._C._will_engine_execute_node(node))

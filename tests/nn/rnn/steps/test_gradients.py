@@ -6,6 +6,7 @@ import pytest
 import torch
 from decoders import WIDTH, Decoder, assert_as_torchs, batch
 from recurrent import batch_of
+from support import ENVIRONMENT
 from torch import distributed, nn
 from torch.autograd import grad
 from torch.nn.utils import parametrizations, parametrize
@@ -226,7 +227,10 @@ def test_a_graph_without_a_backward_pass_is_freed_at_once():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("option", [None, "find_unused_parameters", "static_graph"])
-def test_ddp_gets_each_gradient_once(kernel_calls, option):
+def test_ddp_gets_each_gradient_once(kernel_calls, monkeypatch, option):
+    if "GLOO_SOCKET_IFNAME" in ENVIRONMENT:
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", ENVIRONMENT["GLOO_SOCKET_IFNAME"])
+
     def run(model):
         wrapped = nn.parallel.DistributedDataParallel(model, **{option: True} if option else {})
         for _ in range(3):

@@ -113,7 +113,12 @@ def test_other_dtypes_and_autocast_go_to_torch(kernel_calls, dtype):
 
 
 def test_a_device_goes_to_torch(kernel_calls, accelerator):
-    assert_as_torchs(lambda model: model.to(accelerator)(batch().to(accelerator)).sum().backward())
+    def run(model):
+        model.to(accelerator)(batch().to(accelerator)).sum().backward()
+
+    model = Decoder()
+    model.cell = nn.RNNCell(WIDTH, WIDTH)  # the simulated device has no fused cell
+    assert_as_torchs(run, model)
     assert not kernel_calls
 
 
