@@ -12,7 +12,7 @@ from torch.overrides import has_torch_function
 from seqbatch._frameworks.torch import has_memory, why_operators_are_needed
 from seqbatch._frameworks.torch_backward import PASSES_ARE_KNOWN
 from seqbatch._frameworks.torch_graphs import is_in_graph
-from seqbatch._frameworks.torch_stack import own_backward
+from seqbatch._frameworks.torch_stack import may_have_own_backward, own_backward
 from seqbatch._nn.rnn import inputs
 from seqbatch._nn.rnn.route import GATES, PLAIN_FORWARDS, State, as_state, as_torch_state
 from seqbatch._nn.rnn.steps import gradients, launch
@@ -57,7 +57,7 @@ def _suits(module: nn.Module, mode: str, x: Any, features: int, units: int) -> b
     if torch.is_autocast_enabled("cpu") or why_operators_are_needed():
         return False
     # A checkpoint's two passes must save the same tensors, though only one may run under a mode.
-    return PASSES_ARE_KNOWN and not own_backward()
+    return PASSES_ARE_KNOWN and not (may_have_own_backward() and own_backward())
 
 
 def _is_learning(module: nn.Module) -> bool:
