@@ -20,13 +20,14 @@ def balanced_weights(
     temperature: float | None = None,
     lengths: Any = None,
 ) -> Array:
-    """A sampler's `weights`, summing to 1, under which each label gets its part of an epoch.
+    """Make the `weights` with which a sampler balances classes or mixes corpora. They sum to 1.
 
     Args:
-        labels: each sample's class, corpus or language. By default each gets an equal part.
-        shares: instead, each label's part. They need not sum to 1.
-        temperature: instead, parts in proportion to size ** (1 / temperature). 1 changes nothing.
-        lengths: makes parts and sizes count tokens or seconds, not samples.
+        labels: each sample's class, corpus or language. By default, all labels get equal shares.
+        shares: a dict of each label's share of an epoch. The shares need not sum to 1.
+        temperature: in place of `shares`, gives each label a share in proportion to its size to the
+            power 1 / temperature. 1 changes nothing.
+        lengths: each sample's length, so that shares and sizes count tokens or seconds.
 
     Examples:
         >>> balanced_weights(["cat", "dog", "cat"]).tolist()

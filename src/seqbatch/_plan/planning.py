@@ -52,7 +52,7 @@ def plan_batches(
 
     Args:
         lengths: shape (N,), or (N, k) for pairs; integers or floats.
-        epoch: the one to plan, from 0.
+        epoch: the epoch to plan, from 0.
         rank: the process whose share to plan.
         world_size: the number of processes.
 

@@ -72,7 +72,7 @@ class BatchPlan(Pickled):
 
     @cached_property
     def padding(self) -> float:
-        """1 − Σ lengths / Σ (count × longest), over all columns, or by the planned widths."""
+        """The share of the batches' steps that are padding. For pairs, both sides count."""
         lengths = self._lengths.take(self._batches.indices, axis=0)  # the slow part, so done once
         in_order = Batches(np.arange(len(lengths), dtype=np.int32), self._batches.edges)
         if self._widths is None:
@@ -130,7 +130,7 @@ class BatchPlan(Pickled):
         return sparse.triu(holds.sign().T @ holds.sign(), 1, "csr")
 
     def restore(self, results: Any) -> Any:
-        """Put one result for each of `indices` into ascending index order.
+        """Put one result for each sample back into the dataset's order.
 
         Args:
             results: in the order of the batches. An array or tensor is reordered along its first

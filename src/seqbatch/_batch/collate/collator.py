@@ -40,8 +40,9 @@ class _Optional:
 class PadCollator(Pickled):
     """A `collate_fn` that pads every sequence, and keeps the samples' structure.
 
-    An array, tensor or list of numbers becomes a `Padded`, a number a tensor, and anything else a
-    list, whatever the shapes in the batch.
+    An array, tensor or list of numbers becomes a `Padded`, a number becomes a tensor, and anything
+    else becomes a list. Sparse tensors become dense, and `[]` is an empty row of any rank. The
+    batch never shares memory with the samples.
 
     Args:
         fields: rules by key, position, attribute or dotted path: `Pad`, `Stack`, or any function of
@@ -49,15 +50,15 @@ class PadCollator(Pickled):
         pad_value: fills the padding, except in bool fields and those whose name ends in "mask".
         axis: a sample's length axis or axes; 0 unless given.
         side: where the padding goes, "right" or "left".
-        multiple_of: rounds the padded width up.
-        skip_none: leave out samples that are None.
-        optional: fields that may be None or absent. Such a sample has an empty row, or under the
-            rule `list` None.
-        output: what a padded field becomes: a `Padded`; a plain "tensor" without lengths, as from
-            `pad_sequence`; or a "packed" `PackedSequence`.
-        batch_first: False, with `output="tensor"`, puts the length axis first: (T, B, ...).
-        shapes: a sampler's `shapes`. All padded fields get one width: the narrowest that is listed
-            with this batch's count, and holds them. A rule with `multiple_of` keeps its own.
+        multiple_of: rounds the padded width up to a multiple of this.
+        skip_none: leave out samples that are None. It is an error if none remain.
+        optional: fields that may be None or absent. Such a sample gets an empty row, or None if the
+            field's rule is `list`.
+        output: what a padded field becomes: "padded" for a `Padded`, "tensor" for its data alone,
+            or "packed" for a `PackedSequence`, which needs one length axis and no empty sample.
+        batch_first: False gives (T, B, ...). It needs `output="tensor"` and one length axis.
+        shapes: a sampler's `shapes`. All fields are padded to the narrowest width that holds them,
+            of those listed for this number of samples. A rule with `multiple_of` keeps its own.
 
     Examples:
         >>> tokens, labels = PadCollator()([([5, 0, 6, 0], 1), ([0], 2)])

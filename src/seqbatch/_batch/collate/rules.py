@@ -97,11 +97,11 @@ class _Rule(Pickled):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Stack(_Rule):
-    """The rule for a field of fixed shape: a plain tensor, with no lengths or mask.
+    """The rule for a field of fixed shape, which becomes a plain tensor.
 
     Args:
         dtype: the result's dtype. A value that it cannot hold is an error.
-        channels: convert images to 1 (grey), 3 (RGB) or 4 (RGBA) channels.
+        channels: convert images to 1 (grey), 3 (RGB) or 4 (RGBA) channels, as in `Pad`.
         channel_axis: where a sample's channels are, if its shape does not tell.
 
     Examples:
@@ -136,22 +136,28 @@ class Stack(_Rule):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Pad(_Rule):
-    """The rule for a field of varying length: a `Padded`.
+    """The rule for a field of varying length, which becomes a `Padded`.
 
-    `pad_value`, `axis`, `side` and `multiple_of` are the collator's unless given.
+    `pad_value`, `axis`, `side` and `multiple_of` are the collator's unless given. A subclass that
+    overrides `__call__` cannot get those options, so a collator that has any refuses it.
 
     Args:
         pad_value: fills the padding.
         axis: a sample's length axis or axes. `(0, 1)` also takes ragged lists, such as words of
             characters. With `channels`, the default is the height and width.
         side: where the padding goes, "right" or "left".
-        multiple_of: rounds the padded width up.
+        multiple_of: rounds the padded width up to a multiple of this.
         truncate: the most steps to keep.
-        keep: which those are: the "start", the "end", or from a "random" place. That is drawn by
-            torch's generator, and is the same share of the way in all of a sample's fields.
-        dtype: the result's dtype. A value that it cannot hold is an error.
-        channels: convert images to 1 (grey), 3 (RGB) or 4 (RGBA) channels.
-        channel_axis: where a sample's channels are, if its shape does not tell.
+        keep: the steps that `truncate` keeps: the "start", the "end", or a "random" stretch, drawn
+            by torch's generator. A sample's random crops all begin at the same share of the way,
+            and at exactly the same time where one length is a multiple of the other. A `Pad` inside
+            a function of your own draws its crops alone.
+        dtype: the result's dtype. A value that it cannot hold is an error. By default, uint16 and
+            wider unsigned integers become int64, and empty lists alone take `pad_value`'s type.
+        channels: convert images to 1 (grey, by ITU-R 601), 3 (RGB) or 4 (RGBA) channels. Alpha is
+            dropped, or added as opaque. A PIL image gets its channels last; without `channels`, a
+            palette image gives its indices.
+        channel_axis: where a sample's channels are. Pass it if some images have only two axes.
 
     Examples:
         >>> Pad(pad_value=-100, truncate=2)([[1, 2, 3], [4]]).data.tolist()

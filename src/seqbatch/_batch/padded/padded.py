@@ -40,7 +40,7 @@ class Padded(NotATensor, _Fields):
     Where time is not the sample's first axis, the mask has size 1 on the axes before it: (B, C, T)
     data has a (B, 1, T) mask. With k length axes, `lengths` is (B, k), in the order of the axes.
 
-    It is no tensor, so compare, index and count its `data`. `len(padded)` is an error.
+    It is not a tensor, so compare, index and count its `data`. `len(padded)` is an error.
 
     Args:
         data: the padded values, batch first.
@@ -165,7 +165,7 @@ class Padded(NotATensor, _Fields):
 
     @never_compiled
     def slice(self, start: int | None = None, stop: int | None = None) -> "Padded":
-        """`row[start:stop]` of each row's own steps, padded as this batch is, to the longest.
+        """Take `[start:stop]` of each row's real steps, and pad the results on the same side.
 
         Args:
             start: the first step to keep. A negative one counts from the row's own end.
@@ -184,7 +184,7 @@ class Padded(NotATensor, _Fields):
 
     @never_compiled
     def split(self, size: int) -> list["Padded"]:
-        """The same rows, `size` of their own steps at a time. A row that has ended is empty.
+        """Cut the batch into pieces of `size` steps. In a piece, a row that has ended is empty.
 
         Args:
             size: the most steps in a piece. The last piece ends with the longest row.
@@ -245,7 +245,7 @@ class Padded(NotATensor, _Fields):
 
     @never_compiled
     def inner(self) -> "Padded":
-        """A ragged batch (B, W, C, ...) as (all real words, C, ...), in order.
+        """Turn a ragged batch (B, words, characters, ...) into a batch of all its real words.
 
         Examples:
             >>> from seqbatch import Pad
@@ -258,10 +258,10 @@ class Padded(NotATensor, _Fields):
 
     @never_compiled
     def regroup(self, values: Tensor) -> "Padded":
-        """One value for each row of `inner()`, as (B, W, ...) with zeros in the padding.
+        """Put one value for each word back into its sentence, as (B, words, ...).
 
         Args:
-            values: a tensor with one row for each of those.
+            values: a tensor with one row for each row of `inner()`. The padding gets zeros.
         """
         layout = layout_of(*self).outer("regroup")
         if not isinstance(values, Tensor):
@@ -292,7 +292,7 @@ class Padded(NotATensor, _Fields):
 
         Args:
             device: where to, or a dtype, or a tensor that has both.
-            dtype: the data's new one.
+            dtype: the data's new dtype.
             non_blocking: as torch's. By default, only a copy from the host does not block: the
                 others would hand back values that have not arrived.
         """
@@ -331,7 +331,7 @@ class Padded(NotATensor, _Fields):
         """As a tensor's `record_stream`, for each of the three that is on a device.
 
         Args:
-            stream: the one that will use the batch, whose memory is kept until it has.
+            stream: the stream that will use the batch. The batch's memory is kept until then.
         """
         for tensor in self:
             if not tensor.is_cpu:

@@ -40,20 +40,23 @@ def benchmark(
 ) -> Result:
     """Time `step(batch)` through a real DataLoader for each bucket size, and for plain shuffling.
 
-    `step` really runs, so give it a model that you can throw away.
+    `step` really runs, so give it a model that you can throw away. A bucket size that runs out of
+    memory is marked in the result, and the others go on.
 
     Args:
         dataset: a map-style dataset.
         step: a function that trains on one batch.
         lengths: each sample's length; by default `scan_lengths(dataset)`.
         batch_size: the most samples in a batch.
-        max_tokens: the cap on a batch's count × longest length; for pairs, one or one for each.
+        max_tokens: the most that a batch's samples × its longest length may be, as in the sampler.
         oversize: for a sample over `max_tokens`: "error", a batch "alone", or "skip".
         cost: a function from lengths to what `max_tokens` counts in their place.
-        bucket_sizes: those to time; by default from a full sort upward, with the sampler's default.
+        bucket_sizes: the sizes to time. By default there are up to twelve, about 2× apart, from a
+            full sort upward and including the sampler's default.
         collate_fn: the DataLoader's; by default `PadCollator()`.
         num_workers: the DataLoader's worker processes.
-        seconds: the time for all rows together, counted from the end of the first step.
+        seconds: the time for all bucket sizes together, after one step of warm-up. A slow step can
+            overrun it, as each size is timed at least once, and at least twelve steps in all.
 
     Examples:
         >>> dataset = [np.ones(1 + n % 50) for n in range(200)]

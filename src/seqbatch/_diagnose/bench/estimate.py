@@ -1,4 +1,9 @@
-"""From a few noisy timings to each row's seconds for an epoch, with their errors."""
+"""From a few noisy timings to each row's seconds for an epoch, with their errors.
+
+The machine's slow spells are divided out, and stalls are left out. One model of a step's time is
+fitted to all rows, and summed over each row's batches. A row's figure then moves toward its own
+timings, as far as they differ from the model by more than noise.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -17,18 +17,18 @@ class Row(Pickled):
     """One bucket size's figures. The measured ones are None where the row ran out of memory.
 
     Attributes:
-        bucket_size: the samples that are sorted together.
+        bucket_size: the mean number of samples in a bucket.
         batches: the batches in an epoch.
         padding: the share of the padded size that is padding.
         repeat_rate: the share of a sample's batch-mates that are with it again in the next epoch.
         samples_per_second: the throughput.
-        spread: the standard error of `samples_per_second`.
+        spread: the standard error of `samples_per_second`, including noise that all rows share.
         speedup: the throughput over that of plain shuffling.
         tokens_per_second: the throughput without padding, in the unit of the lengths.
         data_wait: the share of the time that was spent waiting for a batch.
         peak_memory: the most bytes in use, on an accelerator.
         out_of_memory: whether a step ran out of memory.
-        speedup_spread: the standard error of `speedup`.
+        speedup_spread: the standard error of `speedup`, in which that shared noise cancels.
         shapes: the number of different batch shapes in an epoch.
     """
 
@@ -96,9 +96,10 @@ class Result(ResultTable, Pickled):
 
     @property
     def recommended(self) -> Row:
-        """Of the rows that repeat at most a quarter, the most random within 3% of the fastest.
+        """The row with the largest bucket size that is within 3% of the fastest.
 
-        Where the run cannot tell them apart, the one nearest the sampler's default.
+        Only rows with a repeat rate of at most 25% count, or else the row that repeats least. If
+        the timings cannot tell the best rows apart, it is the row nearest the sampler's default.
         """
         fallback = self.fallback or self._fallback
         return next((row for row in self.rows if row.bucket_size == fallback), by_rule(self.rows))

@@ -27,15 +27,20 @@ _NUMERIC = (Kind.SEQUENCE, Kind.NUMBER)
 def check_dataset(dataset: Any, *, num_workers: int = 0, allow_nan: Iterable[Any] = ()) -> Report:
     """List, by index, every sample that raises or would break or spoil a batch.
 
+    An axis whose sizes vary widely is taken for a length. On any other axis, the rarer sizes are
+    reported as problems.
+
     Args:
         dataset: a map-style dataset. Each sample is read once.
         num_workers: the processes that read it.
         allow_nan: the fields in which NaN is no problem. `(None,)` is a sample that has no fields.
 
     Returns:
-        A report that prints as a summary. It has `ok`; `problems` and `notes`, each with `field`,
-            `indices` and `message`; `lengths`; and `collator()`, which gives a `PadCollator` with
-            the rules that this data calls for.
+        A report that prints as a summary. `ok` is True if there are no `problems`, and `collator()`
+            then collates every batch without losing a value. Each problem has a `field`, `indices`
+            and a `message`. So does each of the `notes`, which list harmless things that need a
+            rule, such as DataFrames. `lengths` are those of the first field that varies.
+            `collator()` repairs only dtypes, channel counts and samples that are None.
 
     Examples:
         >>> report = check_dataset([np.ones((5, 2)), np.ones((7, 2)), np.ones(4)])
@@ -172,8 +177,8 @@ class _Checker:
         check.check_values(allows_nan)
         self.problems.add(
             field.where(lambda info: info.kind is Kind.EMPTY or 0 in info.shape),
-            "is empty. It collates, but pack and attention cannot take it. Remove these samples "
-            "unless you mean to keep them.",
+            "is empty. It can be padded, but a PackedSequence or an attention layer cannot take "
+            "it. Remove these samples unless you mean to keep them.",
         )
         self.about[field.name] = check.describe()
         if check.rule is not None:

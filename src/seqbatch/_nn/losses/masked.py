@@ -33,10 +33,11 @@ def masked_loss(
     prediction: Padded | Tensor,
     target: Padded | Tensor,
 ) -> Tensor:
-    """`loss_fn(prediction[mask], target[mask])`, where at least one of the two is a `Padded`.
+    """Compute a loss without the padding, as `loss_fn(prediction[mask], target[mask])`.
 
-    A trailing axis of 1 is squeezed to match, and nothing is broadcast. Without any real step, or
-    with every label ignored, the loss is zero, and `backward()` still works.
+    At least one of the two must be a `Padded`. A trailing axis of 1 is squeezed to match, and
+    nothing is broadcast. Without any real step, or with every label ignored, the loss is zero, and
+    `backward()` still works.
 
     A CTC loss takes two `Padded` of different lengths, and gives torch's value for each row alone.
 

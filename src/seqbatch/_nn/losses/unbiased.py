@@ -26,11 +26,12 @@ class UnbiasedLoss(Pickled, AdaptsStateDict):
     Bucketed batches differ in their number of loss terms, so a plain mean gives the terms of a
     small batch too much weight. In training, this module returns the mean times `scale`: the
     batch's number of terms, over the mean number in its training calls so far. Padding and ignored
-    labels are no terms, class weights count by their sum, and CTC counts rows.
+    labels do not count, class weights count by their sum, and CTC counts rows.
 
     In evaluation mode, without gradients, or under a `Trainer` that seqbatch weights, it returns
     the plain mean and remembers nothing. Inside `with_loss_weights` it is an error. The running
-    mean is in the `state_dict`, so give each loss an instance of its own.
+    mean is in the `state_dict`, so give each loss an instance of its own. A checkpoint without the
+    running mean loads too. Each rank keeps its own mean, so the module never communicates.
 
     Args:
         loss_fn: a mean loss of (prediction, target), as for `masked_loss`. `ignore_index` and class

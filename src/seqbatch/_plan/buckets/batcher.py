@@ -1,4 +1,8 @@
-"""Draw one epoch's padded batches: put the samples in buckets, then cut those by the caps."""
+"""Draw one epoch's padded batches: put the samples in buckets, then cut those by the caps.
+
+For pairs, a trial chooses among bucketing by their sum, by one column, and by a grid of two. The
+planner never sorts by length plus noise, an area that US patent 11,915,685 touches.
+"""
 
 import math
 

@@ -29,23 +29,31 @@ def scan_lengths(
     cache_key: str | None = None,
     num_workers: int = 0,
 ) -> Array:
-    """Each sample's length: shape (N,), or (N, k) for a `key` of k fields.
+    """Measure each sample, for a sampler. The result is (N,), or (N, k) for a `key` of k fields.
 
-    A sample that draws from the global generators of Python, NumPy or torch is read under a seed of
-    its index, so every rank finds the same lengths. Your random state is left as it was.
+    Random augmentation is seeded by the sample's index while it is measured, so every rank finds
+    the same lengths. That covers the global generators of Python, NumPy and torch, but not a
+    generator that the dataset holds. Your own random state is left as it was.
 
     Args:
-        dataset: anything with `__len__` and `__getitem__`. Without `key` and `axis`, its `.lengths`
-            is used where it has one, also inside `Subset` and `ConcatDataset`. Also a pyarrow
-            table or column, or a Parquet file or its path. A `datasets.Dataset` is measured far
-            more quickly before it is shuffled, sorted or filtered, or after `flatten_indices()`.
+        dataset: anything with `__len__` and `__getitem__`, a pyarrow table or column, or a Parquet
+            file or its path. Without `key` and `axis`, its own `.lengths` is used, also inside
+            `Subset` and `ConcatDataset`, unless 16 trial samples show that a subclass or wrapper
+            changes the lengths. A `datasets.Dataset` is measured far more quickly before it is
+            shuffled, sorted or filtered, or after `flatten_indices()`.
         key: a field's name, position or dotted path; a tuple of them; or a function of the sample.
-            A field or result that is a number is itself the length. None: the first sequence,
-            unless it never varies or another has ten times its values.
-        axis: the field's length axis. If axis 0 never varies, the first that does is measured.
-        cache: a file that keeps the result. A stale or damaged one is rebuilt, and the logger
-            "seqbatch" says why at the level INFO. Any other file is left alone.
-        cache_key: a name for this data, by which the cache goes instead of by its attributes.
+            A number is itself the length. By default the first sequence is measured, unless it
+            never varies or another field has ten times its values. Choosing another field takes a
+            second pass, and is logged at level INFO. A list of lists, such as `[words, tags]`, is
+            one sequence unless `key` names a position in it.
+        axis: the field's length axis. If axis 0 never varies, the first that does is measured. A
+            ragged list's length is its largest size on that axis.
+        cache: a file that keeps the result. It is rebuilt, and the reason logged at level INFO,
+            after a change to `key`, `axis`, the dataset's `__getitem__` or attributes, the files
+            and folders that it names, or up to eight samples that are measured again. A file that
+            is not a cache is never overwritten.
+        cache_key: a name for this version of the data. The cache then checks this name in place of
+            the dataset's attributes and files, which also spares a search through large folders.
         num_workers: processes that read the samples.
 
     Examples:
