@@ -203,7 +203,7 @@ def test_a_cost_of_pairs_may_not_fall_in_either_column():
         ({"shares": {"a": 1}}, "missing the label 'b'"),
         ({"shares": {"a": 1, "b": 1, "B": 1}}, "no sample has that label"),
         ({"shares": {"a": 1, "b": -1}}, "at least 0"),
-        ({"shares": {"a": 0, "b": 0}}, "part is 0"),
+        ({"shares": {"a": 0, "b": 0}}, "share is 0"),
         ({"shares": [1, 1]}, "must map"),
         ({"shares": {"a": 1, "b": 1}, "temperature": 2}, "only one"),
         ({"temperature": 0}, "above 0"),

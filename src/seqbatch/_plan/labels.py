@@ -54,7 +54,7 @@ def balanced_weights(
         )
     weights: Array = (parts / np.where(sizes > 0, sizes, 1))[codes]
     if not weights.any():
-        raise ValueError("Every label's part is 0. Give at least one a share, and a length.")
+        raise ValueError("Every label's share is 0. Give at least one label a share and a length.")
     return np.asarray(weights / weights.sum())
 
 

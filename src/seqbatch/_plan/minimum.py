@@ -106,8 +106,8 @@ class Minimum:
             return
         raise ValueError(
             f"{samples} must go into {counted(needed, 'batch', 'es')}, so one would fall below "
-            f"min_batch_size={self.size}. Lower that, {fix}, or pass drop_last=True to leave such "
-            "samples out."
+            f"min_batch_size={self.size}. Lower min_batch_size, {fix}, or pass drop_last=True to "
+            "leave such samples out."
         )
 
     def _room(self, batches: Batches) -> Array:

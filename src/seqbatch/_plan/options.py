@@ -119,8 +119,8 @@ def refuse_beside_shapes(**arguments: Any) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(
-                f"shapes cannot be used with {name}, as it decides the buckets by itself, and "
-                f"fills each batch with one draw of each sample. Leave out {name}, or shapes."
+                f"shapes cannot be used with {name}, as shapes chooses the buckets itself, and "
+                f"draws each sample once in an epoch. Leave out {name}, or shapes."
             )
 
 
@@ -134,8 +134,8 @@ def _check_sizes(options: PlanOptions) -> None:
         )
     if least > (options.batch_size or least):
         raise ValueError(
-            f"min_batch_size={least} is over batch_size={options.batch_size}. Lower the first, or "
-            "raise the second."
+            f"min_batch_size={least} is over batch_size={options.batch_size}. Lower "
+            "min_batch_size, or raise batch_size."
         )
     if least > 1 and options.oversize == "alone":
         raise ValueError(

@@ -259,7 +259,9 @@ def _select(
         return eligible, None
     weights *= eligible
     if not weights.any():
-        raise ValueError("Every sample that has a weight is left out. Raise max_tokens.")
+        raise ValueError(
+            "Every sample that has a weight is left out, as it does not fit. Raise max_tokens."
+        )
     rng = RandomStreams(options.seed).dues()
     dues = work_out_dues(weights, options.epoch_size or samples, cost.keys, minimum.buckets, rng)
     return None if weights.all() else weights > 0, dues

@@ -39,8 +39,8 @@ class StepSchedule(Schedule):
             what = f"step_size={self._size}" if self._size < least else counted(samples, "sample")
             raise ValueError(
                 f"{what} cannot fill micro_batches={micro_batches} on "
-                f"{counted(world_size, 'rank')}, which takes {least}. Use more samples in a step, "
-                "or fewer micro-batches."
+                f"{counted(world_size, 'rank')}, which takes {least} samples. Use more samples in "
+                "a step, or fewer micro-batches."
             )
         self._kept = samples
         if planner.options.drop_last:

@@ -196,7 +196,7 @@ class Rows:
             found = [f"{name} has {size or 'none'}" for name, size in sizes.items()]
             raise ValueError(
                 f"dataset is a mapping, so each of its columns must have a row for every sample, "
-                f"but {first_few(found, 12)}. Leave out what is no column."
+                f"but {first_few(found, 12)}. Remove the entries that are not columns."
             )
         self._size = first
 

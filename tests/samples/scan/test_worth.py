@@ -133,7 +133,7 @@ def test_a_sample_may_lack_a_field_that_was_chosen(form):
 def test_a_cache_made_without_a_cap_does_not_break_one(tmp_path, rebuilds):
     assert scan_lengths(PAIRS, cache=tmp_path / "lengths").shape == (500,)
     options = {"max_tokens": 40, "cache": tmp_path / "lengths"}
-    with rebuilds("other fields"):
+    with rebuilds("another field"):
         assert BucketSampler.from_dataset(PAIRS, **options).lengths.max() == 20
     assert BucketSampler.from_dataset(PAIRS, **options).lengths.max() == 20
 

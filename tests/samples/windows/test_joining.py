@@ -107,7 +107,7 @@ def test_stride_says_what_the_results_cannot():
     assert joined.tolist() == list(range(50, 200))
     assert_joins_exactly("transposed, longer", [100], 30, 6, stride=1 / 3)
     assert_joins_exactly("down and up", [101], 30, 8, stride=1)
-    with pytest.raises(ValueError, match="no single rate"):
+    with pytest.raises(ValueError, match="no single stride"):
         assert_joins_exactly("same", [100], 30, 8, stride=2)
 
 
@@ -119,7 +119,7 @@ def test_a_rate_like_three_for_two_is_found_from_several_lengths_and_never_guess
     windows = Windows(samples, 48, overlap=8)
     assert repr(windows.join(map(model, windows))) == repr([*map(model, samples)])
     windows = Windows([np.arange(88)], 48, overlap=8)
-    with pytest.raises(ValueError, match=r"no single rate.*pass stride"):
+    with pytest.raises(ValueError, match=r"no single stride.*pass stride"):
         windows.join(map(model, windows))
     assert len(windows.join(map(model, windows), stride=2 / 3)[0]) == 132
 
@@ -171,9 +171,9 @@ def test_a_tiny_sample_may_give_one_step_where_the_rate_says_none():
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
-        (lambda x: x.data, r"no single rate.*\(20, 20\), \(15, 20\).*return a Padded"),
-        (lambda x: x.data[:, ::2], "no single rate"),
-        (lambda x: x.transpose(1, 2), "no single rate.*check axis"),
+        (lambda x: x.data, r"no single stride.*\(20, 20\), \(15, 20\).*return a Padded"),
+        (lambda x: x.data[:, ::2], "no single stride"),
+        (lambda x: x.transpose(1, 2), "no single stride.*check axis"),
         (lambda x: x.data.mean(dim=1), "windows.sources"),
         (lambda x: x.lengths, "no steps on axis=0 of the results.*windows.sources"),
         (lambda x: (x, ["text"] * len(x.data)), "no steps on axis=0 of field 1"),
@@ -200,7 +200,7 @@ def test_the_wrong_number_or_mixed_results_are_refused():
     first, second, third = windows
     with pytest.raises(ValueError, match=r"each of the 3 windows, but got 2.*map_batches"):
         windows.join([first, second])
-    with pytest.raises(ValueError, match="no single rate"):
+    with pytest.raises(ValueError, match="no single stride"):
         windows.join([first, second[:-1], third])
     with pytest.raises(ValueError, match="different structures"):
         windows.join([first, (second,), third])

@@ -23,7 +23,7 @@ def read_shapes(shapes: Any, multiple_of: Any) -> Shapes | None:
     if not pairs:
         raise TypeError(
             f"shapes must list (count, width) pairs, but is {reprlib.repr(shapes)}. Give the "
-            "number to the sampler, and pass shapes=sampler.shapes here."
+            "number of shapes to the sampler, and pass shapes=sampler.shapes here."
         )
     if multiple_of is not None:
         raise ValueError(

@@ -45,7 +45,9 @@ def as_row_indices(rows: Any, count: int) -> Tensor:
         return on_host(rows)[0].nonzero()[:, 0]
     indices: Tensor = rows.long()
     if rows.is_cpu and not is_in_graph() and ((indices < -count) | (indices >= count)).any():
-        raise IndexError(f"rows has {rows.min()} to {rows.max()}, but the batch has {count} rows.")
+        raise IndexError(
+            f"rows has indices from {rows.min()} to {rows.max()}, but the batch has {count} rows."
+        )
     return indices
 
 

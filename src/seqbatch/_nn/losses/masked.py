@@ -168,7 +168,7 @@ def _matched(predicted: Tensor, wanted: Tensor, loss_fn: object) -> tuple[Tensor
     if may_be_classes and wanted.shape == labels:
         return predicted, wanted
     raise ValueError(
-        f"Each step or sample of prediction has shape {tuple(predicted.shape[1:])} and of target "
-        f"{tuple(wanted.shape[1:])}, and the loss does not broadcast. Make them equal, or pass "
-        "integer class indices as the target of a classification loss."
+        f"Each step or sample has shape {tuple(predicted.shape[1:])} in prediction, but "
+        f"{tuple(wanted.shape[1:])} in target, and the loss does not broadcast. Make them equal, "
+        "or pass integer class indices as the target of a classification loss."
     )

@@ -137,6 +137,6 @@ def _probe(
     if not has_same_use:
         better = Survey(asked.glimpses, asked).choose(False, is_capped, is_whole=False)
         if better is not None or header.get("chosen") or lengths.min() == lengths.max():
-            return "stale: it may be of other fields than are needed"
+            return "stale: it may hold the lengths of another field"
     asked.chosen = chosen
     return lengths

@@ -92,8 +92,8 @@ def _changes_lengths(dataset: Any, lengths: Array) -> bool:
         before = _length_of(original, index)
         if before is not None and _length_of(dataset.__getitem__, index) != before:
             _log.info(
-                "%s changes the length of sample %d, and the .lengths that it inherits does not "
-                "follow. So its samples are measured. To spare that, set its lengths.",
+                "%s changes the length of sample %d, so the .lengths that it inherits is wrong, "
+                "and every sample is measured. To skip that, give it a .lengths of its own.",
                 type(dataset).__name__,
                 index,
             )

@@ -87,7 +87,7 @@ def check_one_length(samples: list[Any], measurer: Measurer, is_capped: bool) ->
     if is_capped and better is not None and measurer.chosen is None:
         raise ValueError(
             f"max_tokens would not hold: the stream's first {_LOOKED_AT} samples have one shape, "
-            "so they did not show what its lengths are. Pass "
+            "so they did not show which field or axis to measure. Pass "
             f"{as_arguments(better.names, better.axis, measurer)}."
         )
     survey.warn_of_one_length()

@@ -79,8 +79,8 @@ def _join_field(
     if rate is None:
         pairs = [*zip(lengths.tolist(), counts.tolist(), strict=True)][::-1]
         raise ValueError(
-            f"The lengths of {name} fit no single rate. On axis={axis}, the pairs of (window, "
-            f"result) are {first_few(pairs)}. If results have padding, let the model return a "
+            f"The lengths of {name} fit no single stride. On axis={axis}, the (window, result) "
+            f"lengths are {first_few(pairs)}. If results have padding, let the model return a "
             f"Padded, as from run_layers. Otherwise check axis, or pass stride. {_POOLING}"
         )
     shift = _checked_shift(grid, rate, full, name)
@@ -123,7 +123,8 @@ def _checked_shift(grid: Grid, rate: Rate, full: int, name: str) -> int:
         raise ValueError(
             f"The lengths of {name} show a stride of {rate.down}, which does not divide size - "
             f"overlap = {grid.hop}, so the windows' steps do not line up. Choose size and overlap "
-            f"whose difference is a multiple of {rate.down}. If the stride is another, pass it."
+            f"whose difference is a multiple of {rate.down}. If that is not the model's stride, "
+            "pass the right one as stride."
         )
     if shift > full:
         raise ValueError(
