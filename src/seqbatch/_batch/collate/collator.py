@@ -41,8 +41,8 @@ class PadCollator(Pickled):
     """A `collate_fn` that pads every sequence, and keeps the samples' structure.
 
     An array, tensor or list of numbers becomes a `Padded`, a number becomes a tensor, and anything
-    else becomes a list. Sparse tensors become dense, and `[]` is an empty row of any rank. The
-    batch never shares memory with the samples.
+    else becomes a list. Sparse tensors become dense, and `[]` is an empty row of any rank. `Pad`
+    and `Stack` always copy, and in a DataLoader worker they write straight to shared memory.
 
     Args:
         fields: rules by key, position, attribute or dotted path: `Pad`, `Stack`, or any function of

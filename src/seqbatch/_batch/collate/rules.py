@@ -141,6 +141,10 @@ class Pad(_Rule):
     `pad_value`, `axis`, `side` and `multiple_of` are the collator's unless given. A subclass that
     overrides `__call__` cannot get those options, so a collator that has any refuses it.
 
+    A sampler's state holds no random generator, so a resumed run gets other random crops. To repeat
+    them without workers, save `torch.get_rng_state()`, and restore it after `iter(loader)`. With
+    workers, crop in your dataset, with a generator such as `np.random.default_rng([epoch, index])`.
+
     Args:
         pad_value: fills the padding.
         axis: a sample's length axis or axes. `(0, 1)` also takes ragged lists, such as words of
