@@ -41,45 +41,50 @@ Augment = Callable[[Array, int], Any] | None
 class AudioDataset(Pickled, Dataset[Any]):
     """Audio files as waveforms or features, with `.lengths` from their headers alone.
 
-    An item is the audio, or a tuple of it, each target and the label where those are given.
-    Every file that cannot be read is reported at construction, in one error.
+    A sample is the audio. With `targets` or `labels`, it is a tuple of the audio, each target and
+    the label. One error at construction lists every file that cannot be read.
 
     Args:
         source: a folder (searched recursively, sorted), a list of paths, or a manifest.
-        features: "waveform", (samples,) float32; "mfcc", (frames, numcep); or "logmel",
-            (frames, nfilt).
-        augment: `augment(signal, samplerate)` changes the input's waveform, but not its length.
-        channel: the one to read, from 0. By default they are averaged, but where they cancel out,
-            the first is read.
-        format: the manifest's, where its own marks do not tell: "nemo", "lhotse", "kaldi",
+        features: "waveform" gives unclipped float32 of shape (samples,), "mfcc" gives (frames,
+            numcep), and "logmel" gives (frames, nfilt).
+        augment: `augment(signal, samplerate)` gets the input's float32 waveform, and returns one
+            of the same length. Targets are not augmented. It cannot be used with `cache`.
+        channel: the channel to read, from 0. By default the channels are averaged. If they cancel
+            out to near silence, as when one is wired in reverse, the first is read.
+        format: the manifest's format, if it is not recognised: "nemo", "lhotse", "kaldi",
             "fairseq", "speechbrain", "espnet", "commonvoice", "ljspeech" or "table".
         root: the folder that the manifest's paths start from.
-        columns: a table's columns for "path", "start", "end", "duration" and "channel", or None
-            for none. The path may be a template of their names, like "fold{fold}/{name}".
-        targets: a second folder, matched by relative path without the suffix, or a manifest's
-            column of files; or a list of them.
-        labels: a function of each file's `Path`, a sequence, or a manifest's column.
-        samplerate: resample to this rate, with soxr. Without it, all files must have the same.
-        cache: a folder that keeps computed features. Workers can share it.
+        columns: maps "path", "start", "end", "duration" and "channel" to a table's column names,
+            or to None to ignore a column. The path may be a template, like "fold{fold}/{name}". A
+            channel is a number from 0, or A or B. Beside a duration, an empty start is 0.
+        targets: a folder of files with the same relative paths and lengths, and any suffix; or a
+            manifest's column or template of paths; or a list of these. If a folder and a column
+            share a name, write "./clean" for the folder, or "{clean}" for the column.
+        labels: a function of each file's `Path`, a sequence, or a manifest's column. A column
+            gives numbers if all its cells are numbers, and otherwise text.
+        samplerate: resample to this rate, with soxr. Without it, all files must have one rate.
+        cache: a folder that keeps computed features, which workers can share. An entry is computed
+            anew if it is damaged, or if its file or the options change. Old entries are kept.
         options: how the features are computed. "waveform" takes none, and "logmel" all but
             `numcep`, `ceplifter` and `appendEnergy`.
         winlen: a frame's length in seconds; 0.025 by default.
-        winstep: the seconds from one frame to the next; 0.01.
-        numcep: the number of cepstral coefficients; 13.
-        nfilt: the number of mel filters; 26.
-        nfft: the FFT's size; 512, or the next power of two that holds a frame.
-        lowfreq: the lowest filter's lower edge in Hz; 0.
-        highfreq: the highest filter's upper edge in Hz; half the sample rate.
-        preemph: the factor of the pre-emphasis filter, or 0 for none; 0.97.
-        ceplifter: the cepstral lifter's parameter, or 0 for none; 22.
-        appendEnergy: whether the log energy replaces the first coefficient; True.
-        winfunc: a function from a frame's size to its window, such as `numpy.hamming`; none.
-        dtype: the features', `numpy.float32` or `numpy.float64`.
+        winstep: the seconds from one frame to the next; 0.01 by default.
+        numcep: the number of cepstral coefficients, at most `nfilt`; 13 by default.
+        nfilt: the number of mel filters; 26 by default.
+        nfft: the FFT's size, which must hold a frame; by default 512, or a larger power of two.
+        lowfreq: the lowest filter's lower edge in Hz; 0 by default.
+        highfreq: the highest filter's upper edge in Hz; half the sample rate by default.
+        preemph: the factor of the pre-emphasis filter, or 0 for none; 0.97 by default.
+        ceplifter: the cepstral lifter's parameter, or 0 for none; 22 by default.
+        appendEnergy: whether the log energy replaces the first coefficient; True by default.
+        winfunc: makes a window of a given size, as `numpy.hamming` does; by default there is none.
+        dtype: the features' type, `numpy.float32` (the default) or `numpy.float64`.
 
     Attributes:
-        lengths: each item's number of steps, for a sampler.
-        durations: each item's seconds.
-        labels: each item's label, or None without `labels`.
+        lengths: each sample's number of steps, for a sampler.
+        durations: each sample's duration in seconds.
+        labels: each sample's label, or None without `labels`.
 
     Examples:
         >>> import soundfile, tempfile
@@ -175,7 +180,7 @@ class AudioDataset(Pickled, Dataset[Any]):
 
     @cached_property
     def paths(self) -> list[Path]:
-        """Each item's audio file, as the source names it."""
+        """Each sample's audio file, as the source names it."""
         return [*map(Path, self._names)]
 
     def __len__(self) -> int:
@@ -281,39 +286,41 @@ def _check_augment(augment: Any, cache: Any) -> Augment:
         )
     if augment is not None and cache is not None:
         raise ValueError(
-            "cache would keep one result of augment, and give it in every epoch. Leave one out."
+            "cache would keep one result of augment, and give it in every epoch. Leave out cache "
+            "or augment."
         )
     return augment  # type: ignore[no-any-return]
 
 
 class MFCCDataset(AudioDataset):
-    """An `AudioDataset` of (frames, numcep) MFCCs.
+    """Audio files as (frames, numcep) MFCCs: short for `AudioDataset(source, features="mfcc")`.
+
+    `AudioDataset` describes the arguments more fully.
 
     Args:
         source: a folder (searched recursively, sorted), a list of paths, or a manifest.
         augment: `augment(signal, samplerate)` changes the input's waveform, but not its length.
-        channel: the one to read, from 0. By default they are averaged, but where they cancel out,
-            the first is read.
-        format: the manifest's format, where its own marks do not tell.
+        channel: the channel to read, from 0. By default the channels are averaged.
+        format: the manifest's format, if it is not recognised.
         root: the folder that the manifest's paths start from.
-        columns: a table's columns for "path", "start", "end", "duration" and "channel".
-        targets: a second folder, or a manifest's column of files; or a list of them.
+        columns: maps "path", "start", "end", "duration" and "channel" to a table's column names.
+        targets: a second folder, or a manifest's column of paths; or a list of these.
         labels: a function of each file's `Path`, a sequence, or a manifest's column.
-        samplerate: resample to this rate. Without it, all files must have the same.
+        samplerate: resample to this rate. Without it, all files must have one rate.
         cache: a folder that keeps computed features.
         options: how the features are computed.
         winlen: a frame's length in seconds; 0.025 by default.
-        winstep: the seconds from one frame to the next; 0.01.
-        numcep: the number of cepstral coefficients; 13.
-        nfilt: the number of mel filters; 26.
-        nfft: the FFT's size; 512, or the next power of two that holds a frame.
-        lowfreq: the lowest filter's lower edge in Hz; 0.
-        highfreq: the highest filter's upper edge in Hz; half the sample rate.
-        preemph: the factor of the pre-emphasis filter, or 0 for none; 0.97.
-        ceplifter: the cepstral lifter's parameter, or 0 for none; 22.
-        appendEnergy: whether the log energy replaces the first coefficient; True.
-        winfunc: a function from a frame's size to its window, such as `numpy.hamming`; none.
-        dtype: the features', `numpy.float32` or `numpy.float64`.
+        winstep: the seconds from one frame to the next; 0.01 by default.
+        numcep: the number of cepstral coefficients, at most `nfilt`; 13 by default.
+        nfilt: the number of mel filters; 26 by default.
+        nfft: the FFT's size, which must hold a frame; by default 512, or a larger power of two.
+        lowfreq: the lowest filter's lower edge in Hz; 0 by default.
+        highfreq: the highest filter's upper edge in Hz; half the sample rate by default.
+        preemph: the factor of the pre-emphasis filter, or 0 for none; 0.97 by default.
+        ceplifter: the cepstral lifter's parameter, or 0 for none; 22 by default.
+        appendEnergy: whether the log energy replaces the first coefficient; True by default.
+        winfunc: makes a window of a given size, as `numpy.hamming` does; by default there is none.
+        dtype: the features' type, `numpy.float32` (the default) or `numpy.float64`.
 
     Examples:
         >>> import soundfile, tempfile

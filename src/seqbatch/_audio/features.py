@@ -32,27 +32,31 @@ def mfcc(
     dtype: Any = np.float32,
     **options: Unpack[FeatureKeywords],
 ) -> Array:
-    """The (frames, numcep) features of an (n,) or (n, channels) signal.
+    """Compute the (frames, numcep) MFCCs of an (n,) or (n, channels) signal.
 
-    The results are those of python_speech_features, and so are the options' names.
+    The results are those of python_speech_features, and so are the options' names. A signal has
+    1 + ceil((n - window) / hop) frames, and at least one. The window and the hop are `winlen` and
+    `winstep` in samples, rounded half up. With Numba, a kernel computes float32 features on the
+    calling thread, if `nfft` is a power of two from 16 to 65,536. SciPy computes all others.
 
     Args:
-        signal: an array or tensor. Channels are averaged, but where they cancel out, the first is
+        signal: an array or tensor. Its channels are averaged, but if they cancel out, the first is
             read. Integers are not rescaled.
-        samplerate: the signal's, in Hz.
-        dtype: the result's, `numpy.float32` or `numpy.float64`.
+        samplerate: the signal's sample rate in Hz.
+        dtype: the result's type, `numpy.float32` or `numpy.float64`. In float32, bands some 100 dB
+            under the loudest are lost in rounding, which matters only for pure tones.
         options: how the features are computed.
         winlen: a frame's length in seconds; 0.025 by default.
-        winstep: the seconds from one frame to the next; 0.01.
-        numcep: the number of cepstral coefficients; 13.
-        nfilt: the number of mel filters; 26.
-        nfft: the FFT's size; 512, or the next power of two that holds a frame.
-        lowfreq: the lowest filter's lower edge in Hz; 0.
-        highfreq: the highest filter's upper edge in Hz; half the sample rate.
-        preemph: the factor of the pre-emphasis filter, or 0 for none; 0.97.
-        ceplifter: the cepstral lifter's parameter, or 0 for none; 22.
-        appendEnergy: whether the log energy replaces the first coefficient; True.
-        winfunc: a function from a frame's size to its window, such as `numpy.hamming`; none.
+        winstep: the seconds from one frame to the next; 0.01 by default.
+        numcep: the number of cepstral coefficients, at most `nfilt`; 13 by default.
+        nfilt: the number of mel filters; 26 by default.
+        nfft: the FFT's size, which must hold a frame; by default 512, or a larger power of two.
+        lowfreq: the lowest filter's lower edge in Hz; 0 by default.
+        highfreq: the highest filter's upper edge in Hz; half the sample rate by default.
+        preemph: the factor of the pre-emphasis filter, or 0 for none; 0.97 by default.
+        ceplifter: the cepstral lifter's parameter, or 0 for none; 22 by default.
+        appendEnergy: whether the log energy replaces the first coefficient; True by default.
+        winfunc: makes a window of a given size, as `numpy.hamming` does; by default there is none.
 
     Examples:
         >>> mfcc(np.sin(np.arange(16000.0))).shape

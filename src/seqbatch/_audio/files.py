@@ -74,8 +74,8 @@ def refuse_unused(arguments: dict[str, Any], source: Any) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(
-                f"{name}={value!r:.80} is for a manifest, and {printable(source)} is none. Pass "
-                f"the manifest's file as the source, or leave {name} out."
+                f"{name}={value!r:.80} is for a manifest, but {printable(source)} is not one. "
+                f"Pass the manifest's file as the source, or leave {name} out."
             )
 
 

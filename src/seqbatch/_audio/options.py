@@ -74,7 +74,7 @@ def make_feature_options(given: Mapping[str, Any], features: str = "mfcc") -> Fe
         if name not in known:
             raise TypeError(
                 f"{name!r} is not an {'MFCC option' if features == 'mfcc' else 'option'} for "
-                f"features={features!r}. They are: {', '.join(known) or 'none'}."
+                f"features={features!r}. The options are: {', '.join(known) or 'none'}."
             )
     options = FeatureOptions(**given)
     require_positive("winlen", options.winlen)

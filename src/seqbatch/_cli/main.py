@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
             _add_table_options(command)
         if name == "bench":
             _add_bench_options(command)
-        add("--format", type=str.lower, metavar="NAME", help=f"a manifest's: {_FORMATS}")
+        add("--format", type=str.lower, metavar="NAME", help=f"manifest format: {_FORMATS}")
         add("--root", metavar="FOLDER", help="the folder that a manifest's paths start from")
         add(
             "--columns",
@@ -122,14 +122,14 @@ def _parser() -> argparse.ArgumentParser:
             "the path may be a template, like 'path=fold{fold}/{name}'",
         )
         add("--samplerate", type=int, metavar="HZ", help="resample audio to this rate")
-        add("--workers", type=int, default=0, metavar="N", help="loader processes")
+        add("--workers", type=int, default=0, metavar="N", help="processes that read samples")
         add("--json", action="store_true", help="print one JSON object")
     return parser
 
 
 def _add_bench_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--seconds", type=float, default=25, metavar="S", help="in all (default: 25)")
+    add("--seconds", type=float, default=25, metavar="S", help="time to measure (default: 25)")
     add("--step", metavar="FILE.py:NAME", help="your function that trains on one batch")
     add(
         "--model",
@@ -141,7 +141,7 @@ def _add_bench_options(command: argparse.ArgumentParser) -> None:
         "--route",
         choices=("auto", "native", "dense", "packed"),
         type=str.lower,
-        help="of the recurrent layer (default: dense or packed, which pay for padding)",
+        help="how the stand-in's recurrent layer runs (default: dense or packed)",
     )
     add("--device", help="such as cpu or cuda (default: cuda where there is one)")
     add("--cache", metavar="FOLDER", help="keep audio features here, filled before timing")
@@ -154,7 +154,7 @@ def _add_table_options(command: argparse.ArgumentParser) -> None:
         "--max-tokens",
         type=number,
         metavar="N",
-        help="cap on count x longest, in the lengths' unit",
+        help="cap on a batch's samples x its longest length, in the lengths' unit",
     )
     add(
         "--oversize",
@@ -167,7 +167,7 @@ def _add_table_options(command: argparse.ArgumentParser) -> None:
         "--bucket-sizes",
         type=list_of_integers,
         metavar="A,B",
-        help="default: from a full sort upward",
+        help="the bucket sizes to compare (default: a range, from a full sort upward)",
     )
     add("--column", metavar="NAME", help="the column or field with the lengths; A,B for pairs")
     add("--axis", type=int, metavar="N", help="the length axis of a dataset's samples (default: 0)")

@@ -59,8 +59,8 @@ def times(table: Table, column: int | None, unit: str | None = None) -> Times | 
     unit = unit or names.unit_of(table.names[column]) or "seconds"
     if unit not in TIME_UNITS:
         raise table.file_error(
-            f"column {table.names[column]!r} must be in seconds, ms or samples to place a segment. "
-            "If it places none, say so with None in columns=."
+            f"column {table.names[column]!r} must be in seconds, ms or samples to give a time. If "
+            "it is not a segment's start, end or duration, set that key of columns= to None."
         )
     values = table.numbers(column, none=("", None))
     decimals = (len(re.sub(r"^\d*[.,]?", "", str(cell))) for cell in table.head[column])

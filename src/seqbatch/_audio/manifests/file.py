@@ -103,7 +103,7 @@ def _blocks(path: Path) -> Iterator[bytes]:
                 total += len(block)
                 line = line + len(block) if end < 0 else len(block) - end - 1
                 if line > MAX_LINE:
-                    reason = "a line is over the limit of 16 MiB. Write a row on each."
+                    reason = "a line is over the limit of 16 MiB. Put each row on its own line."
                     raise file_error(path, reason)
                 if total > MAX_FILE:
                     raise file_error(path, _TOO_LARGE)

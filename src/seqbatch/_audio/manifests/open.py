@@ -50,7 +50,7 @@ def open_manifest(
         format = require_choice(f"format, for {printable(path)},", format, [*_READERS])
     roles = check_roles(path, {} if columns is None else columns)
     if columns is not None and roles != NO_DURATIONS and format not in (None, "table"):
-        reason = f"columns is for any table, but format={format!r} has its own. Pass one."
+        reason = f"format={format!r} has its own column names. Leave out columns, or format."
         raise file_error(path, reason)
     wanted = [] if column is None else [*dict.fromkeys([column, *column.split(",")])]
     wanted += [name for text in [*roles.values(), *targets] if text for name in named_in(text)]
@@ -59,7 +59,7 @@ def open_manifest(
     for read, expected in [_READERS[format]] if format else _READERS.values():
         if manifest := read(file):
             return manifest
-        reason = f"format={format!r} expects {expected}. Name another format, or none."
+        reason = f"format={format!r} expects {expected}. Name another format, or leave it out."
     raise file_error(path, reason)
 
 

@@ -82,7 +82,7 @@ def target_paths(file: ManifestFile, table: Table, column: str) -> list[str]:
     if is_template(column, table):
         cells = fill(column, table)
     else:
-        cells = audio_cells(table, table.find(column, "targets that are no folder"))
+        cells = audio_cells(table, table.find(column, "targets, which is not a folder either"))
     return resolve(file, without_placeholders(cells), file.path.parent, WORKING_FOLDER)
 
 

@@ -53,18 +53,28 @@ def find_budget(
     lengths: Any = None,
     collate_fn: Callable[[Any], Any] | None = None,
 ) -> Budget:
-    """The largest `max_tokens`, and a `cost`, with which every batch of `dataset` fits in memory.
+    """Find the largest `max_tokens`, and a `cost`, with which every batch fits in memory.
 
-    In a process group, call it on every rank: all get one budget.
+    It fits a cost of a + n + b * n**2 for length n to the peak memory of some steps. Then it runs
+    the extreme batches that the budget allows, and lowers the budget until all of them fit.
+
+    On a CPU it measures with torch's profiler, so do not call it under another profiler. A trial
+    may take about twice `memory`. It cannot measure a step on MPS or XLA.
 
     Args:
         dataset: the samples, of which some are read.
         step: a function that trains on one batch. It really runs, so give it a model that you can
-            throw away or reload. It must not communicate with other ranks.
-        memory: the bytes that a step may take, beyond what stays between steps. On an accelerator,
-            the default is nine tenths of what is free between steps. A CPU has no default.
-        lengths: each sample's length; by default `scan_lengths(dataset)`.
-        collate_fn: makes a batch of a list of samples; by default `PadCollator()`.
+            throw away or reload. If you train with gradient accumulation, keep the gradients in
+            memory here too, with `zero_grad(set_to_none=False)`. In a process group, call
+            `find_budget` on every rank, and all get one budget. `step` must not communicate, so
+            use the model without its DDP wrapper, and leave room for DDP's copy of the gradients.
+        memory: the bytes that a step may take, beyond the weights, the optimizer's state and
+            whatever else stays between steps. On an accelerator, the default is nine tenths of
+            what is free between steps. A CPU has no default.
+        lengths: each sample's length; by default `scan_lengths(dataset)`. If a second field takes
+            much memory too, pass pairs. Then `max_tokens` has a cap for each, and `cost` is None.
+        collate_fn: the collator that you train with; by default `PadCollator()`. The budget allows
+            for widths that the collator rounds up, but not for any that the model rounds up.
 
     Returns:
         A budget, with `lengths`, `max_tokens` and `cost` for a `BucketSampler`, the `peak_memory`

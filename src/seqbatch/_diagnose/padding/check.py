@@ -27,24 +27,26 @@ def check_padding(
     collate_fn: Collate | None = None,
     forward: Callable[[Any], Any] | None = None,
 ) -> PaddingReport:
-    """Find out whether padding or batch-mates change what `model` gives for a sample.
+    """Find out whether padding, or the other samples in a batch, change a sample's output.
 
-    It runs the samples alone and together, and then one batch at two widths in training mode. The
-    model, the random state and the settings for TF32 are left as they were.
+    It runs the samples alone and together, and then one batch at two widths in training mode. It
+    allows for rounding errors, also in half precision. The model, the random state and the settings
+    for TF32 are left as they were.
 
     Args:
         model: the module, on any device.
-        samples: a few of different lengths, in an order that the model takes.
-        collate_fn: one that pads to the longest. It may sort the samples, put time first, and add
-            lengths. The default is `PadCollator()`.
+        samples: a few samples of different lengths. If the model needs them sorted, sort them.
+        collate_fn: a collator that pads to the longest sample. It may sort the samples, put time
+            first, and add lengths. The default is `PadCollator()`.
         forward: a function of the batch that gives results with a row for each sample. The default
             is `model(batch)`.
 
     Returns:
-        A report with `ok`, the largest `difference`, and the dotted name of the `module` at fault.
-            It prints with a call of `run_layers` that has passed the same check, or where there is
-            none, with advice for that module. If a part of the check cannot run, the report says
-            why, and is neither `complete` nor `ok`.
+        A report. `ok` is true if the whole check ran and found no leak. If a part could not run,
+            `complete` is false, and the printed report says why. `difference` is the largest change
+            in an output. `module` is the dotted name of the layer where a leak starts, "" for the
+            model's own code, or None. A printed leak ends with a call of `run_layers` that has
+            passed the check, or else with advice for that layer.
 
     Examples:
         >>> import torch

@@ -66,6 +66,7 @@ def fix_for(module: nn.Module) -> str:
     if name.startswith(("Conv", "MaxPool", "AvgPool")):
         return f"Its window reaches into the padding. {_BY_RUN_LAYERS}"
     return (
-        "Look there for what works across time. Pool with masked_mean, masked_max or last_step, or "
-        "put that code in a module of plain tensors, and write:\n    run_layers(layer, padded)"
+        "Look there for an operation that works across time. Pool with masked_mean, masked_max or "
+        "last_step, or put that code in a module that takes plain tensors, and write:\n"
+        "    run_layers(layer, padded)"
     )

@@ -47,10 +47,10 @@ def check_training(
             if not report.module:  # also where the leak could not be followed to its layer
                 report = _widen_inside(comparison, collate(samples), alone, mode) or report
     except Exception as error:  # the model has run, so this batch or mode is one that it refuses
-        why = f"it cannot widen a batch for this model ({error!r:.200})"
+        why = f"the check cannot widen a batch with more padding for this model ({error!r:.200})"
         return PaddingReport(None, 0, _why_untrained=why)
     if report.module is None and size_of(wide) <= size_of(narrow):
-        return replace(report, _why_untrained="it cannot widen a batch that is not padded")
+        return replace(report, _why_untrained="the check cannot widen a batch that is not padded")
     return replace(report, _in_training=True)
 
 

@@ -74,8 +74,9 @@ def _check_capture(call: Call, takes_rows: bool) -> None:
     reason = None if is_in_cuda_graph() else why_not_exported(call)
     if reason or takes_rows:
         raise ValueError(
-            f"{type(call.module).__name__} needs the rows route of run_layers, which no graph can "
-            f"hold. Export the module itself, and give it one sample at a time. {reason or ''}"
+            f"{type(call.module).__name__} needs the rows route of run_layers, which cannot be "
+            "exported or captured in a graph. Export the module itself, and give it one sample at "
+            f"a time. {reason or ''}"
         )
 
 

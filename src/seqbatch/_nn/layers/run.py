@@ -28,10 +28,22 @@ def run_layers(
     """Run any model on a batch, so that each sample gets what it would get alone.
 
     The model is written for plain tensors, and needs no change. Batch norm in training takes its
-    statistics from the real steps of all the samples.
+    statistics from the real steps of all the samples. An empty row stays empty.
+
+    The rows route calls the module once for each sample, and so differs from one call:
+
+    - Your hooks run once for each sample.
+    - Each call has its own copy of the modules' attributes, with their lists and dicts. Afterwards
+      the model has the first sample's. Other objects and global variables are shared.
+    - Buffers advance once for each batch. If the samples write different values into a saved
+      buffer, it gets their mean.
+    - Batch norm in training cannot be inside `checkpoint`. Put `checkpoint` around `run_layers`.
+    - Sharded parameters, and collectives in the model's own code, are refused.
+    - The first call also tries a sample of other lengths, without gradients, to learn which axes of
+      the result are time.
 
     Args:
-        module: the model or layer, which may be wrapped in `DistributedDataParallel`.
+        module: the model or layer. Under `DistributedDataParallel`, pass the wrapper itself.
         padded: the batch, in the layout that the module takes: (B, channels, T) for a convolution,
             and (B, T, features) for a recurrent layer or an encoder, whatever its `batch_first`.
         *args: the module's further arguments. A `Padded` gives each sample its own steps, so pass
@@ -41,15 +53,17 @@ def run_layers(
             every `nn.MultiheadAttention`. It changes no other layer.
         route: "padded" calls the module once, with a rule for each operation, and raises an error
             at an operation that has none. "rows" calls it once for each sample, and takes any
-            operation. "auto" tries the first and falls back on the second, which the logger
-            "seqbatch" reports at INFO.
+            operation. "auto" tries "padded" and falls back on "rows". It remembers that for the
+            model and its mode, and logs the reason to "seqbatch" at INFO. With `SyncBatchNorm`,
+            "auto" rehearses each batch first, so "padded" saves time.
         **kwargs: the module's keyword arguments, which are treated as `args` are.
 
     Returns:
         The module's result, with its structure. A tensor whose size depends on the length becomes a
             `Padded`, with zeros as padding, and any other becomes a plain tensor for the batch. A
-            scalar becomes one value for each sample. If a size depends on the values, as a
-            decoder's does, let the module name that axis by returning a `Padded`.
+            scalar becomes one value for each sample. If a size depends on the values, as for a
+            decoder that stops at its end token, let the module name its time axis by returning
+            `Padded.from_lengths(steps, [steps.shape[1]])`.
 
     Examples:
         >>> frames = Padded.from_lengths(torch.randn(2, 9, 4), [9, 5])

@@ -289,8 +289,9 @@ def centre(x):
 @pytest.mark.parametrize("gradients", [False, True])
 def test_a_scripted_function_is_doubted(gradients):
     scripted, in_place = torch.jit.script(swish), torch.jit.script(centre)
+    reason = "run_layers cannot follow|Untracked code"
     for function in (pooled(lambda y: scripted(y).mean()), lambda _, x: in_place(x) or x):
-        with torch.set_grad_enabled(gradients), pytest.raises(RefusalError, match="no mode can"):
+        with torch.set_grad_enabled(gradients), pytest.raises(RefusalError, match=reason):
             by_padded(block_of(function), batch_of([5, 2]))
 
 

@@ -122,7 +122,7 @@ def _paths(file: ManifestFile, table: Table) -> list[str]:
     if not all(cells) or (("|" in text or ":" in text) and _NO_FILE.search(text)):
         row = next(row for row, cell in enumerate(cells) if not cell or _NO_FILE.search(cell))
         reason = (
-            f"{cells[row]!r:.80} is a piped command or an archive, and no plain file. Commands are "
+            f"{cells[row]!r:.80} is a piped command or an archive, not a plain file. Commands are "
             "never run: write the audio to files, or for lengths alone give utt2dur."
         )
         raise NoPlainAudioError(str(table.file_error(reason, row)))

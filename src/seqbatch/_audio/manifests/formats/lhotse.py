@@ -82,7 +82,7 @@ def _audio(file: ManifestFile, table: Table) -> AudioList:
     for row, obstacle in enumerate(table.cells(table.find(_OBSTACLE))[0]):
         if obstacle:
             reason = (
-                f"this {obstacle}. Only plain files can be followed: write the audio out with "
+                f"this entry {obstacle}. Only plain audio files can be read: write them with "
                 "Lhotse's save_audios, or use the original cuts and pass samplerate=."
             )
             raise NoPlainAudioError(str(table.file_error(reason, row)))

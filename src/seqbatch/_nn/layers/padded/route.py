@@ -77,8 +77,9 @@ def _check_strangers(call: Call, tracker: Tracker, needs_gradients: bool) -> Non
         return
     if not constants.trust_if_in(_rehearsed(call, needs_gradients).constants):
         raise RefusalError(
-            f"{type(call.module).__name__} uses a tensor that may have come from the batch by a "
-            "way that no mode can see, such as a scripted function, vmap or torch.Tensor(x)."
+            f"{type(call.module).__name__} uses a tensor that may have come from the batch in a "
+            "way that run_layers cannot follow, such as a scripted function, vmap or "
+            "torch.Tensor(x)."
         )
 
 

@@ -83,7 +83,7 @@ class Tracker(TorchFunctionMode):
         if writes != self._writes:  # a write in place may have reached the padding of any view
             return Steps(value, timeline, axes)
         if version != self._version(value):
-            error = self.refusal("Code that no mode can see", "has changed the batch in place.")
+            error = self.refusal("Untracked code", "has changed the batch in place.")
             return Inexact(value, error)
         return Steps(value, timeline, axes, is_zero)
 

@@ -203,5 +203,6 @@ def _cannot_run_inside(what: str, obstacle: str | None) -> str:
 def _refuse_collective(function: Any, /, *_: Any, **__: Any) -> None:
     raise ValueError(
         f"The module calls torch.distributed.{function.__name__}, which run_layers would repeat "
-        "for each sample, so ranks with other numbers of samples would hang. Call it outside."
+        "for each sample, so ranks with other numbers of samples would hang. Call it outside "
+        "the module."
     )

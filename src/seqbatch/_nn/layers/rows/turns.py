@@ -83,7 +83,7 @@ class Turns:
         """What the current call is inside of, if it cannot wait there."""
         if may_have_own_backward() and (caller := own_backward()):
             return caller
-        return None if open_scopes() == self._scopes else "a mode or torch.func"
+        return None if open_scopes() == self._scopes else "a torch.func transform or a torch mode"
 
     def wait(self, meeting: Meeting) -> Any:
         """The current call's result of the meeting."""
