@@ -100,7 +100,7 @@ def test_the_recipe_for_accelerate_has_the_loss_of_one_process(accelerated, loss
         ("loaders_state", "sampler.set_epoch(epoch)"),
         ("skip_in_an_unknown_epoch", "sampler.set_epoch(epoch)"),
         ("skip_other_batches", "sampler.state_after(steps)"),
-        ("resume_and_skip", "but not both"),
+        ("resume_and_skip", "only one way"),
         ("not_prepared", "accelerator.prepare(loader)"),
         ("other_rank_given", "Leave out both"),
         ("other_seeds", "the same seed"),

@@ -129,7 +129,7 @@ def wait_until(is_done: Callable[[], Any], timeout: float, for_what: str) -> Any
     while not (result := is_done()):
         waited = time.monotonic() - began
         if waited > timeout:
-            raise RuntimeError(f"Waited in vain for {waited:.0f} s for {for_what}")
+            raise RuntimeError(f"Waited {waited:.0f} s in vain for {for_what}")
         if waited > PATIENCE and not has_said:
             has_said = True
             _log.warning("seqbatch is waiting for %s", for_what)

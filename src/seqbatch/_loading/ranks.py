@@ -54,7 +54,7 @@ class Ranks:
             self.rank = distributed.get_rank(group)
             self.size = distributed.get_world_size(group)
         if self.rank < 0:
-            raise ValueError("This rank is not in group. Pass each rank the group that it is in.")
+            raise ValueError("This rank is not in `group`. Give each rank a group that holds it.")
         self._group = _host_group(group) if self.size > 1 else None
 
     def numbers(self, own: list[float]) -> Array:
@@ -117,8 +117,8 @@ def _host_group(group: Any) -> Any:
             _host_groups[given] = gloo_twin(given)
         except RuntimeError as error:
             raise RuntimeError(
-                "The ranks could not connect through gloo, by which seqbatch tells them small "
-                "things without waiting for a GPU. Make this call on every rank of the group. On "
+                "The ranks could not connect through gloo, which seqbatch uses to exchange "
+                "counts on the CPU. Make this call on every rank of the group. On "
                 "several nodes, set GLOO_SOCKET_IFNAME to a network interface that joins them, "
                 f"such as that of NCCL_SOCKET_IFNAME. The cause: {error}"
             ) from error

@@ -54,8 +54,9 @@ def require_callback(trainer: Any) -> None:
     if trainer.ckpt_path is not None and trainer.training and not is_there:
         raise RuntimeError(
             "Lightning is resuming from a checkpoint without seqbatch's callback, so samples would "
-            "be lost and repeated. Lightning finds the callback only in an installed package: run "
-            "pip install on seqbatch, also for a checkout, and leave it in trainer.callbacks."
+            "be lost and repeated. Lightning finds the callback only in an installed package: "
+            "install seqbatch (pip install -e for a checkout), and do not remove the callback from "
+            "trainer.callbacks."
         )
 
 

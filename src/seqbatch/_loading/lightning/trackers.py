@@ -117,8 +117,8 @@ class _Replayed(Tracker):
         if state is not None and state["set_up"] != self._set_up():
             raise ValueError(
                 f"The checkpoint is from the middle of a stream with {state['set_up']}, and there "
-                f"is now one with {self._set_up()}. Resume with the same, or from a checkpoint at "
-                "the end of an epoch."
+                f"is now one with {self._set_up()}. Resume with the same settings, or from a "
+                "checkpoint at the end of an epoch."
             )
         self.set_epoch(epoch)
         self._skipped = batches

@@ -31,19 +31,23 @@ def even_steps(
     group: Any = None,
     prefetched: int = 0,
 ) -> "EvenSteps[Batch]":
-    """The loader's batches, in equal numbers on all ranks, so that none waits for ever in DDP.
+    """Give every rank the same number of batches, so that DDP does not hang at an epoch's end.
 
-    The result can be iterated again, and has `set_epoch`. If the loader has `state_dict` and
-    `load_state_dict`, so does it: call them on every rank, and any one can save the state of all.
-    It never shards, and has no `len`.
+    The result can be iterated again. It never shards, and has no `len`. Its `set_epoch` reaches the
+    loader, or else the loader's dataset and samplers. If the loader has `state_dict` and
+    `load_state_dict`, so does the result. Call them on every rank, and save any one rank's state.
+
+    If the loader fails on one rank, every rank raises the error, at most one step later. It is also
+    an error if a rank has no batch at all, or if two ranks have the same batches.
 
     Args:
         loader: this rank's batches.
-        end: with "repeat", a rank that has run out starts its loader again, until all have run
-            out. With "stop", all end with the first.
+        end: with "repeat", a rank that has run out starts its loader again, until all ranks have
+            run out. A loader that can be read only once, such as a generator, repeats up to 16 of
+            its last batches, and then fails. With "stop", all ranks stop when the first runs out.
         group: the data-parallel process group, by default all ranks.
-        prefetched: the batches that your loop reads ahead, which a state then leaves for later.
-            Under Lightning it is at least 1 by itself.
+        prefetched: how many batches your loop reads ahead, which a saved state then counts as
+            unseen. Lightning's one batch is allowed for without this argument.
 
     Returns:
         An iterable of batches.
@@ -157,7 +161,7 @@ class EvenSteps(Pickled, Generic[Batch]):
             longer = sum(count > fewest for count in ended.counts)
             _log.info(
                 f"All ranks stopped after {fewest:,} batches, and {longer} of {len(ended.counts)} "
-                'had more, which were left out. With end="repeat", nothing is.'
+                'had more, which were left out. To use every batch, pass end="repeat".'
             )
         elif not is_weighted:
             _log.info(
@@ -207,7 +211,7 @@ class StatefulEvenSteps(EvenSteps[Batch]):
         self._saved_epoch = values["saved_epoch"]
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank's position. Call it on all of them."""
+        """The positions of all ranks. Call this method on every rank."""
         history = self._history or [_RankState(self._loader.state_dict())]
         return self._state_at(history[0])
 
@@ -219,7 +223,7 @@ class StatefulEvenSteps(EvenSteps[Batch]):
         return {"format_version": FORMAT_VERSION, "epoch": epoch, "ranks": ranks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on with the very same batches, on as many ranks."""
+        """Go on with the very same batches. The number of ranks must not have changed."""
         own = _read_state(state, Ranks(self._group))
         epoch = state["epoch"]
         self._loader.load_state_dict(own.loader)
@@ -287,15 +291,15 @@ class StatefulEvenSteps(EvenSteps[Batch]):
 def _read_state(state: Any, ranks: Ranks) -> _RankState:
     if not isinstance(state, Mapping) or "ranks" not in state:
         raise TypeError(
-            "state must be the dict that state_dict of even_steps returned. Give a loader's own "
-            "state to that loader."
+            "state must come from even_steps(loader).state_dict(). If this is the loader's own "
+            "state, pass it to loader.load_state_dict."
         )
     check_version(state, FORMAT_VERSION)
     check_fields(state, {"ranks": list, "epoch": object})
     if len(state["ranks"]) != ranks.size:
         raise ValueError(
             f"The state is for {counted(len(state['ranks']), 'rank')}, and there are now "
-            f"{ranks.size}. Resume on as many, or start a new epoch without it."
+            f"{ranks.size}. Resume on as many ranks, or start a new epoch without the state."
         )
     own = state["ranks"][ranks.rank]
     if not isinstance(own, Mapping):

@@ -19,17 +19,19 @@ def with_loss_weights(
     accumulate: int = 1,
     group: Any = None,
 ) -> Iterator[tuple[Batch, float, bool]]:
-    """Each batch, a weight for its mean loss, and whether it is the last of an optimizer step.
+    """Weight each batch's loss, so that accumulation and DDP give the gradient of one large batch.
 
-    With these weights, a step of `accumulate` batches on each rank of DDP has the gradient of one
-    large batch. A rank that has run out repeats its last batch with a weight of 0, until all have.
-    Every step still has the same say, however few terms it has. For bucketed batches, use
-    `UnbiasedLoss` in place of this function.
+    It yields `(batch, weight, last)`. Multiply the batch's mean loss by `weight`, and step the
+    optimizer when `last` is True. A rank that has run out repeats its last batch with a weight of
+    0, until all ranks have run out.
+
+    Every optimizer step still counts the same, however few loss terms it has. So this function does
+    not remove the bias of bucketed batches; use `UnbiasedLoss` for that.
 
     Args:
-        loader: this rank's batches. To save a position, pass `even_steps(loader)`, and take its
-            state after a step's last batch.
-        count: gives the number of terms that a batch's loss is a mean of.
+        loader: this rank's batches. To save a position, pass `even_steps(loader)` with no other
+            wrapper around it, and take its state after a step's last batch.
+        count: a function from a batch to the number of terms in its mean loss.
         accumulate: the batches in an optimizer step, which are read ahead.
         group: the data-parallel process group, by default all ranks.
 

@@ -117,7 +117,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return BatchIterator(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. The epoch of a resumed state keeps its position.
+        """Choose the epoch of the next loop. After `resume`, start at `sampler.epoch`.
 
         Args:
             epoch: its number, from 0. Use the same on every rank.
@@ -135,7 +135,7 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         """This rank's batches for a whole epoch. The sampler does not advance.
 
         Args:
-            epoch: by default the one last started or set.
+            epoch: by default, the epoch last started or set.
         """
         placement, schedule = self._place()
         number = self.epoch if epoch is None else require_int("epoch", epoch, least=0)
@@ -146,12 +146,14 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return plan
 
     def state_after(self, steps: int) -> dict[str, Any]:
-        """A JSON-able checkpoint, once this rank has used `steps` batches of the current iterator.
+        """The position in the epoch, as a JSON-able dict to save and later give to `resume`.
 
-        It is the same on every rank, so one of them can save it for all.
+        The state is the same on every rank, so one rank can save it for all. It takes a bit for
+        each sample, or about two with `weights`.
 
         Args:
-            steps: the batches that your loop has used in this pass, counted from 0 after a resume.
+            steps: how many batches this rank has trained on since its loop over the loader began,
+                also after a resume. With `DataLoader(in_order=False)`, save only at an epoch's end.
         """
         steps = require_int("steps", steps, least=0)
         current = self._cursor.current or Pass(self._upcoming_run())
@@ -166,29 +168,34 @@ class EpochSampler(Pickled, Sampler[list[int]]):
         return stored.write_place(run.place_at(run.start + steps), self._identity)
 
     def resume(self, state: dict[str, Any]) -> None:
-        """Make the next pass give the samples that `state` has not seen, on any world size.
+        """Make the next loop give the samples not yet seen, with any world size and options.
+
+        A finished epoch resumes at the next. `len` stays that of a whole epoch, and the rest of an
+        epoch never has more batches.
 
         Args:
-            state: what `state_after` returned, for the same lengths and weights.
+            state: what `state_after` returned. A state that is damaged, in a newer format, or for
+                other lengths or weights is refused.
         """
         # Lightning calls a module's hook whatever it loads the checkpoint for.
         if not lightning.is_loading_for_other_use():
             self._cursor.resume(stored.read_place(state, self._identity))
 
     def gather(self, results: Any, *, group: Any = None) -> list[Any]:
-        """Every rank's results in dataset order, from one for each sample of this rank's last pass.
+        """Collect all ranks' results of the last loop into one list, in the dataset's order.
 
-        Call it on every rank. A repeated sample counts once, and one that was left out is None.
+        Call it on every rank. A repeated sample counts once, and a skipped sample gets None.
 
         Args:
-            results: one for each sample of this rank's last pass, in the order that they came.
+            results: a result for each sample that this rank was given, in the order given.
             group: the data-parallel process group, by default all ranks.
         """
         current = self._cursor.current
         placement = self._place()[0]
         if current is None:
             raise ValueError(
-                "gather takes the results of a pass, but none has been made. Loop first."
+                "gather takes the results of a loop over the sampler, but none has been made. "
+                "Call gather after the loop."
             )
         is_unsharded = placement.deals_for_all and not current.loader.is_prepared
         batches, queue = current.run.batches_of(None if is_unsharded else placement.rank)

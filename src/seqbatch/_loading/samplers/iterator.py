@@ -98,9 +98,9 @@ class BatchIterator:
         run = sampler._upcoming_run()
         if saved and saved["epoch"] == run.number and saved["plan"] != run.epoch.digest:
             raise ValueError(
-                "The loader resumes by skipping batches, but they are not those that the "
-                "checkpoint has seen, as the options or the number of processes have changed. "
-                "Resume with the same, or save sampler.state_after(steps), which allows changes."
+                "The loader resumes by skipping batches, but the sampler's options or the number "
+                "of processes have changed, so it would skip the wrong ones. Resume with the same "
+                "settings, or save sampler.state_after(steps), which allows changes."
             )
         cursor.saved_epoch = None
 

@@ -51,15 +51,15 @@ def refuse_wrong_skipping(has_resumed: bool, is_epoch_known: bool) -> None:
     """For a loader that resumes by throwing batches away."""
     if has_resumed:
         raise ValueError(
-            "The sampler has resumed in mid-epoch, and the loader skips batches too, so those "
-            "would be lost. Use sampler.resume, or else the loader's state or skip_first_batches, "
-            "but not both."
+            "The sampler has resumed in mid-epoch, and the loader skips batches too, so unseen "
+            "samples would be lost. Resume in only one way: with sampler.resume, the loader's "
+            "state or skip_first_batches."
         )
     if not is_epoch_known:
         raise ValueError(
-            "The loader resumes by skipping batches, but nothing says of which epoch, so samples "
-            "could be lost and repeated. First call sampler.set_epoch(epoch) with the checkpoint's "
-            "epoch, even if that is 0."
+            "The loader resumes by skipping batches, but the sampler does not know the epoch, so "
+            "samples could be lost and repeated. First call sampler.set_epoch(epoch) with the "
+            "checkpoint's epoch, even if that is 0."
         )
 
 
@@ -76,9 +76,9 @@ def refuse_state_out_of_order(loader: Any) -> None:
     """For a state from mid-epoch."""
     if not getattr(loader, "in_order", True) and getattr(loader, "num_workers", None) != 0:
         raise ValueError(
-            "With DataLoader(in_order=False), the batches used are not the first ones, so a state "
-            "from mid-epoch would lose some samples and repeat others. Leave in_order=True, or "
-            "save only at the end of an epoch."
+            "With DataLoader(in_order=False), the sampler cannot tell which batches you have used, "
+            "so a state from mid-epoch would lose some samples and repeat others. Leave "
+            "in_order=True, or save only at the end of an epoch."
         )
 
 
@@ -88,5 +88,5 @@ def refuse_uneven_dispatch(run: Run) -> None:
     if (run.epoch.batches.sizes[table].sum(axis=1) % table.shape[1]).any():
         raise ValueError(
             "dispatch_batches=True cuts each step's batches into equal parts, and would lose "
-            "samples, as these differ in size. Pass dispatch_batches=False."
+            "samples, as the batches differ in size. Pass dispatch_batches=False."
         )

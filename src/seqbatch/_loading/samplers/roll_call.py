@@ -33,14 +33,14 @@ _CURES = {
     "seed": "Give the sampler the same seed on every rank.",
     "epoch": (
         "Call sampler.set_epoch(epoch) before each epoch, with the same number on every rank. "
-        "Without it, a look at the loader on one rank moves that rank on to the next epoch."
+        "Otherwise, taking a batch on one rank alone moves that rank on to the next epoch."
     ),
     "batches": (
         "Resume every rank from the same state, with the same weights and the same releases of "
         "seqbatch and NumPy."
     ),
 }
-_ALONE = "For a pass that one rank makes alone, or over samples of its own, pass world_size=1."
+_ALONE = "If a rank loops alone, or over samples of its own, give its sampler world_size=1."
 
 
 class Subject(NamedTuple):
@@ -90,8 +90,8 @@ class Attendance:
         roll = self._roll
         self._move(steps=max(self._last_step, 2), is_waiting=True)
         for_what = (
-            f"the other ranks to begin the pass over the sampler that rank {roll.board.rank} is "
-            f"ending, as they have the rest of its samples. {_ALONE}"
+            f"the other ranks to loop over the sampler too. Rank {roll.board.rank} has finished "
+            f"its share of the samples, and they have the rest. {_ALONE}"
         )
         try:
             wait_until(lambda: self._compare() or self._is_closed, roll.board.timeout, for_what)
@@ -99,8 +99,8 @@ class Attendance:
             self._move(is_waiting=False)
         if not self._have_all_joined:
             raise RuntimeError(
-                f"Rank 0 has ended its job before rank {roll.board.rank} could see that all ranks "
-                f"make this pass. If they do, end the job with a barrier. {_ALONE}"
+                f"Rank 0 has ended its job before rank {roll.board.rank} could check that all "
+                f"ranks loop over the sampler. If they do, end the job with a barrier. {_ALONE}"
             )
         roll.times_finished[self._plan] += 1
         if not self._is_closed:

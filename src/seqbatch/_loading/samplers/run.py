@@ -154,7 +154,7 @@ def _saved_schedule(state: Mapping[str, Any], own: Schedule) -> Schedule:
     if name not in (*OLD_PLANNERS, *PLANNERS):
         raise ValueError(
             f"The loader's state is from the planner {name!r:.40}, which this seqbatch lacks. "
-            "If a newer release wrote it, upgrade seqbatch."
+            "If a newer release wrote the state, upgrade seqbatch."
         )
     if "recipe" not in state:
         return _as_old(own)
@@ -175,14 +175,14 @@ def _saved_schedule(state: Mapping[str, Any], own: Schedule) -> Schedule:
 
 def _likely_cause(state: Mapping[str, Any]) -> str:
     if "recipe" in state:
-        return "It was saved with another cost or keep_apart"
-    return "An earlier release saved it with other options, or on another kind of CPU"
+        return "The state was saved with another cost or keep_apart"
+    return "An earlier release saved the state with other options, or on another kind of CPU"
 
 
 def _unknown_samples(cause: str) -> ValueError:
     return ValueError(
-        "The loader's state counts batches that this sampler cannot plan again, so the samples "
-        f"that it has seen are unknown. {cause}. Resume as it was saved, and then save "
-        "sampler.state_after(steps), which any sampler can continue. Or leave the loader's state "
-        "out, and start an epoch with set_epoch."
+        f"This sampler cannot tell from the loader's state which samples have been seen. {cause}. "
+        "Resume with the settings that saved the state, and then save sampler.state_after(steps), "
+        "which any sampler can continue. Or leave the loader's state out, and start an epoch with "
+        "set_epoch."
     )

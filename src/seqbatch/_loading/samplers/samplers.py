@@ -73,14 +73,19 @@ class BucketSampler(EpochSampler):
         sort_within_batch: list each batch longest first, as `pack_padded_sequence` expects.
         weights: how often each sample is drawn, in proportion. See `balanced_weights`.
         epoch_size: the draws in an epoch, by default N. Alone, it means equal weights.
-        keep_apart: an id for each sample. Samples with one id never share a batch, nor do copies.
-        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
-        min_batch_size: the fewest samples in a batch. `drop_last` leaves out those that cannot.
+        keep_apart: an id for each sample. A batch never has an id twice, nor a sample twice.
+        cost: a function from n lengths to n costs, which `max_tokens` then counts instead.
+        min_batch_size: the fewest samples in a batch. `drop_last` leaves out samples that cannot
+            fill such a batch.
         shapes: the most different shapes that a rank's batches have, for `torch.compile` and the
             like. Give `sampler.shapes` to the collator.
         heaviest_first: begin each epoch with the steps that need most memory.
-        rank: this process's, by default that of `torch.distributed`.
-        world_size: the number of processes, by default that of `torch.distributed`. 1 never shards.
+        rank: this process's rank. The default is looked up at each use, from accelerate or
+            `torch.distributed`, so the sampler may be built before the process group. The logger
+            "seqbatch" says at INFO where the rank came from.
+        world_size: the number of ranks, with the same default. 1 never shards. Batches are split so
+            that each rank gets as many, and too few samples for that are repeated, with a warning.
+            Given both arguments, ranks do not check one another, so always call `set_epoch`.
 
     Examples:
         >>> sampler = BucketSampler([2, 2, 2, 2, 8, 8], max_tokens=8, shuffle=False)
@@ -119,7 +124,7 @@ class BucketSampler(EpochSampler):
 
     @property
     def shapes(self) -> list[tuple[int, int]] | None:
-        """Under `shapes`, each (count, width), narrowest first, on any ranks. Otherwise None."""
+        """Every (count, width) that a batch can have, narrowest first. None without `shapes`."""
         shapes = self._planner.shapes
         return None if shapes is None else list(shapes)
 
@@ -146,7 +151,7 @@ class BucketSampler(EpochSampler):
                 field.
             axis: the field's length axis.
             cache: a file that keeps the lengths.
-            cache_key: a name for this data, by which the cache goes instead of by its attributes.
+            cache_key: a name for this version of the data, as in `scan_lengths`.
             num_workers: processes that read the samples.
             options: any other arguments of `BucketSampler`, which describes them.
 
@@ -229,7 +234,7 @@ class BinPackSampler(EpochSampler):
                 field.
             axis: the field's length axis.
             cache: a file that keeps the lengths.
-            cache_key: a name for this data, by which the cache goes instead of by its attributes.
+            cache_key: a name for this version of the data, as in `scan_lengths`.
             num_workers: processes that read the samples.
             options: any other arguments of `BinPackSampler`, which describes them.
 

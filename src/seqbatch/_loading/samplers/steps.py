@@ -15,20 +15,20 @@ from seqbatch._plan.steps import StepSchedule
 class StepSampler(EpochSampler):
     """A `batch_sampler` with no bucketing bias: each optimizer step is a plain random sample.
 
-    A step is the next `step_size` samples of a shuffle, whatever the world size. Only inside it
-    are they sorted, and cut into `micro_batches` for each rank. A last step that is too small to
-    fill those joins the one before. `len` and `state_after` count micro-batches. Epochs, ranks and
-    resuming are as in `BucketSampler`.
+    A step is the next `step_size` samples of a shuffle, whatever the world size. Each step's
+    samples are then sorted, and cut into `micro_batches` for each rank. A last step that is too
+    small for that joins the step before. `len` and `state_after` count micro-batches. Epochs, ranks
+    and resuming are as in `BucketSampler`, and a resume gives the same steps on any ranks.
 
     Args:
         lengths: shape (N,), or (N, k) for pairs; integers or floats.
         step_size: the samples in an optimizer step, on all ranks together.
         micro_batches: the batches that each rank accumulates in a step.
-        cost: from an array of lengths to (n,) costs, by which the micro-batches are balanced.
+        cost: a function from n lengths to n costs, by which the micro-batches are balanced.
         shuffle: False takes the steps in dataset order.
         seed: with the epoch, it decides the order. Use the same on every rank.
         drop_last: leave out a last step that is short.
-        rank: this process's, by default that of `torch.distributed`.
+        rank: this process's rank, by default that of `torch.distributed`.
         world_size: the number of processes, by default that of `torch.distributed`.
 
     Examples:
@@ -77,10 +77,11 @@ class StepSampler(EpochSampler):
         super()._decode(values)
 
     def state_after(self, steps: int) -> dict[str, Any]:
-        """A JSON-able checkpoint, which is the same on every rank.
+        """The position in the epoch, as a JSON-able dict to save and later give to `resume`.
 
         Args:
-            steps: the micro-batches that your loop has used in this pass: whole optimizer steps.
+            steps: how many micro-batches this rank has trained on since its loop over the loader
+                began. Save only after a whole optimizer step.
         """
         state = super().state_after(steps)
         if not state["finished"] and state["steps"] % self._micro_batches:

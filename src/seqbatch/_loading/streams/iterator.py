@@ -97,7 +97,7 @@ class StreamIterator:
             raise ValueError(
                 f"The state is from rank {share.rank} of {share.world_size}, and this is rank "
                 f"{self._peers.rank} of {self._peers.size}. Give each rank its own state, as "
-                "even_steps does. On another number of ranks, start a new epoch without it."
+                "even_steps does. On another number of ranks, start a new epoch instead."
             )
         snapshot = Snapshot.from_text(place.snapshot) if place.snapshot else None
         source = self._batching.source.iterable
@@ -110,8 +110,8 @@ class StreamIterator:
             except Exception:  # what is not the fault of its state comes again below
                 warn(
                     f"The {type(source).__name__}'s own state does not lead to the same samples, "
-                    "as when a shuffle's buffer is not in it. So the epoch is read again from its "
-                    "start. To resume quickly, shuffle only the shards."
+                    "perhaps because it leaves out a shuffle buffer. So the epoch is read again "
+                    "from its start. To resume quickly, shuffle only the shards."
                 )
         return self._resume(place, snapshot, jumps=False)
 
@@ -134,7 +134,8 @@ class StreamIterator:
         if not has_same_batches:
             raise ValueError(
                 "This stream makes other batches of the same samples than the one that saved the "
-                "state. Resume with the same cost and NumPy, or start a new epoch with set_epoch."
+                "state. Resume with the same cost function and NumPy version, or start a new "
+                "epoch with set_epoch."
             )
         return rounds
 

@@ -134,9 +134,9 @@ class AmongRanks:
 
     def _wait(self, find: Callable[[], list[int] | None]) -> list[int]:
         for_what = (
-            f"the other ranks to begin epoch {self._epoch} of a stream, which they may share. Make "
-            "the same streams on every rank, and call set_epoch before each pass. If one rank "
-            "looks at a batch, let all ranks look. If it reads the stream alone, pass world_size=1."
+            f"the other ranks to begin epoch {self._epoch} of a stream, in order to shard it. Make "
+            "the same streams on every rank, and call set_epoch before each pass. To look at a "
+            "batch, look on every rank. If one rank reads the stream alone, pass world_size=1."
         )
         values: list[int] = wait_until(find, self._board.timeout, for_what)
         return values

@@ -145,8 +145,9 @@ class Source:
                     return state
         raise ChangedSourceError(
             f"The {self.name} does not begin as it did when the state was saved. Either it has "
-            "other samples, or it cannot forget a loaded state, and its later passes would lack "
-            "some. Resume with the same data, and let its load_state_dict hold for one pass only."
+            "other samples, or it cannot forget a loaded state, so later epochs would lose "
+            "samples. Resume with the same data, and make the source's load_state_dict affect "
+            "only its next pass."
         )
 
     def _load(self, state: str | None) -> None:

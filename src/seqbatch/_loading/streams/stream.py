@@ -140,10 +140,10 @@ class Stream(Pickled, IterableDataset[list[Any]]):
         self._progress = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch, here, in running workers and in the source.
+        """Choose the epoch of the next loop, also in persistent workers and in the source.
 
         Args:
-            epoch: its number, from 0. That of a state that was just loaded keeps its position.
+            epoch: its number, from 0. After `load_state_dict`, start at the state's epoch.
         """
         epoch = require_int("epoch", epoch, least=0)
         self._move_to(self._position.set_epoch(epoch))
@@ -166,7 +166,7 @@ class Stream(Pickled, IterableDataset[list[Any]]):
         return StreamIterator(self._batching, self._shared, self._peers(), self._progress)
 
     def state_dict(self) -> dict[str, Any]:
-        """A small JSON-able checkpoint, after the batches that the newest iterator has given."""
+        """The position in the latest loop, as a JSON-able dict of some tens of KiB."""
         if self._shared.is_read_elsewhere() and not get_worker_info():
             raise ValueError(
                 "DataLoader workers are reading this stream, so its position is not known here. "
@@ -176,13 +176,17 @@ class Stream(Pickled, IterableDataset[list[Any]]):
         return progress.state(self._batching.identity)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on with the very same batches.
+        """Make the next loop go on from a saved position, with the very same batches.
 
         If the source has `state_dict` and `load_state_dict`, only its last few buffers are read
-        again. Otherwise it is read from the epoch's start.
+        again. Otherwise the source is read from the epoch's start. That also happens if the
+        source's state is over 1 MiB, holds more than numbers, strings, arrays and containers, or
+        cannot be checked because all lengths are alike. A source that can never forget a loaded
+        state is an error, as its later epochs would lose samples.
 
         Args:
-            state: what `state_dict` returned, for a stream with the same arguments.
+            state: what `state_dict` returned on this rank, for a stream with the same arguments
+                and the same order of samples. The samples' contents may be augmented at random.
         """
         self._move_to(Position.resuming(read_place(state, self._batching.identity)))
 
@@ -197,17 +201,23 @@ class BucketStream(Stream):
     Use it as `DataLoader(stream, batch_size=None, collate_fn=PadCollator())`. Workers and ranks
     that read the same samples take a share each. A source that you have sharded is left alone.
 
+    Workers begin a stream together, so chain several sources in one stream, not several streams.
+    A stream that is built inside a worker does not shard. To look at a batch, look on every rank,
+    unless the source has an index or you have passed `rank` and `world_size`.
+
     Args:
-        source: the samples, as any iterable.
+        source: the samples, as any iterable. If it has an index, a process reads only its share.
         batch_size: the most samples in a batch.
         max_tokens: the most that count × longest may be. Give this, `batch_size` or both.
-        key: the field to measure, or a function of the sample, as in `scan_lengths`.
+        key: the field to measure, or a function of the sample, as in `scan_lengths`. By default,
+            the field is chosen from the first 20 samples.
         axis: that field's length axis.
-        buffer_size: the most samples that it holds.
+        buffer_size: the most samples that each worker holds, plus up to 64 as a pass begins.
         seed: with the epoch, it decides the batches.
-        oversize: for a sample over `max_tokens`: an "error", a batch "alone", or "skip".
-        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
-        rank: this process's, by default that of `torch.distributed`.
+        oversize: for a sample over `max_tokens`: an "error", a batch "alone", or "skip". The logger
+            "seqbatch" reports a pass's first such sample at INFO.
+        cost: a function from n lengths to n costs, which `max_tokens` then counts instead.
+        rank: this process's rank, by default that of `torch.distributed`.
         world_size: the number of processes, by default that of `torch.distributed`. With `rank`,
             it shards without comparing the ranks' samples. 1 never shards among ranks.
 
@@ -246,19 +256,14 @@ class BinPackStream(Stream):
     It is for a collator that does not pad, such as `hf.FlatCollator`. Epochs, sharding and
     resuming are as in `BucketStream`.
 
+    `source`, `key`, `axis`, `buffer_size`, `seed`, `cost`, `rank` and `world_size` are as in
+    `BucketStream`.
+
     Args:
-        source: the samples, as any iterable.
         max_tokens: the most that a batch's lengths may sum to.
-        key: the field to measure, or a function of the sample, as in `scan_lengths`.
-        axis: that field's length axis.
-        buffer_size: the most samples that it holds.
-        seed: with the epoch, it decides the batches.
         oversize: for a sample over `max_tokens`: an "error", a batch "alone", "skip", or "split"
-            into several that fit. Every field that is as long as the measured one is cut with it.
-        cost: from an array of lengths to (n,) costs, which `max_tokens` then counts instead.
-        rank: this process's, by default that of `torch.distributed`.
-        world_size: the number of processes, by default that of `torch.distributed`. With `rank`,
-            it shards without comparing the ranks' samples. 1 never shards among ranks.
+            into several that fit. Every array or list with an axis as long as the measured one is
+            cut on that axis, and each piece keeps the other fields. An ambiguous axis is an error.
 
     Examples:
         >>> stream = BinPackStream([[1, 2, 3, 4, 5, 6], [7, 8]], max_tokens=4, oversize="split")
