@@ -49,32 +49,33 @@ nav:
       - Overview: index.md
       - Tutorial: tutorial.md
       - Adopt it in your script: adopting.md
-      - Fix an error: errors.md
-  - Pad less:
-      - Batch by length: sampling.md
-      - Choose a bucket size: bucket-size.md
-      - Keep the accuracy of shuffling: accuracy.md
-      - Balance classes or cap a cost: weights.md
-      - Batch a stream: streams.md
+  - Guides:
       - Collate samples: collating.md
-  - Run a model:
-      - Run an LSTM, GRU or RNN: recurrent.md
+      - Batch by length: sampling.md
+      - Keep the accuracy of shuffling: accuracy.md
+      - Choose a bucket size: bucket-size.md
       - Get the same answers in any batch: same-answers.md
+      - Run an LSTM, GRU or RNN: recurrent.md
       - Run inference: inference.md
+      - Save and resume: resuming.md
       - Deploy a model: deploying.md
-      - Model time series from a table: time-series.md
-      - Work with long sequences: long-sequences.md
-      - Fine-tune with transformers: transformers.md
-      - Fit memory, compile, use a GPU: gpu.md
-      - Distribute and resume: distributed.md
-  - Load data:
-      - Load audio: audio.md
-      - Read manifests and tables: manifests.md
+  - For your data:
+      - Audio: audio.md
+      - Manifests and tables: manifests.md
+      - Time series: time-series.md
+      - Long sequences: long-sequences.md
+      - Streams: streams.md
+      - Unbalanced classes or costs: weights.md
+  - For your set-up:
+      - transformers: transformers.md
+      - Several processes: distributed.md
+      - A GPU: gpu.md
   - Look up:
       - Reference: api.md
+      - Fix an error: errors.md
       - The command: command.md
       - Limits: limits.md
+      - Benchmarks: benchmarks.md
       - Stored formats: formats.md
       - Changelog: CHANGELOG.md
-      - Benchmarks: benchmarks.md
       - A map of the code: code.md
