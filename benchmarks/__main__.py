@@ -10,6 +10,7 @@ from pathlib import Path
 
 NAMES = [
     *("padding", "budget", "planning", "weights", "packing", "collating", "jobs", "recurrent"),
+    "inference",
     *("routes", "ctc", "same_answers", "fidelity", "audio", "tables", "manifests", "finetuning"),
     *("accuracy", "encoders", "shapes", "memory", "streams", "architectures", "flat_rows"),
     *("pretrained", "sources", "ranks", "census", "windows", "decoders", "picture"),

@@ -83,14 +83,22 @@ def compare(kind, case, training):
 
 def describe(rows, shortest, longest, inputs, width, layers, directions):
     extras = ", two layers" * (layers == 2) + ", bidirectional" * (directions == 2)
-    return [f"{rows} of {shortest}–{longest:,}", f"{inputs} → {width}{extras}"]
+    steps = f"{shortest}–{longest:,}" if shortest < longest else f"{longest:,}"
+    return [f"{rows} of {steps}", f"{inputs} → {width}{extras}"]
+
+
+def matrix_rate():
+    """The multiply-adds that torch's product of two large matrices does in a second."""
+    square = torch.randn(1024, 1024)
+    return len(square) ** 3 / race(lambda: square @ square, rounds=20)[0]
 
 
 def speed():
-    square, results, rate = torch.randn(1024, 1024), {}, 0
+    results = {}
+    rate = 0
     for key in product(KINDS, CASES, (True, False)):
         results[key] = compare(*key)
-        rate = max(rate, len(square) ** 3 / race(lambda: square @ square, rounds=20)[0])
+        rate = max(rate, matrix_rate())
 
     def cell(ours, theirs, work):
         return f"{theirs / ours:.1f}× ({ours * 1e3:.3g} ms, {work / ours / rate:.0%})"
