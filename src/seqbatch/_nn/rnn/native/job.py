@@ -47,14 +47,16 @@ class Job(NamedTuple):
 
     # This job's own buffers.
     records: int
-    panels_hh: int
     block_data: int
     input_gates: int
     state_gates: int
     h: int
     c: int
 
+    # Room for the packed weights. Without it, the forward pass reads them as torch stores them.
     panels_ih: int = 0
+    panels_hh: int = 0
+
     first_c: int = 0
     last_c: int = 0
 

@@ -29,8 +29,11 @@ def forward(
     output = _new_steps(sizes, sizes.directions * sizes.hidden)
     records = buffers.allocate_private(sizes.records[-1]) if training else None
     final, jobs = _describe(sizes, memory, data, output, state, weights, records)
+    scratch = None
     for job in jobs:
-        job.update(memory.scratch(sizes.forward_buffers(training)))
+        if scratch is None or sizes.threads > 1:
+            scratch = memory.scratch(sizes.forward_buffers(training))
+        job.update(scratch)
         if not training:
             job["record_stride"] = 0
         biases = _of_direction(sizes, weights, job["reverse"])[2:]

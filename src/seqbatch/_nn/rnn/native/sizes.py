@@ -16,6 +16,9 @@ _BLOCK = 96  # real steps that share one pass over the weights, where their orde
 _LEAST_ROWS = 2
 _LEAST_STEPS = 32
 _LEAST_PRODUCTS = 500_000  # fewer take less time than waking a thread
+# Packing the weights pays from one real step for this many hidden units, as large ones pack slowly.
+_UNITS_FOR_A_STEP = 8
+_MOST_UNPACKED_STEPS = 64
 
 
 class Sizes:
@@ -39,6 +42,7 @@ class Sizes:
         shares = [steps] if groups == 1 else order.steps_in_groups(groups)
         self._rows = -(-len(order.rows) // groups)
         self._block = max(self._rows, min(_BLOCK, shares[0]))
+        self._packing_pays = shares[0] > min(hidden // _UNITS_FOR_A_STEP, _MOST_UNPACKED_STEPS)
 
         self.input_stride = _stride(inputs)
         self.state_stride = _stride(hidden)
@@ -83,14 +87,16 @@ class Sizes:
 
     def forward_buffers(self, training: bool) -> dict[str, int]:
         """The floats in each of a job's own buffers."""
-        return {
-            **self._buffers(),
-            "panels_ih": _panels(self.inputs, self.columns),
-            "panels_hh": _panels(self.hidden, self.columns),
-            "state_gates": self._rows * self.gate_stride,
-            "biases": 2 * self.gate_stride,
-            **({} if training else {"records": self.record_stride}),
-        }
+        floats = self._buffers()
+        floats["state_gates"] = self._rows * self.gate_stride
+        floats["biases"] = 2 * self.gate_stride
+        if not training:
+            floats["records"] = self.record_stride
+        for name, depth in (("panels_ih", self.inputs), ("panels_hh", self.hidden)):
+            # As it is stored, a weight must fill a vector both ways.
+            if self._packing_pays or min(depth, self.columns) < WIDEST:
+                floats[name] = _panels(depth, self.columns)
+        return floats
 
     def backward_buffers(self, for_data: bool) -> dict[str, int]:
         """Only in a GRU do the gradients of the two products differ."""

@@ -7,7 +7,6 @@ from seqbatch._kernels.code.matrix import by_rows
 from seqbatch._kernels.code.memory import copy, fill_row
 from seqbatch._kernels.code.vector import WIDTH
 from seqbatch._nn.rnn.native.job import Job
-from seqbatch._nn.rnn.native.kernel.product import multiply, pack_transposed
 from seqbatch._nn.rnn.native.kernel.rows import (
     active,
     copy_block,
@@ -16,6 +15,7 @@ from seqbatch._nn.rnn.native.kernel.rows import (
     place,
     store_state,
 )
+from seqbatch._nn.rnn.native.kernel.weights import apply, prepare
 
 
 def build(cell: Callable[..., None]) -> Callable[[Job], None]:
@@ -38,12 +38,12 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
         inputs = job.inputs
         hidden = job.hidden
         columns = job.columns
-        weight_ih = pack_transposed(job.panels_ih, job.weight_ih, inputs, columns)
-        weight_hh = pack_transposed(job.panels_hh, job.weight_hh, hidden, columns)
-        bias_ih = by_rows(job.biases, 0)
-        bias_hh = by_rows(job.biases + job.gate_stride, 0)
-        fill_row(bias_ih[0], job.bias_ih, columns)
-        fill_row(bias_hh[0], job.bias_hh, columns)
+        weight_ih = prepare(job.panels_ih, job.weight_ih, inputs, columns)
+        weight_hh = prepare(job.panels_hh, job.weight_hh, hidden, columns)
+        bias_ih = job.biases
+        bias_hh = job.biases + job.gate_stride
+        fill_row(bias_ih, job.bias_ih, columns)
+        fill_row(bias_hh, job.bias_hh, columns)
         x = by_rows(job.block_data, job.input_stride)
         h = by_rows(job.h, job.state_stride)
         from_x = by_rows(job.input_gates, job.gate_stride)
@@ -55,11 +55,11 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
             # The input's share of the gates does not wait for the state, so it is done in blocks.
             steps, rows = next_block(job, first, 1)
             copy_block(job, job.data, first, steps, False)
-            multiply(from_x, bias_ih, x, weight_ih, rows, inputs, columns)
+            apply(from_x, bias_ih, x, weight_ih, rows, inputs, columns, False)
             gates = job.input_gates
             for step in range(first, first + steps):
                 count = active(job, step)[0]
-                multiply(from_h, bias_hh, h, weight_hh, count, hidden, columns)
+                apply(from_h, bias_hh, h, weight_hh, count, hidden, columns, step % 2 == 1)
                 apply_cell(job, step, gates, record)
                 gates = gates + count * job.gate_stride
                 record = record + count * job.record_stride

@@ -9,7 +9,7 @@ from seqbatch._kernels.code.jit import Matrix, compiled, inlined
 from seqbatch._kernels.code.matrix import by_rows, transpose_square
 from seqbatch._kernels.code.memory import fill_row, read_float, write_float
 from seqbatch._kernels.code.vector import WIDTH
-from seqbatch._nn.rnn.native.kernel.tile import make_tile
+from seqbatch._nn.rnn.native.kernel.tile import WIDE_ROWS, tile
 
 PANEL = 2 * WIDTH
 ZERO = (0, 0, 0)  # its address stays 0 wherever a tile begins
@@ -17,11 +17,6 @@ ZERO = (0, 0, 0)  # its address stays 0 wherever a tile begins
 # A panel of this depth stays in the first cache, and this many rows beside it in the second.
 _DEPTH = 256
 _ROWS = 96
-
-# 6 × 2 sums, two vectors of the right side and a factor fill 15 of AVX2's 16 registers.
-_six, _five, _four, _three, _two, _one = (make_tile(rows, 2) for rows in range(6, 0, -1))
-_narrow_six = make_tile(6, 1)
-_narrow_one = make_tile(1, 1)
 
 
 @inlined
@@ -42,34 +37,11 @@ def _from(matrix: Matrix, row: int, column: int) -> Matrix:
 
 
 @inlined
-def _multiply_panel(
-    result: Matrix, start: Matrix, left: Matrix, right: Matrix, rows: int, depth: int, narrow: bool
-) -> None:
-    while rows:
-        if narrow:
-            count = 6 if rows >= 6 else 1
-            if count == 6:
-                _narrow_six(result, start, left, right, depth)
-            else:
-                _narrow_one(result, start, left, right, depth)
-        else:
-            count = 4 if 6 < rows < 9 else min(rows, 6)  # one or two rows take as long as four
-            if count == 6:
-                _six(result, start, left, right, depth)
-            elif count == 5:
-                _five(result, start, left, right, depth)
-            elif count == 4:
-                _four(result, start, left, right, depth)
-            elif count == 3:
-                _three(result, start, left, right, depth)
-            elif count == 2:
-                _two(result, start, left, right, depth)
-            else:
-                _one(result, start, left, right, depth)
-        result = _from(result, count, 0)
-        start = _from(start, count, 0)
-        left = _from(left, count, 0)
-        rows -= count
+def _vectors(rows: int, columns: int) -> int:
+    """The width of the next tiles. The wider they are, the fewer loads each product needs."""
+    if columns > 3 * WIDTH and min(rows, 6) <= WIDE_ROWS:
+        return 4
+    return 2 if columns > WIDTH else 1
 
 
 @compiled
@@ -79,16 +51,24 @@ def multiply(
     """`result = start + left @ right`. `start` is ZERO, a bias of row stride 0, or `result`."""
     for deep in range(0, depth, _DEPTH):
         for top in range(0, rows, _ROWS):
-            for column in range(0, columns, PANEL):
-                _multiply_panel(
-                    _from(result, top, column),
-                    _from(result if deep else start, top, column),
-                    _from(left, top, deep),
-                    _from(right, deep, column // PANEL),
-                    min(rows - top, _ROWS),
-                    min(depth - deep, _DEPTH),
-                    columns - column <= WIDTH,
-                )
+            bottom = min(top + _ROWS, rows)
+            column = 0
+            while column < columns:
+                vectors = _vectors(bottom - top, columns - column)
+                row = top
+                while row < bottom:
+                    # One or two rows take nearly as long as four, so it leaves none over.
+                    most = 4 if vectors > 1 and 6 < bottom - row < 9 else bottom - row
+                    row += tile(
+                        _from(result, row, column),
+                        _from(result if deep else start, row, column),
+                        _from(left, row, deep),
+                        _from(right, deep, column // PANEL),
+                        most,
+                        min(depth - deep, _DEPTH),
+                        vectors,
+                    )
+                column += vectors * WIDTH
 
 
 @compiled
