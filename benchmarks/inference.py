@@ -10,6 +10,7 @@ from torch import nn
 from benchmarks.harness import publish, race
 from benchmarks.recurrent import KINDS, build, describe, matrix_rate, multiply_adds
 from seqbatch import run_rnn
+from seqbatch._nn.rnn.native import route as native
 
 # Rows, their shortest and longest, and the module's inputs and width. All are bidirectional.
 CASES = [
@@ -82,7 +83,13 @@ def compare(kind, case):
     """Our seconds, ONNX Runtime's, and the multiply-adds."""
     rnn, batch = build(kind, *case, 1, 2)
     small = batch.data.numel() < 200_000
-    times = race(*contenders(rnn, batch), rounds=60 if small else 15, calls=3 if small else 1)
+    ours, theirs = contenders(rnn, batch)
+
+    def with_new_lengths():
+        native._order.cache_clear()
+        ours()
+
+    times = race(with_new_lengths, theirs, rounds=60 if small else 10, calls=3 if small else 1)
     return *times, multiply_adds(rnn, batch, training=False)
 
 
@@ -105,7 +112,7 @@ def one_step():
     table = []
     for kind, width in [(nn.LSTM, 64), (nn.GRU, 64), (nn.LSTM, 512), (nn.GRU, 512)]:
         rnn, batch = build(kind, 1, 1, 1, width, width, 1, 2)
-        times = race(*contenders(rnn, batch), partial(rnn, batch.data), rounds=50, calls=20)
+        times = race(*contenders(rnn, batch), partial(rnn, batch.data), rounds=30, calls=10)
         table.append([f"{kind.__name__}, {width} → {width}", *(f"{t * 1e3:.3f} ms" for t in times)])
     publish("one-step", ["module", "`run_rnn`", "ONNX Runtime", "torch's module"], table)
 

@@ -17,6 +17,7 @@ from support import NO_GPU
 from seqbatch._kernels import arrays, host
 from seqbatch._nn.precision import full_precision
 from seqbatch._nn.rnn.native import buffers
+from seqbatch._nn.rnn.native.sizes import Sizes
 
 settings.register_profile(
     "seeded",
@@ -122,6 +123,7 @@ def threads(request, monkeypatch):
     """Even the smallest batch is then shared among them."""
     for name in ("_LEAST_ROWS", "_LEAST_STEPS", "_LEAST_PRODUCTS"):
         monkeypatch.setattr(f"seqbatch._nn.rnn.native.sizes.{name}", 1)
+    monkeypatch.setattr("seqbatch._nn.rnn.native.route._sizes", Sizes)  # without its cache
     monkeypatch.setattr("seqbatch._nn.losses.ctc.native._LEAST_CELLS", 1)
     torch.set_num_threads(request.param)
     yield request.param

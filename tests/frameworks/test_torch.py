@@ -38,7 +38,7 @@ def test_torch_has_the_name(name):
     attrgetter(name)(torch)
 
 
-@pytest.mark.parametrize("name", ["_buffers", *(f"_{kind}" for kind in HOOKS)])
+@pytest.mark.parametrize("name", ["_buffers", "_parameters", *(f"_{kind}" for kind in HOOKS)])
 def test_a_module_has_the_dict(name):
     assert isinstance(getattr(nn.Module(), name), dict)
 

@@ -1,6 +1,7 @@
 """What torch has no public way to tell."""
 
 from collections.abc import Callable, Collection
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ EXTRA_STATE = "_extra_state"  # a `state_dict`'s key for the result of `get_extr
 OUTPUT_PROJECTION = getattr(nn.modules.linear, "NonDynamicallyQuantizableLinear", nn.Linear)
 
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_own_hooks = attrgetter(*(f"_{kind}" for kind in _HOOKS))
+_global_hooks = attrgetter(*(f"_global_{kind}" for kind in _HOOKS))
 
 
 def _warn_of(missing: AttributeError) -> None:
@@ -84,10 +87,7 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
 def may_have_hooks(module: nn.Module) -> bool:
     """Its own, or those for all modules."""
     try:
-        return any(
-            getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}")
-            for kind in _HOOKS
-        )
+        return any(_own_hooks(module)) or any(_global_hooks(nn.modules.module))
     except AttributeError as missing:
         _warn_of(missing)
         return True
@@ -139,6 +139,13 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
         return module._buffers
     except AttributeError as missing:
         raise _refusal("protect a model's buffers", missing) from None
+
+
+def attributes_of(module: nn.Module, names: Collection[str]) -> list[Any]:
+    """As `getattr` gives them, which finds each parameter only after it has built an error."""
+    own = vars(module)
+    parameters = own.get("_parameters", {}) if own.keys().isdisjoint(names) else {}
+    return [parameters[name] if name in parameters else getattr(module, name) for name in names]
 
 
 def shared_storage(size: int) -> torch.UntypedStorage | None:

@@ -1,5 +1,6 @@
 """Kernels work on raw memory, so each array is checked here before its address is taken."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -48,7 +49,7 @@ def allocate(floats: int) -> tuple[Array, int]:
     NumPy asks for huge pages, which saves most of the page faults that torch's memory costs.
     """
     array = _allocators[-1]((floats + WIDEST,))
-    address = array.ctypes.data // 4
+    address = ctypes.addressof(ctypes.c_char.from_buffer(array.data)) // 4  # `.ctypes` is slower
     first = -address % WIDEST
     return array[first : first + floats], address + first
 

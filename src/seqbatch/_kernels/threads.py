@@ -2,12 +2,12 @@
 
 import ctypes
 import os
+import struct
 import threading
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import chain
 from typing import Any
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # a call releases the GIL
@@ -23,7 +23,9 @@ class Worker:
         self._owner = owner
 
     def run(self, jobs: Sequence[Sequence[int]], threads: int = 1) -> None:
-        queue = array("q", chain((0, len(jobs)), *jobs))
+        queue = array("q", (0, len(jobs)))
+        for job in jobs:
+            queue.frombytes(struct.pack(f"{len(job)}q", *job))
         queue_address = queue.buffer_info()[0]
         threads = min(threads, len(jobs))
         if threads <= 1:

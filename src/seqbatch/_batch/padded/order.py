@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from seqbatch._base.arguments import Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StepOrder:
     """Time by time, and at each the longest row first. The arrays are contiguous int64."""
 
@@ -51,7 +52,7 @@ class StepOrder:
         return [int(((sizes - group) // groups).sum()) for group in range(groups)]
 
 
-def order_of_padded(lengths: list[int], width: int) -> StepOrder:
+def order_of_padded(lengths: Sequence[int], width: int) -> StepOrder:
     """For (B, width, ...) data that is padded on the right.
 
     >>> order_of_padded([1, 3], 3).places.tolist()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from seqbatch._frameworks.torch import is_quantized_rnn
 from seqbatch._frameworks.torch_graphs import is_tracing
-from seqbatch._nn.rnn.route import GATES, Call, State
+from seqbatch._nn.rnn.route import Call, State
 
 
 def check_module(rnn: Any) -> None:
@@ -26,7 +26,7 @@ def check_call(call: Call) -> None:
         _check_state(call.state, call.state_shapes())
     if call.plain:  # any other forward may take other input
         _check_weights(call)
-        _check_data(call.data, call.rnn.input_size, call.weights[0][0])
+        _check_data(call.data, call.rnn.input_size, call.weights[0])
 
 
 def _check_state(state: State, shapes: list[tuple[int, int, int]]) -> None:
@@ -40,20 +40,13 @@ def _check_state(state: State, shapes: list[tuple[int, int, int]]) -> None:
 
 
 def _check_weights(call: Call) -> None:
-    rnn = call.rnn
-    gates = GATES[rnn.mode] * rnn.hidden_size
-    size = rnn.proj_size or rnn.hidden_size
-    biases = [(gates,), (gates,)] if rnn.bias else []
-    rest = [(gates, size), *biases, (size, rnn.hidden_size)]
-    for number, (names, weights) in enumerate(zip(call.weight_names, call.weights, strict=True)):
-        inputs = rnn.input_size if number < call.directions else size * call.directions
-        for name, weight, shape in zip(names, weights, [(gates, inputs), *rest], strict=False):
-            found = tuple(getattr(weight, "shape", ()))
-            if found != shape:
-                raise ValueError(
-                    f"The module's {name} has shape {found}, but its sizes call for {shape}. "
-                    "Build a module of the sizes that your weights have."
-                )
+    for (name, shape), weight in zip(call.weight_shapes.items(), call.weights, strict=True):
+        found = getattr(weight, "shape", ())
+        if found != shape:
+            raise ValueError(
+                f"The module's {name} has shape {tuple(found)}, but its sizes call for {shape}. "
+                "Build a module of the sizes that your weights have."
+            )
 
 
 def _check_data(data: Tensor, features: int, weight: Tensor) -> None:

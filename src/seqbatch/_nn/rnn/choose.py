@@ -44,8 +44,6 @@ def _why_not(call: Call, route: str) -> str | None:
 def _suits_native(call: Call) -> bool:
     rnn = call.rnn
     threads = torch.get_num_threads()
-    if 8 * call.real_steps < rnn.hidden_size:
-        return False  # too few to pay for packing the weights
     # The kernel shares out rows, where oneDNN can share out one row's hidden units.
     few_rows = threads > 1 and len(call.lengths) * call.directions < 4 * threads
     return not (few_rows and rnn.hidden_size >= 256 and _is_fused(call))

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seqbatch._batch.padded.axes import length_list
+from seqbatch._frameworks.torch import attributes_of
 
 State = tuple[Tensor, ...]  # (h,) or (h, c), each (layers × directions, B, size)
 
@@ -19,6 +21,24 @@ FORWARDS: dict[str, Any] = {mode: getattr(nn, mode.partition("_")[0]).forward fo
 
 # Those, and the `forward` of a sped-up module, which gives the same results.
 PLAIN_FORWARDS = set(FORWARDS.values())
+
+
+@cache
+def _weight_shapes(
+    mode: str, inputs: int, hidden: int, projection: int, bias: bool, layers: int, directions: int
+) -> dict[str, tuple[int, ...]]:
+    gates = GATES[mode] * hidden
+    size = projection or hidden
+    shapes: dict[str, tuple[int, ...]] = {}
+    for layer, suffix in product(range(layers), ("", "_reverse")[:directions]):
+        shapes[f"weight_ih_l{layer}{suffix}"] = (gates, size * directions if layer else inputs)
+        shapes[f"weight_hh_l{layer}{suffix}"] = (gates, size)
+        if bias:
+            shapes[f"bias_ih_l{layer}{suffix}"] = (gates,)
+            shapes[f"bias_hh_l{layer}{suffix}"] = (gates,)
+        if projection:
+            shapes[f"weight_hr_l{layer}{suffix}"] = (size, hidden)
+    return shapes
 
 
 @dataclass(frozen=True)
@@ -35,33 +55,30 @@ class Call:
     def directions(self) -> int:
         return 2 if self.rnn.bidirectional else 1
 
-    @cached_property
+    @property
     def real_steps(self) -> int:
         return sum(length_list(self.lengths))
 
-    @cached_property
-    def weight_names(self) -> list[list[str]]:
-        """For each layer and direction, in torch's order."""
+    @property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What the module's sizes call for, by name and in torch's order."""
         rnn = self.rnn
-        names = ["weight_ih", "weight_hh"]
-        if rnn.bias:
-            names += ["bias_ih", "bias_hh"]
-        if rnn.proj_size:
-            names.append("weight_hr")
-        return [
-            [f"{name}_l{layer}{suffix}" for name in names]
-            for layer in range(rnn.num_layers)
-            for suffix in ("", "_reverse")[: self.directions]
-        ]
+        sizes = (rnn.input_size, rnn.hidden_size, rnn.proj_size)
+        return _weight_shapes(rnn.mode, *sizes, rnn.bias, rnn.num_layers, self.directions)
 
     @cached_property
-    def weights(self) -> list[list[Tensor]]:
+    def weights(self) -> list[Tensor]:
         """By name: a parametrized module or a DataParallel replica has no such parameters."""
-        return [[getattr(self.rnn, name) for name in names] for names in self.weight_names]
+        return attributes_of(self.rnn, self.weight_shapes)
 
-    @cached_property
+    def weights_of(self, own: slice) -> list[Tensor]:
+        """Of those layers and directions, which are counted as in the state."""
+        each = len(self.weights) // (self.rnn.num_layers * self.directions)
+        return self.weights[own.start * each : own.stop * each]
+
+    @property
     def tensors(self) -> list[Tensor]:
-        return [self.data, *(self.state or ()), *(w for some in self.weights for w in some)]
+        return [self.data, *(self.state or ()), *self.weights]
 
     @property
     def may_need_gradients(self) -> bool:

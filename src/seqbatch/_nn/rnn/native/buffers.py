@@ -6,9 +6,11 @@ from torch import Tensor
 from seqbatch._frameworks.torch import has_memory
 from seqbatch._kernels import arrays
 
+_CPU = torch.device("cpu")
+
 
 def allocate(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    return torch.empty(*shape, dtype=torch.float32, device=_CPU)
 
 
 def allocate_private(floats: int) -> Tensor:
@@ -33,12 +35,20 @@ class Addresses:
                 f"{tensor.dtype} one of shape {tuple(tensor.shape)} on {tensor.device}. Do not "
                 "replace a weight or an input between the forward and the backward pass."
             )
-        if not tensor.is_contiguous() or tensor.is_neg() or tensor.data_ptr() % 4:
+        return self.of_checked(tensor, tensor.numel())
+
+    def of_checked(self, tensor: Tensor, floats: int) -> int:
+        """The same, for a tensor that is known to be plain float32 on the CPU, of the right shape."""
+        address = tensor.data_ptr()
+        if not tensor.is_contiguous() or tensor.is_neg() or address % 4:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
-        if tensor.untyped_storage().nbytes() < 4 * (tensor.storage_offset() + tensor.numel()):
-            raise ValueError(f"The native kernel got a tensor of shape {shape} with freed storage.")
+            address = tensor.data_ptr()
+        if tensor.untyped_storage().nbytes() < 4 * (tensor.storage_offset() + floats):
+            raise ValueError(
+                f"The native kernel got a tensor of shape {tuple(tensor.shape)} with freed storage."
+            )
         self._held.append(tensor)
-        return tensor.data_ptr() // 4
+        return address // 4
 
     def new(self, *shape: int) -> tuple[Tensor, int]:
         """An uninitialised tensor, and its address."""

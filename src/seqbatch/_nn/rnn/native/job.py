@@ -37,7 +37,7 @@ class Job(NamedTuple):
     record_stride: int  # 0 in inference, where each step overwrites the one record
     slot: int  # within a record
 
-    # Tensors in torch's layout.
+    # Tensors in torch's layout. The output and the states hold both directions.
     data: int
     output: int
     weight_ih: int

@@ -1,6 +1,7 @@
 """One layer's forward and backward pass: allocate the results, describe the jobs, and run them."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +16,9 @@ from seqbatch._nn.rnn.route import State
 Optionals = Sequence[Tensor | None]
 Fields = dict[str, int]  # of a Job
 
+_STATES = (("first_h", "last_h"), ("first_c", "last_c"))
+_in_order = itemgetter(*Job._fields)  # several times as fast as making a Job
+
 
 def forward(
     worker: Worker,
@@ -24,22 +28,25 @@ def forward(
     weights: Sequence[Tensor],
     training: bool,
 ) -> tuple[Tensor, State, Tensor | None]:
-    """The output, the final state, and in training the records that `backward` needs."""
+    """The output, the final state, and in training the records that `backward` needs.
+
+    The caller has checked the weights' shapes, dtype and device.
+    """
     memory = Addresses()
     output = _new_steps(sizes, sizes.directions * sizes.hidden)
     records = buffers.allocate_private(sizes.records[-1]) if training else None
-    final, jobs = _describe(sizes, memory, data, output, state, weights, records)
-    scratch = None
+    final, jobs = _describe(sizes, memory, data, output, state, records)
+    scratch: Fields = {}
     for job in jobs:
-        if scratch is None or sizes.threads > 1:
+        own = _of_direction(sizes, weights, job["reverse"])
+        for (name, floats), weight in zip(sizes.weights.items(), own, strict=False):
+            job[name] = memory.of_checked(weight, floats)
+        if not scratch or sizes.threads > 1:  # jobs that take turns share it, while it is cached
             scratch = memory.scratch(sizes.forward_buffers(training))
         job.update(scratch)
         if not training:
             job["record_stride"] = 0
-        biases = _of_direction(sizes, weights, job["reverse"])[2:]
-        for name, bias in zip(("bias_ih", "bias_hh"), biases, strict=False):
-            job[name] = memory.of(bias, sizes.columns)
-    worker.run([Job(**job) for job in jobs], sizes.threads)
+    worker.run([*map(_in_order, jobs)], sizes.threads)
     return output, final, records
 
 
@@ -55,7 +62,7 @@ def backward(
 ) -> tuple[Tensor | None, State, Optionals]:
     """The gradients of the data, state and weights, from those of the output and final state."""
     memory = Addresses()
-    to_state, jobs = _describe(sizes, memory, data, gradients[0], gradients[1:], weights, records)
+    to_state, jobs = _describe(sizes, memory, data, gradients[0], gradients[1:], records)
     to_data = []
     if for_data:
         to_data = [_new_steps(sizes, sizes.inputs) for _ in range(sizes.directions)]
@@ -66,6 +73,9 @@ def backward(
     }
     to_weights: list[Tensor] = []
     for job in jobs:
+        weight_ih, weight_hh, *_ = _of_direction(sizes, weights, job["reverse"])
+        job["weight_ih"] = memory.of(weight_ih, sizes.columns, sizes.inputs)
+        job["weight_hh"] = memory.of(weight_hh, sizes.columns, sizes.hidden)
         job.update(memory.scratch(sizes.backward_buffers(for_data)))
         job.setdefault("state_gates", job["input_gates"])
         if for_data:
@@ -76,7 +86,7 @@ def backward(
             for name, shape in shapes.items():
                 gradient, job[name] = memory.new(*shape)
                 to_weights.append(gradient)
-    worker.run([Job(**job) for job in jobs], sizes.threads)
+    worker.run([*map(_in_order, jobs)], sizes.threads)
     summed = _sum_groups(sizes, to_weights, len(weights)) if for_weights else [None] * len(weights)
     return _sum(to_data) if for_data else None, to_state, summed
 
@@ -102,30 +112,25 @@ def _describe(
     data: Tensor,
     output: Tensor | None,
     state: Optionals,
-    weights: Sequence[Tensor],
     records: Tensor | None,
 ) -> tuple[State, list[Fields]]:
     """The state that the jobs will end with, and the fields that they have in both passes."""
     steps = sizes.order.shape
-    directions, rows, hidden = sizes.state_shape
-    final, lasts = zip(*(memory.new(*sizes.state_shape) for _ in state), strict=True)
-    shared = {**sizes.fields, "data": memory.of(data, *steps, sizes.inputs)}
-    # The forward direction's address, and how much further on the backward direction's is.
-    halves = {"output": (memory.of(output, *steps, directions * hidden), hidden)}
-    for name, first, last in zip("hc", state, lasts, strict=False):
-        halves[f"first_{name}"] = memory.of(first, *sizes.state_shape), rows * hidden
-        halves[f"last_{name}"] = last, rows * hidden
+    shared = Job._field_defaults | sizes.fields
+    shared["data"] = memory.of(data, *steps, sizes.inputs)
+    shared["output"] = memory.of(output, *steps, sizes.directions * sizes.hidden)
+    final = []
+    for (first, last), part in zip(_STATES, state, strict=False):
+        shared[first] = memory.of(part, *sizes.state_shape)
+        tensor, shared[last] = memory.new(*sizes.state_shape)
+        final.append(tensor)
     first_record = memory.of(records, sizes.records[-1])
     jobs: list[Fields] = []
-    for reverse in range(directions):
-        weight_ih, weight_hh, *_ = _of_direction(sizes, weights, reverse)
-        own = {name: at and at + reverse * further for name, (at, further) in halves.items()}
-        own["weight_ih"] = memory.of(weight_ih, sizes.columns, sizes.inputs)
-        own["weight_hh"] = memory.of(weight_hh, sizes.columns, hidden)
+    for reverse in range(sizes.directions):
         for group in range(sizes.groups):
-            own["records"] = first_record + sizes.records[len(jobs)]
-            jobs.append({**shared, **own, "reverse": reverse, "group": group})
-    return final, jobs
+            start = first_record + sizes.records[len(jobs)]
+            jobs.append(dict(shared, reverse=reverse, group=group, records=start))
+    return tuple(final), jobs
 
 
 def _sum_groups(sizes: Sizes, parts: list[Tensor], count: int) -> list[Tensor]:

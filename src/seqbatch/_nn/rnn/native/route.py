@@ -1,5 +1,6 @@
 """Which calls the kernel can take, and a module's layers, each as an autograd function."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from seqbatch._nn.rnn.native import launch
 from seqbatch._nn.rnn.native.kernels import BACKWARD, FORWARD, layer_by_torch
 from seqbatch._nn.rnn.native.sizes import Sizes
 from seqbatch._nn.rnn.route import Call, State, through_layers
+
+# A stream or a decoder calls with the same few sizes again and again. These hold no tensor.
+_order = lru_cache(maxsize=4)(order_of_padded)
+_sizes = lru_cache(maxsize=16)(Sizes)
 
 
 def why_not(call: Call) -> str | None:
@@ -38,20 +43,20 @@ def why_not(call: Call) -> str | None:
 
 
 def run(call: Call) -> tuple[Tensor, State]:
-    return run_in_order(call, order_of_padded(call.lengths.tolist(), call.data.shape[1]))
+    return run_in_order(call, _order(tuple(call.lengths.tolist()), call.data.shape[1]))
 
 
 def run_in_order(call: Call, order: StepOrder) -> tuple[Tensor, State]:
     """The data may have any layout that `order` describes, and the output has the same."""
     rnn = call.rnn
+    threads = torch.get_num_threads()
 
     def one_layer(data: Tensor, own: slice) -> tuple[Tensor, State]:
         state: list[Tensor | None] = [None, None] if rnn.mode == "LSTM" else [None]
         if call.state is not None:
-            state = [part[own] for part in call.state]
-        weights = [weight for direction in call.weights[own] for weight in direction]
-        sizes = Sizes(rnn.mode, data.shape[-1], rnn.hidden_size, call.directions, order)
-        output, *final = _run_layer(sizes, data, state, weights)
+            state = [part[own] if rnn.num_layers > 1 else part for part in call.state]
+        sizes = _sizes(rnn.mode, data.shape[-1], rnn.hidden_size, call.directions, order, threads)
+        output, *final = _run_layer(sizes, data, state, call.weights_of(own))
         return output, tuple(final)
 
     return through_layers(call, call.data.contiguous(), one_layer)

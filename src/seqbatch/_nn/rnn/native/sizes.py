@@ -1,10 +1,8 @@
 """A layer's sizes on one batch: its cut into jobs, and the buffers that each job needs."""
 
-from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
-import torch
 
 from seqbatch._batch.padded.order import StepOrder
 from seqbatch._kernels.arrays import WIDEST, address_of, whole_vectors
@@ -24,7 +22,9 @@ _MOST_UNPACKED_STEPS = 64
 class Sizes:
     """Fixed in the forward pass. Both passes check every tensor against them."""
 
-    def __init__(self, mode: str, inputs: int, hidden: int, directions: int, order: StepOrder):
+    def __init__(
+        self, mode: str, inputs: int, hidden: int, directions: int, order: StepOrder, threads: int
+    ) -> None:
         self.mode = mode
         self.directions = directions
         self.order = order
@@ -32,10 +32,16 @@ class Sizes:
         self.hidden = hidden
         self.columns = GATES[mode] * hidden
         self.state_shape = (directions, len(order.rows), hidden)
+        self.weights = {  # the floats in each
+            "weight_ih": self.columns * inputs,
+            "weight_hh": self.columns * hidden,
+            "bias_ih": self.columns,
+            "bias_hh": self.columns,
+        }
 
         steps = order.real_steps
         products = directions * steps * self.columns * (inputs + hidden)
-        self.threads = torch.get_num_threads() if products >= _LEAST_PRODUCTS else 1
+        self.threads = threads if products >= _LEAST_PRODUCTS else 1
         most = min(int(order.batch_sizes[0]) // _LEAST_ROWS, steps // _LEAST_STEPS)
         groups = max(min(self.threads // directions, most), 1)
         self.groups = groups
@@ -50,9 +56,9 @@ class Sizes:
         self.record_stride = _stride(RECORD_SLOTS[mode] * whole_vectors(hidden))
         # Where each job's records begin, and where the last one's end.
         self.records = [self.record_stride * n for n in accumulate([0, *shares * directions])]
+        self.fields = self._fields()
 
-    @cached_property
-    def fields(self) -> dict[str, int]:
+    def _fields(self) -> dict[str, int]:
         """The fields that all of the layer's jobs share."""
         order = self.order
         rows = len(order.rows)

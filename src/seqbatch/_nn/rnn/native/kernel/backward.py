@@ -17,9 +17,9 @@ from seqbatch._nn.rnn.native.kernel.product import (
 from seqbatch._nn.rnn.native.kernel.rows import (
     active,
     copy_block,
+    in_output,
     load_state,
     next_block,
-    place,
     store_state,
 )
 
@@ -30,7 +30,7 @@ def _add_output_gradient(job: Job, step: int) -> None:
     whole = job.hidden - job.hidden % WIDTH
     for row in range(count):
         h = job.h + row * job.state_stride
-        source = job.output + place(job, offset, row) * job.output_stride
+        source = in_output(job, offset, row)
         for at in range(0, whole, WIDTH):
             store(h + at, load(h + at) + load(source + at))
         for at in range(whole, job.hidden):

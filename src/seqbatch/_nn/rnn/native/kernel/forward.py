@@ -10,9 +10,9 @@ from seqbatch._nn.rnn.native.job import Job
 from seqbatch._nn.rnn.native.kernel.rows import (
     active,
     copy_block,
+    in_output,
     load_state,
     next_block,
-    place,
     store_state,
 )
 from seqbatch._nn.rnn.native.kernel.weights import apply, prepare
@@ -31,8 +31,7 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
             from_x = from_x + job.gate_stride
             record = record + job.record_stride
         for row in range(count):
-            target = job.output + place(job, offset, row) * job.output_stride
-            copy(target, job.h + row * job.state_stride, job.hidden)
+            copy(in_output(job, offset, row), job.h + row * job.state_stride, job.hidden)
 
     def forward(job: Job) -> None:
         inputs = job.inputs

@@ -28,8 +28,19 @@ def _in_batch(job: Job, row: int) -> int:
 
 
 @inlined
-def place(job: Job, offset: int, row: int) -> int:
+def _place(job: Job, offset: int, row: int) -> int:
     return offset + _in_batch(job, row) * job.spacing
+
+
+@inlined
+def in_output(job: Job, offset: int, row: int) -> int:
+    """The address of this direction's half of a row of the output."""
+    return job.output + _place(job, offset, row) * job.output_stride + job.reverse * job.hidden
+
+
+@inlined
+def _in_state(job: Job, row: int) -> int:
+    return (job.reverse * job.rows + _in_batch(job, row)) * job.hidden
 
 
 @compiled
@@ -51,7 +62,7 @@ def copy_block(job: Job, tensor: int, first: int, steps: int, outward: bool) -> 
     for step in range(first, first + steps):
         count, offset = active(job, step)
         for row in range(count):
-            theirs = tensor + place(job, offset, row) * job.inputs
+            theirs = tensor + _place(job, offset, row) * job.inputs
             copy(theirs if outward else own, own if outward else theirs, job.inputs)
             own += job.input_stride
 
@@ -60,7 +71,7 @@ def copy_block(job: Job, tensor: int, first: int, steps: int, outward: bool) -> 
 def load_state(job: Job) -> None:
     for row in range(_share(job, job.rows)):
         own = row * job.state_stride
-        theirs = _in_batch(job, row) * job.hidden
+        theirs = _in_state(job, row)
         fill_row(job.h + own, job.first_h + theirs if job.first_h else 0, job.hidden)
         fill_row(job.c + own, job.first_c + theirs if job.first_c else 0, job.hidden)
 
@@ -69,7 +80,7 @@ def load_state(job: Job) -> None:
 def store_state(job: Job) -> None:
     for row in range(_share(job, job.rows)):
         own = row * job.state_stride
-        theirs = _in_batch(job, row) * job.hidden
+        theirs = _in_state(job, row)
         copy(job.last_h + theirs, job.h + own, job.hidden)
         if job.last_c:
             copy(job.last_c + theirs, job.c + own, job.hidden)
