@@ -25,8 +25,16 @@ def test_auto_is_native_where_there_is_numba(request):
 @pytest.mark.parametrize("threads", [2], indirect=True)
 def test_auto_leaves_to_torch_what_the_kernel_is_slower_at_or_cannot_do(threads):
     assert chosen(nn.GRU(512, 512), [1] * 8) != "native"
+    assert chosen(nn.GRU(8, 1024).requires_grad_(False), [1] * 8) != "native"
     assert chosen(nn.LSTM(512, 512), [200]) != "native"
     assert chosen(nn.LSTM(13, 64).double(), [40] * 32) != "native"
+
+
+def test_auto_is_native_on_one_step(threads, needs_numba):
+    assert chosen(nn.LSTM(64, 64), [1]) == chosen(nn.LSTM(512, 512), [1]) == "native"
+    assert chosen(nn.GRU(64, 64), [1]) == "native"
+    with torch.no_grad():
+        assert chosen(nn.GRU(512, 512), [1]) == "native"
 
 
 def test_without_the_kernel_it_packs_where_the_padding_costs_more():

@@ -42,17 +42,22 @@ def _why_not(call: Call, route: str) -> str | None:
 
 
 def _suits_native(call: Call) -> bool:
-    rnn = call.rnn
+    """The kernel shares out rows among the threads, where torch can share out hidden units."""
+    hidden = call.rnn.hidden_size
     threads = torch.get_num_threads()
-    # The kernel shares out rows, where oneDNN can share out one row's hidden units.
-    few_rows = threads > 1 and len(call.lengths) * call.directions < 4 * threads
-    return not (few_rows and rnn.hidden_size >= 256 and _is_fused(call))
+    if _is_fused(call):  # oneDNN packs the weights in each call, which a few steps do not repay
+        few_rows = threads > 1 and call.lengths.numel() * call.directions < 4 * threads
+        return not (few_rows and hidden >= 256 and call.real_steps >= 32)
+    if call.may_need_gradients:  # our backward pass packs them too, where torch's GRU does not
+        return 128 * max([1, *length_list(call.lengths)]) >= hidden
+    return threads == 1 or hidden <= 512 or 8 * call.real_steps >= hidden
 
 
 def native_beats_torch(call: Call, steps: int, rows: int) -> bool:
     """For a plain tensor, where torch's call is exact too, and quicker to begin."""
-    long_enough = steps * rows >= 512 if call.rnn.mode == "LSTM" else steps >= 8
-    return long_enough and _suits_native(call) and not native.why_not(call)
+    rnn = call.rnn
+    enough = (steps * rows >= 512 or rnn.hidden_size >= 256) if rnn.mode == "LSTM" else steps >= 8
+    return enough and _suits_native(call) and not native.why_not(call)
 
 
 def padding_is_cheaper(call: Call, costs: tuple[float, float, float]) -> bool:
