@@ -9,10 +9,8 @@ from seqbatch._batch.padded.axes import check_lengths, length_mask
 from seqbatch._batch.padded.layout import layout_of
 from seqbatch._batch.padded.padded import Padded, require_padded, time_first
 from seqbatch._batch.padded.transfer import move, send
-from seqbatch._frameworks.torch import why_operators_are_needed
+from seqbatch._frameworks.torch import has_memory, why_operators_are_needed
 from seqbatch._frameworks.torch_graphs import is_capturing, is_in_graph
-
-_SMALL = 2048  # places in a mask
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class RightPadded:
 
 def right_padded(padded: Padded, caller: str) -> RightPadded:
     require_padded(padded, caller)
-    if _is_small_and_ready(padded.data, padded.lengths, padded.mask):
+    if _is_ready(padded.data, padded.lengths, padded.mask):
         return RightPadded(padded.data, padded.lengths, padded.mask, None)
     data, mask = time_first(padded, caller)
     if is_capturing():
@@ -56,18 +54,20 @@ def right_padded(padded: Padded, caller: str) -> RightPadded:
     return RightPadded(reorder(data, origin), lengths, send(wanted, data.device), origin)
 
 
-def _is_small_and_ready(data: Tensor, lengths: Tensor, mask: Tensor) -> bool:
-    """Whether the batch is valid and padded on the right, if Python can tell sooner than torch."""
-    if is_in_graph() or why_operators_are_needed():
+def _is_ready(data: Tensor, lengths: Tensor, mask: Tensor) -> bool:
+    """Whether it is a valid CPU batch, padded on the right. Bytes tell sooner than torch does."""
+    if is_in_graph() or why_operators_are_needed() or not has_memory(mask):
         return False
     on_cpu = data.is_cpu and lengths.is_cpu and mask.is_cpu
-    usual = (mask.ndim, mask.dtype, lengths.ndim, lengths.dtype) == (2, torch.bool, 1, torch.int64)
-    if not (on_cpu and usual and mask.numel() <= _SMALL and mask.shape == data.shape[:2]):
+    usual = mask.dtype == torch.bool and lengths.dtype == torch.int64 and mask.ndim == 2
+    if not (on_cpu and usual and mask.shape == data.shape[:2] and lengths.shape == mask.shape[:1]):
         return False
     width = mask.shape[1]
-    counts = [count for count in lengths.tolist() if 0 <= count <= width]
-    wanted = [[True] * count + [False] * (width - count) for count in counts]
-    return len(counts) == lengths.numel() and mask.tolist() == wanted
+    counts = lengths.tolist()
+    if not (counts and 0 <= min(counts) <= max(counts) <= width):
+        return False
+    wanted = b"".join([(b"\1" * count).ljust(width, b"\0") for count in counts])
+    return mask.numpy().tobytes() == wanted
 
 
 def _real_steps_first(mask: Tensor) -> Tensor:
