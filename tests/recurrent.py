@@ -1,5 +1,6 @@
 """The plain twin of every recurrent route: torch's module on each sequence alone."""
 
+import copy
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +36,7 @@ class Case:
     strided: bool = False
     loss_on: str = "all"  # or the "output" alone, or the "last" part of the state alone
     frozen: str = ""  # "data" or "weights" need no gradient
+    weights: str = "contiguous"  # or another of the LAYOUTS
 
     def module(self):
         hidden = self.hidden + (self.kind == "projected")
@@ -56,6 +58,7 @@ def cases(kinds=tuple(KINDS), most_rows=4):
         pad_value=st.sampled_from([0, math.nan, 1e30]),
         loss_on=st.sampled_from(["all", "output", "last"]),
         frozen=st.sampled_from(["", "", "data", "weights"]),
+        weights=st.sampled_from(list(LAYOUTS)),
         **dict.fromkeys(flags, st.booleans()),
     )
 
@@ -90,6 +93,20 @@ def strided(tensor):
     return torch.stack([tensor, torch.full_like(tensor, math.nan)], dim=-1)[..., 0]
 
 
+def shifted(tensor):
+    """The same values, between NaNs, where no vector is aligned."""
+    return nn.functional.pad(tensor.flatten(), (17, 16), value=math.nan)[17:-16].view_as(tensor)
+
+
+def misaligned(tensor):
+    """The same values, where not even a float is aligned."""
+    raw = bytearray(b"-" + tensor.numpy().tobytes())
+    return torch.frombuffer(raw, dtype=tensor.dtype, offset=1).view_as(tensor)
+
+
+LAYOUTS = {"contiguous": torch.clone, "strided": strided, "shifted": shifted, "odd": misaligned}
+
+
 def compare_with_each_alone(case, route, device="cpu"):
     torch.manual_seed(0)
     rnn = case.module().to(device).requires_grad_(case.frozen != "weights")
@@ -104,10 +121,16 @@ def compare_with_each_alone(case, route, device="cpu"):
         batch, start = batch.with_data(strided(batch.data)), [strided(part) for part in state]
     start = (tuple(start) if len(start) == 2 else start[0]) if case.given_state else None
 
+    twin = rnn
+    if route == "native":  # the other routes hand the weights to torch
+        twin = copy.deepcopy(rnn)
+        for weight in rnn.parameters():
+            weight.data = LAYOUTS[case.weights](weight.data)
+
     output, final = run_rnn(rnn, batch, start, route=route)
     with torch.no_grad():
         inferred = run_rnn(rnn, batch, start, route=route)
-    outputs, finals = run_each_alone(rnn, rows, state)
+    outputs, finals = run_each_alone(twin, rows, state)
     found, expected = [*output.unbind(), *as_tuple(final)], [*outputs, *finals]
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(inferred, (output, final), atol=1e-5, rtol=1e-4)
@@ -115,6 +138,8 @@ def compare_with_each_alone(case, route, device="cpu"):
     assert not output.data[output.padding_mask].any()
 
     used = {"all": slice(None), "output": slice(len(rows)), "last": slice(-1, None)}[case.loss_on]
-    inputs = [tensor for tensor in (*rows, *rnn.parameters(), *state) if tensor.requires_grad]
-    found, expected = gradients(found[used], inputs), gradients(expected[used], inputs)
+    found, expected = (
+        gradients(results[used], [x for x in (*rows, *one.parameters(), *state) if x.requires_grad])
+        for results, one in ((found, rnn), (expected, twin))
+    )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)

@@ -43,6 +43,16 @@ def test_a_module_has_the_dict(name):
     assert isinstance(getattr(nn.Module(), name), dict)
 
 
+def test_attributes_are_those_that_getattr_gives():
+    layer = nn.Linear(2, 2)
+    layer.register_buffer("scale", torch.ones(1))
+    names = ["weight", "bias", "scale"]
+    for hidden in ({}, {"weight": torch.ones(1)}):
+        vars(layer).update(hidden)
+        found = internals.attributes_of(layer, names)
+        assert [*map(id, found)] == [id(getattr(layer, name)) for name in names]
+
+
 def test_the_key_of_an_extra_state():
     class Stateful(nn.Module):
         def get_extra_state(self):

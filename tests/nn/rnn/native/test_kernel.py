@@ -2,28 +2,55 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from recurrent import KINDS, Case, batch_of, cases, compare_with_each_alone
 from torch import nn
 
 from seqbatch import Pad, Padded, run_rnn
+from seqbatch._nn.rnn.native import sizes
 
 NATIVE_KINDS = tuple(kind for kind in KINDS if kind != "projected")
 
 
+def weights_packed(packed):
+    """Whatever the number of steps. It needs the `threads` fixture, under which no size is kept."""
+    most = 0 if packed else math.inf
+    return mock.patch.multiple(sizes, _UNITS_FOR_A_STEP=1e-9, _MOST_UNPACKED_STEPS=most)
+
+
 @pytest.mark.parametrize("kind", NATIVE_KINDS)
 @settings(max_examples=settings().max_examples // 5)
-@given(case=cases(most_rows=15))
-# Past the blocks of the product: of real steps, of depth, and of rows.
-@example(Case("lstm", [40, 70, 3, 0, 55], inputs=260, hidden=70, bidirectional=True))
-@example(Case("lstm", [2, 1] * 110, inputs=128, hidden=257, given_state=True))
-@example(Case("lstm", [300], inputs=1, hidden=128, loss_on="last"))
-def test_it_equals_each_sequence_alone_and_stays_in_its_buffers(threads, guards, kind, case):
-    compare_with_each_alone(replace(case, kind=kind), "native")
+@given(case=cases(most_rows=15), packed=st.booleans())
+# Past the blocks of the product: of real steps, of depth, of rows, and of columns.
+@example(Case("lstm", [40, 70, 3, 0, 55], inputs=260, hidden=70, bidirectional=True), True)
+@example(Case("lstm", [2, 1] * 110, inputs=128, hidden=257, given_state=True), True)
+@example(Case("lstm", [300], inputs=1, hidden=128, loss_on="last"), True)
+@example(Case("lstm", [3, 2], inputs=47, hidden=259, given_state=True, weights="shifted"), False)
+# Each height of the widest tile.
+@example(Case("lstm", [*range(1, 10)], inputs=64, hidden=64, weights="shifted"), True)
+def test_it_equals_each_sequence_alone_and_stays_in_its_buffers(
+    threads, guards, kind, case, packed
+):
+    with weights_packed(packed):
+        compare_with_each_alone(replace(case, kind=kind), "native")
     guards()
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("threads", [1], indirect=True)
+def test_an_infinite_weight_or_input_reaches_only_its_own_results(threads, packed):
+    rnn = nn.RNN(19, 21, nonlinearity="relu")
+    rnn.weight_ih_l0.data.abs_()[7, 5] = math.inf
+    batch = Padded.from_lengths(torch.rand(2, 1, 19), [1, 1])
+    batch.data[1, 0, 4] = math.inf
+    with weights_packed(packed):
+        found = run_rnn(rnn, batch, route="native")
+    torch.testing.assert_close(found, run_rnn(rnn, batch, route="packed"))
 
 
 @pytest.mark.parametrize("threads", [2, 5], indirect=True)

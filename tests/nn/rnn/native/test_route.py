@@ -1,9 +1,13 @@
+import math
+
+import numpy as np
 import pytest
 import torch
-from recurrent import batch_of
+from recurrent import batch_of, misaligned
 from torch import nn
 
 from seqbatch import Padded, run_rnn
+from seqbatch._kernels import arrays
 from seqbatch._nn.rnn.native import buffers
 
 
@@ -71,9 +75,42 @@ def test_weights_of_any_strides_or_alignment_are_read_right():
     rnn, batch = nn.LSTM(3, 4), batch_of([2, 1])
     expected = run_rnn(rnn, batch, route="native")
     rnn.weight_hh_l0.data = rnn.weight_hh_l0.data.T.contiguous().T
-    raw = bytearray(b"-" + rnn.bias_ih_l0.detach().numpy().tobytes())
-    rnn.bias_ih_l0.data = torch.frombuffer(raw, dtype=torch.float32, offset=1)
+    rnn.bias_ih_l0.data = misaligned(rnn.bias_ih_l0.data)
     torch.testing.assert_close(run_rnn(rnn, batch, route="native"), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("lengths", [[1], [30, 20]])
+def test_weights_that_change_between_two_calls_are_never_stale(lengths):
+    rnn, batch = nn.LSTM(32, 32), batch_of(lengths, 32)
+    state = torch.randn(2, 1, len(lengths), 32).unbind()
+    run_rnn(rnn, batch, state, route="native")
+    for weight in rnn.parameters():
+        weight.data.neg_()
+    rnn.weight_hh_l0.data = torch.randn(128, 32) / 8
+    found = run_rnn(rnn, batch, state, route="native")
+    torch.testing.assert_close(found, run_rnn(rnn, batch, state, route="packed"))
+
+
+def test_a_few_steps_need_no_copy_of_the_weights():
+    rnn = nn.LSTM(256, 256)
+    sizes = []
+
+    def allocate(shape):
+        sizes.append(math.prod(shape))
+        return np.empty(shape, np.float32)
+
+    batch = batch_of([3, 2], 256)
+    run_rnn(rnn, batch, route="native")  # a new kernel's own check allocates too
+    with arrays.allocating_by(allocate):
+        run_rnn(rnn, batch, route="native")
+    assert 0 < sum(sizes) < rnn.weight_hh_l0.numel() / 4
+
+
+def test_a_weight_without_storage_is_refused():
+    rnn = nn.LSTM(32, 32)
+    rnn.weight_hh_l0.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        run_rnn(rnn, batch_of([1], 32), route="native")
 
 
 def test_memory_follows_the_real_steps_and_inference_keeps_no_gates(monkeypatch):

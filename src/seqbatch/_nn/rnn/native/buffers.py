@@ -35,18 +35,16 @@ class Addresses:
                 f"{tensor.dtype} one of shape {tuple(tensor.shape)} on {tensor.device}. Do not "
                 "replace a weight or an input between the forward and the backward pass."
             )
-        return self.of_checked(tensor, tensor.numel())
+        return self.of_checked(tensor)
 
-    def of_checked(self, tensor: Tensor, floats: int) -> int:
-        """The same, for a tensor that is known to be plain float32 on the CPU, of the right shape."""
+    def of_checked(self, tensor: Tensor) -> int:
+        """The same, for a plain float32 CPU tensor whose shape the caller has checked."""
         address = tensor.data_ptr()
         if not tensor.is_contiguous() or tensor.is_neg() or address % 4:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             address = tensor.data_ptr()
-        if tensor.untyped_storage().nbytes() < 4 * (tensor.storage_offset() + floats):
-            raise ValueError(
-                f"The native kernel got a tensor of shape {tuple(tensor.shape)} with freed storage."
-            )
+        if tensor.untyped_storage().nbytes() < 4 * (tensor.storage_offset() + tensor.numel()):
+            raise ValueError("The native kernel got a tensor whose storage has been freed.")
         self._held.append(tensor)
         return address // 4
 

@@ -39,8 +39,8 @@ def layer_by_torch(sizes: Sizes, data: Tensor, state: list[Any], weights: list[T
 
 
 def _tiny_case(mode: str) -> tuple[Sizes, Tensor, list[Tensor], list[Tensor]]:
-    """Sizes that end inside a vector; then the data, the state and the weights."""
-    sizes = Sizes(mode, 3, 19, 2, order_of_padded([2, 3], 3), threads=1)
+    """Sizes that end inside a vector and pack only one weight; then data, state and weights."""
+    sizes = Sizes(mode, 3, 41, 2, order_of_padded([2, 3], 3), threads=1)
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> Tensor:

@@ -16,6 +16,7 @@ from seqbatch._nn.rnn.route import State
 Optionals = Sequence[Tensor | None]
 Fields = dict[str, int]  # of a Job
 
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _STATES = (("first_h", "last_h"), ("first_c", "last_c"))
 _in_order = itemgetter(*Job._fields)  # several times as fast as making a Job
 
@@ -36,12 +37,11 @@ def forward(
     output = _new_steps(sizes, sizes.directions * sizes.hidden)
     records = buffers.allocate_private(sizes.records[-1]) if training else None
     final, jobs = _describe(sizes, memory, data, output, state, records)
-    scratch: Fields = {}
     for job in jobs:
         own = _of_direction(sizes, weights, job["reverse"])
-        for (name, floats), weight in zip(sizes.weights.items(), own, strict=False):
-            job[name] = memory.of_checked(weight, floats)
-        if not scratch or sizes.threads > 1:  # jobs that take turns share it, while it is cached
+        for name, weight in zip(_WEIGHTS, own, strict=False):
+            job[name] = memory.of_checked(weight)
+        if job is jobs[0] or sizes.threads > 1:  # jobs that take turns share it, in the cache
             scratch = memory.scratch(sizes.forward_buffers(training))
         job.update(scratch)
         if not training:
@@ -116,7 +116,7 @@ def _describe(
 ) -> tuple[State, list[Fields]]:
     """The state that the jobs will end with, and the fields that they have in both passes."""
     steps = sizes.order.shape
-    shared = Job._field_defaults | sizes.fields
+    shared = sizes.fields.copy()
     shared["data"] = memory.of(data, *steps, sizes.inputs)
     shared["output"] = memory.of(output, *steps, sizes.directions * sizes.hidden)
     final = []

@@ -6,15 +6,15 @@ import numpy as np
 
 from seqbatch._batch.padded.order import StepOrder
 from seqbatch._kernels.arrays import WIDEST, address_of, whole_vectors
-from seqbatch._nn.rnn.native.job import RECORD_SLOTS
+from seqbatch._nn.rnn.native.job import RECORD_SLOTS, Job
 from seqbatch._nn.rnn.route import GATES
 
 _BLOCK = 96  # real steps that share one pass over the weights, where their order allows it
-# The least that a group must have, as each packs its own copy of the weights.
+# The least that a group must have, as each goes through all of the weights.
 _LEAST_ROWS = 2
 _LEAST_STEPS = 32
 _LEAST_PRODUCTS = 500_000  # fewer take less time than waking a thread
-# Packing the weights pays from one real step for this many hidden units, as large ones pack slowly.
+# Packing the weights pays once a job has more real steps than hidden / 8, or than 64.
 _UNITS_FOR_A_STEP = 8
 _MOST_UNPACKED_STEPS = 64
 
@@ -32,12 +32,6 @@ class Sizes:
         self.hidden = hidden
         self.columns = GATES[mode] * hidden
         self.state_shape = (directions, len(order.rows), hidden)
-        self.weights = {  # the floats in each
-            "weight_ih": self.columns * inputs,
-            "weight_hh": self.columns * hidden,
-            "bias_ih": self.columns,
-            "bias_hh": self.columns,
-        }
 
         steps = order.real_steps
         products = directions * steps * self.columns * (inputs + hidden)
@@ -63,7 +57,7 @@ class Sizes:
         order = self.order
         rows = len(order.rows)
         steps = len(order.offsets)
-        return {
+        return Job._field_defaults | {
             "inputs": self.inputs,
             "hidden": self.hidden,
             "columns": self.columns,

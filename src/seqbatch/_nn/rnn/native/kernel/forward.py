@@ -7,6 +7,7 @@ from seqbatch._kernels.code.matrix import by_rows
 from seqbatch._kernels.code.memory import copy, fill_row
 from seqbatch._kernels.code.vector import WIDTH
 from seqbatch._nn.rnn.native.job import Job
+from seqbatch._nn.rnn.native.kernel.product import linear, prepare
 from seqbatch._nn.rnn.native.kernel.rows import (
     active,
     copy_block,
@@ -15,7 +16,6 @@ from seqbatch._nn.rnn.native.kernel.rows import (
     next_block,
     store_state,
 )
-from seqbatch._nn.rnn.native.kernel.weights import apply, prepare
 
 
 def build(cell: Callable[..., None]) -> Callable[[Job], None]:
@@ -54,11 +54,11 @@ def build(cell: Callable[..., None]) -> Callable[[Job], None]:
             # The input's share of the gates does not wait for the state, so it is done in blocks.
             steps, rows = next_block(job, first, 1)
             copy_block(job, job.data, first, steps, False)
-            apply(from_x, bias_ih, x, weight_ih, rows, inputs, columns, False)
+            linear(from_x, bias_ih, x, weight_ih, rows, inputs, columns, False)
             gates = job.input_gates
             for step in range(first, first + steps):
                 count = active(job, step)[0]
-                apply(from_h, bias_hh, h, weight_hh, count, hidden, columns, step % 2 == 1)
+                linear(from_h, bias_hh, h, weight_hh, count, hidden, columns, step % 2 == 1)
                 apply_cell(job, step, gates, record)
                 gates = gates + count * job.gate_stride
                 record = record + count * job.record_stride

@@ -8,15 +8,16 @@ that a tile reads them in order. Results are written in whole vectors, so their 
 from seqbatch._kernels.code.jit import Matrix, compiled, inlined
 from seqbatch._kernels.code.matrix import by_rows, transpose_square
 from seqbatch._kernels.code.memory import fill_row, read_float, write_float
-from seqbatch._kernels.code.vector import WIDTH
-from seqbatch._nn.rnn.native.kernel.tile import WIDE_ROWS, tile
+from seqbatch._kernels.code.vector import WIDTH, load, store
+from seqbatch._nn.rnn.native.kernel.tile import WIDE_ROWS, dot_products, tile
 
 PANEL = 2 * WIDTH
 ZERO = (0, 0, 0)  # its address stays 0 wherever a tile begins
 
-# A panel of this depth stays in the first cache, and this many rows beside it in the second.
+# A panel of this depth fits in the first cache, and this many rows beside it in the second.
 _DEPTH = 256
 _ROWS = 96
+_STRIP = 256  # columns
 
 
 @inlined
@@ -98,3 +99,32 @@ def pack_transposed(target: int, weight: int, depth: int, columns: int) -> Matri
                 number = read_float(source + at * depth + row) if at < count else 0
                 write_float(first + row * PANEL + at, number)
     return target, PANEL, depth * PANEL
+
+
+@inlined
+def prepare(panels: int, weight: int, depth: int, columns: int) -> Matrix:
+    """A (columns, depth) weight for `linear`: packed into `panels`, or without any as it lies."""
+    return pack_transposed(panels, weight, depth, columns) if panels else by_columns(weight, depth)
+
+
+@compiled
+def linear(
+    out: Matrix, bias: int, x: Matrix, weight: Matrix, rows: int, depth: int, size: int, back: bool
+) -> None:
+    """`out = bias + x @ weight`, of `size` columns, for a prepared weight.
+
+    If it goes `back`, it begins with the strips of columns that the last call left in the cache.
+    """
+    last = (size - 1) // _STRIP * _STRIP
+    for done in range(0, size, _STRIP):
+        first = last - done if back else done
+        count = min(size - first, _STRIP)
+        if weight[1] == PANEL:
+            strip = _from(weight, 0, first // PANEL)
+            multiply(_from(out, 0, first), by_rows(bias + first, 0), x, strip, rows, depth, count)
+            continue
+        for start in range(first, first + count, WIDTH):
+            column = min(start, size - WIDTH)  # the weight has no padding to read
+            for row in range(rows):
+                sums = dot_products(_from(x, row, 0), _from(weight, 0, column), depth)
+                store(_from(out, row, column)[0], load(bias + column) + sums)

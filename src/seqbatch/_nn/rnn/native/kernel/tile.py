@@ -33,6 +33,7 @@ def tile(
     builder: Any, result: Any, start: Any, left: Any, right: Any, rows: Any, depth: Any, width: Any
 ) -> Any:
     """`result = start + left @ right`, for `width` vectors of up to `rows` rows. Says how many."""
+    builder.function.attributes.add("optsize")  # unrolled loops run and compile more slowly
     taken = cgutils.alloca_once_value(builder, rows)
     end = builder.append_basic_block()
     for vectors, heights in _HEIGHTS.items():
@@ -72,7 +73,7 @@ def _emit_tile(builder: Any, matrices: list[Any], rows: int, depth: Any, vectors
 
 @instructions(VECTOR, MATRIX, MATRIX, types.int64)
 def dot_products(builder: Any, left: Any, weight: Any, depth: Any) -> Any:
-    """Of the first row of `left` with each of WIDTH rows of `weight`. `depth` is WIDTH or more."""
+    """Of the first row of `left` with WIDTH columns of `weight`. `depth` is WIDTH or more."""
     in_left = emit_locator(builder, left)
     in_weight = emit_locator(builder, weight)
     # The first vector counts only in part, so that the last ends exactly where the rows do.
@@ -84,13 +85,13 @@ def dot_products(builder: Any, left: Any, weight: Any, depth: Any) -> Any:
     for top in range(0, WIDTH, _DOTS_AT_ONCE):
         sums = {}
         for row in range(top, top + _DOTS_AT_ONCE):
-            pair = (emit_load(builder, pointer) for pointer in (in_left(0, 0), in_weight(row, 0)))
+            pair = (emit_load(builder, pointer) for pointer in (in_left(0, 0), in_weight(0, row)))
             first = builder.select(counts, builder.fmul(*pair), FLOATS(None))
             sums[row] = cgutils.alloca_once_value(builder, first)
         with cgutils.for_range_slice(builder, second, depth, INTEGER(WIDTH)) as (at, _):
             factor = emit_load(builder, in_left(0, at))
             for row, total in sums.items():
-                line = emit_load(builder, in_weight(row, at))
+                line = emit_load(builder, in_weight(at, row))
                 builder.store(emit_multiply_add(builder, factor, line, builder.load(total)), total)
         lines += map(builder.load, sums.values())
     return _emit_sums(builder, lines)
