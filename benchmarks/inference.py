@@ -112,7 +112,8 @@ def one_step():
     table = []
     for kind, width in [(nn.LSTM, 64), (nn.GRU, 64), (nn.LSTM, 512), (nn.GRU, 512)]:
         rnn, batch = build(kind, 1, 1, 1, width, width, 1, 2)
-        times = race(*contenders(rnn, batch), partial(rnn, batch.data), rounds=30, calls=10)
+        torchs = partial(rnn, batch.data)
+        times = race(*contenders(rnn, batch), torchs, rounds=30, calls=3000 // width)
         table.append([f"{kind.__name__}, {width} → {width}", *(f"{t * 1e3:.3f} ms" for t in times)])
     publish("one-step", ["module", "`run_rnn`", "ONNX Runtime", "torch's module"], table)
 

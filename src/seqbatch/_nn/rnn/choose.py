@@ -44,10 +44,12 @@ def _why_not(call: Call, route: str) -> str | None:
 def _suits_native(call: Call) -> bool:
     """The kernel shares out rows among the threads, where torch can share out hidden units."""
     hidden = call.rnn.hidden_size
+    if hidden < 256:
+        return True
     threads = torch.get_num_threads()
     if _is_fused(call):  # oneDNN packs the weights in each call, which a few steps do not repay
-        few_rows = threads > 1 and call.lengths.numel() * call.directions < 4 * threads
-        return not (few_rows and hidden >= 256 and call.real_steps >= 32)
+        few_rows = threads > 1 and len(call.lengths) * call.directions < 4 * threads
+        return not few_rows or call.real_steps < 32
     if call.may_need_gradients:  # our backward pass packs them too, where torch's GRU does not
         return 128 * max([1, *length_list(call.lengths)]) >= hidden
     return threads == 1 or hidden <= 512 or 8 * call.real_steps >= hidden
