@@ -48,7 +48,7 @@ def _layers(call: Call, data: Tensor, lengths: Tensor, state: State) -> tuple[Te
     last = (lengths - 1).clamp(min=0)
 
     def one_layer(data: Tensor, own: slice) -> tuple[Tensor, State]:
-        weights = [call.weights_of(slice(at, at + 1)) for at in range(own.start, own.stop)]
+        weights = call.weights_of(own)
         start = tuple(part[own] for part in state)
         if rnn.mode in _CLOSING_SIGNS:
             data = torch.cat([data, (~mask)[..., None].to(data.dtype)], dim=-1)

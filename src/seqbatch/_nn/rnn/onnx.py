@@ -21,7 +21,7 @@ def run(call: Call) -> tuple[Tensor, State]:
     steps = lengths.clamp(min=1).int()
 
     def one_layer(data: Tensor, own: slice) -> tuple[Tensor, State]:
-        return _operate(call, call.weights[own], data, steps, [part[own] for part in state])
+        return _operate(call, call.weights_of(own), data, steps, [part[own] for part in state])
 
     output, final = through_layers(call, call.data.transpose(0, 1), one_layer)
     filled = (lengths > 0)[:, None]

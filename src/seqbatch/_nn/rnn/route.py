@@ -71,10 +71,10 @@ class Call:
         """By name: a parametrized module or a DataParallel replica has no such parameters."""
         return attributes_of(self.rnn, self.weight_shapes)
 
-    def weights_of(self, own: slice) -> list[Tensor]:
-        """Of those layers and directions, which are counted as in the state."""
+    def weights_of(self, own: slice) -> list[list[Tensor]]:
+        """For each of those layers and directions, which are counted as in the state."""
         each = len(self.weights) // (self.rnn.num_layers * self.directions)
-        return self.weights[own.start * each : own.stop * each]
+        return [self.weights[at * each : (at + 1) * each] for at in range(own.start, own.stop)]
 
     @property
     def tensors(self) -> list[Tensor]:

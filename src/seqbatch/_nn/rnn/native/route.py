@@ -1,6 +1,7 @@
 """Which calls the kernel can take, and a module's layers, each as an autograd function."""
 
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def run_in_order(call: Call, order: StepOrder) -> tuple[Tensor, State]:
         if call.state is not None:
             state = [part[own] if rnn.num_layers > 1 else part for part in call.state]
         sizes = _sizes(rnn.mode, data.shape[-1], rnn.hidden_size, call.directions, order, threads)
-        output, *final = _run_layer(sizes, data, state, call.weights_of(own))
+        output, *final = _run_layer(sizes, data, state, [*chain(*call.weights_of(own))])
         return output, tuple(final)
 
     return through_layers(call, call.data.contiguous(), one_layer)
