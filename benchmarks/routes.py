@@ -1,5 +1,9 @@
-"""How well "auto" chooses its route, and the fit of PACKING_COSTS in seqbatch/_nn/rnn/choose.py."""
+"""How well "auto" chooses its route, and the fit of PACKING_COSTS in seqbatch/_nn/rnn/choose.py.
 
+python -m benchmarks.routes [large] [small]
+"""
+
+import sys
 import time
 from functools import partial
 from itertools import product
@@ -9,12 +13,14 @@ import torch
 from torch import nn
 
 from benchmarks.harness import publish, race
-from benchmarks.recurrent import gradient_for, step
+from benchmarks.recurrent import KINDS, build, gradient_for, step
 from seqbatch import Padded
 from seqbatch._nn.rnn.choose import PACKING_COSTS, ROUTES, choose, padding_is_cheaper
 from seqbatch._nn.rnn.route import Call
 
 GRID = list(product((16, 96, 512), (12, 48, 200), (0.05, 0.45, 0.85)))
+# Rows and steps, and the module's width.
+SMALL = list(product([(1, 1), (32, 1), (1, 16), (4, 4), (3, 32), (1, 100)], (32, 128, 256, 512)))
 FIXED = (0, 1e5, 2e5, 5e5, 1e6, 2e6, 5e6)
 CANDIDATES = list(product(FIXED, FIXED, (0, 5, 10, 20, 50, 100)))
 
@@ -45,7 +51,28 @@ def summary(ratios):
     return f"{(ratios <= 1.15).sum()} of {len(ratios)}; worst {ratios.max():.2f}×"
 
 
-def main():
+def measure_small(kind, training, shape, width):
+    """The time of the route that "auto" takes over the fastest route's, and whether it is ours."""
+    rows, steps = shape
+    rnn, batch = build(kind, rows, steps, steps, width, width, 1, 1)
+    calls = [partial(step, rnn, batch, training, route) for route in ROUTES]
+    times = dict(zip(ROUTES, race(*calls, rounds=2048 // width), strict=True))
+    with torch.set_grad_enabled(training):
+        taken = choose(Call(rnn, batch.data, batch.lengths, None, True), "auto")
+    return times[taken] / min(times.values()), taken == "native"
+
+
+def small():
+    table = []
+    for threads, kind in product((1, 2), KINDS):
+        torch.set_num_threads(threads)
+        points = [measure_small(kind, training, *at) for training in (True, False) for at in SMALL]
+        ratios, native = map(np.array, zip(*points, strict=True))
+        table.append([kind.__name__, threads, native.sum(), summary(ratios)])
+    publish("routes-small", ["module", "threads", "native", "within 1.15×"], table)
+
+
+def large():
     table, everywhere = [], []
     for threads, kind in product((1, 2), (nn.LSTM, nn.GRU, nn.RNN)):
         torch.set_num_threads(threads)
@@ -63,4 +90,6 @@ def main():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    main()
+    parts = {"large": large, "small": small}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

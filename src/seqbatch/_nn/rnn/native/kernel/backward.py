@@ -7,13 +7,7 @@ from seqbatch._kernels.code.matrix import by_rows
 from seqbatch._kernels.code.memory import fill_row, prefetch, read_float, write_float
 from seqbatch._kernels.code.vector import WIDTH, load, store
 from seqbatch._nn.rnn.native.job import Job
-from seqbatch._nn.rnn.native.kernel.product import (
-    ZERO,
-    by_columns,
-    by_panels,
-    multiply,
-    pack,
-)
+from seqbatch._nn.rnn.native.kernel.product import ZERO, by_columns, by_panels, multiply, pack
 from seqbatch._nn.rnn.native.kernel.rows import (
     active,
     copy_block,

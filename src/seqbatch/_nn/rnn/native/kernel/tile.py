@@ -81,7 +81,7 @@ def dot_products(builder: Any, left: Any, weight: Any, depth: Any) -> Any:
     limit = emit_broadcast(builder, builder.sitofp(last, FLOAT))
     counts = builder.fcmp_ordered("<=", FLOATS([*map(float, range(WIDTH))]), limit)
     second = builder.add(last, INTEGER(1))
-    lines = []
+    lines: list[Any] = []
     for top in range(0, WIDTH, _DOTS_AT_ONCE):
         sums = {}
         for row in range(top, top + _DOTS_AT_ONCE):
