@@ -113,7 +113,7 @@ def one_step():
     for kind, width in [(nn.LSTM, 64), (nn.GRU, 64), (nn.LSTM, 512), (nn.GRU, 512)]:
         rnn, batch = build(kind, 1, 1, 1, width, width, 1, 2)
         torchs = partial(rnn, batch.data)
-        times = race(*contenders(rnn, batch), torchs, rounds=30, calls=3000 // width)
+        times = race(*contenders(rnn, batch), torchs, rounds=20, calls=10_000 // width)
         table.append([f"{kind.__name__}, {width} → {width}", *(f"{t * 1e3:.3f} ms" for t in times)])
     publish("one-step", ["module", "`run_rnn`", "ONNX Runtime", "torch's module"], table)
 

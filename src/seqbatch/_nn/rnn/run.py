@@ -79,7 +79,8 @@ def run_padded(
 
     call = Call(rnn, steps.data, steps.lengths, as_state(state), plain)
     output, final = run_checked(run, call)
-    result = Padded(steps.put_back(output).contiguous(), padded.lengths, padded.mask.flatten(1))
+    mask = padded.mask if padded.mask.ndim == 2 else padded.mask.flatten(1)
+    result = Padded(steps.put_back(output).contiguous(), padded.lengths, mask)
     return result, as_torch_state(final)
 
 

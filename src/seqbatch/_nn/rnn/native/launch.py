@@ -36,16 +36,16 @@ def forward(
     memory = Addresses()
     output = _new_steps(sizes, sizes.directions * sizes.hidden)
     records = buffers.allocate_private(sizes.records[-1]) if training else None
-    final, jobs = _describe(sizes, memory, data, output, state, records)
+    final, jobs = _describe(sizes, memory, data, memory.of_checked(output), state, records)
     for job in jobs:
         own = _of_direction(sizes, weights, job["reverse"])
         for name, weight in zip(_WEIGHTS, own, strict=False):
             job[name] = memory.of_checked(weight)
         if job is jobs[0] or sizes.threads > 1:  # jobs that take turns share it, in the cache
-            scratch = memory.scratch(sizes.forward_buffers(training))
+            scratch = memory.scratch(sizes.forward_buffers)
         job.update(scratch)
         if not training:
-            job["record_stride"] = 0
+            job.update(records=scratch["one_record"], record_stride=0)
     worker.run([*map(_in_order, jobs)], sizes.threads)
     return output, final, records
 
@@ -62,7 +62,8 @@ def backward(
 ) -> tuple[Tensor | None, State, Optionals]:
     """The gradients of the data, state and weights, from those of the output and final state."""
     memory = Addresses()
-    to_state, jobs = _describe(sizes, memory, data, gradients[0], gradients[1:], records)
+    output = memory.of(gradients[0], *sizes.order.shape, sizes.directions * sizes.hidden)
+    to_state, jobs = _describe(sizes, memory, data, output, gradients[1:], records)
     to_data = []
     if for_data:
         to_data = [_new_steps(sizes, sizes.inputs) for _ in range(sizes.directions)]
@@ -110,15 +111,14 @@ def _describe(
     sizes: Sizes,
     memory: Addresses,
     data: Tensor,
-    output: Tensor | None,
+    output: int,
     state: Optionals,
     records: Tensor | None,
 ) -> tuple[State, list[Fields]]:
     """The state that the jobs will end with, and the fields that they have in both passes."""
-    steps = sizes.order.shape
     shared = sizes.fields.copy()
-    shared["data"] = memory.of(data, *steps, sizes.inputs)
-    shared["output"] = memory.of(output, *steps, sizes.directions * sizes.hidden)
+    shared["data"] = memory.of(data, *sizes.order.shape, sizes.inputs)
+    shared["output"] = output
     final = []
     for (first, last), part in zip(_STATES, state, strict=False):
         shared[first] = memory.of(part, *sizes.state_shape)

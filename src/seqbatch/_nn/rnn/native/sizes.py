@@ -51,6 +51,7 @@ class Sizes:
         # Where each job's records begin, and where the last one's end.
         self.records = [self.record_stride * n for n in accumulate([0, *shares * directions])]
         self.fields = self._fields()
+        self.forward_buffers = self._forward_buffers()
 
     def _fields(self) -> dict[str, int]:
         """The fields that all of the layer's jobs share."""
@@ -85,13 +86,12 @@ class Sizes:
             "c": self._rows * self.state_stride,
         }
 
-    def forward_buffers(self, training: bool) -> dict[str, int]:
+    def _forward_buffers(self) -> dict[str, int]:
         """The floats in each of a job's own buffers."""
         floats = self._buffers()
         floats["state_gates"] = self._rows * self.gate_stride
         floats["biases"] = 2 * self.gate_stride
-        if not training:
-            floats["records"] = self.record_stride
+        floats["one_record"] = self.record_stride  # for inference
         for name, depth in (("panels_ih", self.inputs), ("panels_hh", self.hidden)):
             # As it is stored, a weight must fill a vector both ways.
             if self._packing_pays or min(depth, self.columns) < WIDEST:
