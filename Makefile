@@ -38,6 +38,8 @@ bench: $(VENV)/.bench
 
 # Its own environment sees the packages of $(PYTHON), so pip keeps that torch and adds the rest.
 GPU := $(VENV)/gpu
+# The first that is visible. With several, Trainer would split each batch among them.
+ONE_GPU = CUDA_VISIBLE_DEVICES=$$(echo "$${CUDA_VISIBLE_DEVICES:-0}" | cut -d, -f1)
 
 gpu:
 	@$(PYTHON) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null || \
@@ -48,9 +50,9 @@ gpu:
 	$(PYTHON) -c "import sys; print(*filter(None, sys.path), sep='\n')" \
 		> "$$($(GPU)/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
 	$(GPU)/bin/pip install --quiet --no-compile -e ".[test]"
-	$(GPU)/bin/python -m pytest -m gpu
-	PYTHONPATH=examples $(GPU)/bin/python -m benchmarks.jobs --device cuda
-	PYTHONPATH=examples $(GPU)/bin/python -m benchmarks.flat_attention --device cuda
+	$(ONE_GPU) $(GPU)/bin/python -m pytest -m gpu
+	$(ONE_GPU) PYTHONPATH=examples $(GPU)/bin/python -m benchmarks.jobs --device cuda
+	$(ONE_GPU) PYTHONPATH=examples $(GPU)/bin/python -m benchmarks.flat_attention --device cuda
 
 # An old pip takes twice as long to find the packages.
 $(BIN)/python:

@@ -32,6 +32,7 @@ TASKS = {  # the class after AutoModelFor, and the model types
     "masked": ("MaskedLM", ENCODERS),
     "classifying": ("SequenceClassification", f"{ENCODERS} gpt2 llama"),
     "tagging": ("TokenClassification", f"{ENCODERS} gpt2 llama"),
+    "answering": ("QuestionAnswering", f"{ENCODERS} gpt2"),
     "sequence to sequence": ("Seq2SeqLM", "bart blenderbot m2m_100 marian mbart mt5 pegasus t5"),
     "speech, CTC": ("CTC", "data2vec-audio hubert wav2vec2 wav2vec2-conformer wavlm"),
     "speech to text": ("SpeechSeq2Seq", "whisper"),
@@ -94,6 +95,8 @@ def tiny_model(task, model_type):
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0
+        if isinstance(module, torch.nn.BatchNorm1d):  # in training, no sample has a result alone
+            module.eval().train = lambda mode=True: None
     return model
 
 
@@ -106,6 +109,8 @@ def make_sample(task, length, rng):
         return {"input_values": rng.normal(size=40 * length).astype("f"), "labels": other}
     if task == "speech to text":
         return {"input_features": rng.normal(size=(8, 40)).astype("f"), "labels": other}
+    if task == "answering":
+        return {"input_ids": tokens, "start_positions": 1, "end_positions": length - 2}
     labels = {
         "masked": [token if place % 3 == 1 else -100 for place, token in enumerate(tokens)],
         "classifying": length % 2,
@@ -126,7 +131,7 @@ def loss_alone(task, model, sample):
     loss = model(**batch).loss
     if task == "speech, CTC":
         return loss, int(model.config.ctc_loss_reduction == "mean")
-    terms = int((batch["labels"] != -100).sum())
+    terms = 1 if task == "answering" else int((batch["labels"] != -100).sum())
     return loss * terms, terms
 
 

@@ -13,16 +13,19 @@ from torch.utils.data import IterableDataset
 from seqbatch._base.weighting import weighted_by
 
 Wrapper = Callable[..., Any]  # gets the method that it wraps, and then that method's arguments
-Hooks = dict[Literal["run", "step", "batch", "clip", "log"], Wrapper]
+Hooks = dict[Literal["run", "step", "batch", "predict", "clip", "log", "save"], Wrapper]
 
 _HOOKED = {
     "run": "get_train_dataloader",  # also called for each try of auto_find_batch_size
     "step": "get_batch_samples",  # gives an optimizer step's batches, and num_items_in_batch
     "batch": "training_step",
+    "predict": "prediction_step",
     "log": "log",
+    "save": "_save_checkpoint",  # every rank calls it, before `trainer.state` is written
 }
 _OTHERS_PATCHED = (
-    *("train", "compute_loss", "data_collator", "_save_checkpoint", "_train_batch_size"),
+    *("train", "compute_loss", "data_collator", "_train_batch_size"),
+    *("_inner_training_loop", "set_initial_training_values"),
     *("args.gradient_accumulation_steps", "args.average_tokens_across_devices"),
     *("accelerator.backward", "accelerator.clip_grad_norm_"),
     *("accelerator.gather", "accelerator.gather_for_metrics", "accelerator.reduce"),
@@ -32,6 +35,7 @@ _READ = (
     *("_get_collator_with_removed_columns", "_get_train_sampler", "_prepare_inputs"),
     *("get_total_train_batch_size", "state.stateful_callbacks"),
 )
+_NEWER = ("_mixed_mesh_grad_norm", "get_resumed_dataloader", "_init_training_state", "_run_epoch")
 _KEPT_AS = "_seqbatch_overrides"
 
 
@@ -41,7 +45,7 @@ def _release() -> tuple[int, ...]:
 
 def needed_names() -> list[str]:
     """What a trainer of the installed release must have."""
-    newer = ["_mixed_mesh_grad_norm", "get_resumed_dataloader"] if _release() >= (5, 27) else []
+    newer = _NEWER if _release() >= (5, 27) else ()
     return [*_HOOKED.values(), *_OTHERS_PATCHED, *_READ, *newer]
 
 
@@ -129,12 +133,12 @@ def ends_a_short_step() -> bool:
     return _release() >= (5, 27)
 
 
-def is_split_by_node(dataset: Any) -> bool:
-    """Whether it is known to be a stream of `datasets` that `split_dataset_by_node` has made.
-
-    This may only spare the user a warning, as it is False if `datasets` drops the name.
-    """
-    return getattr(dataset, "_distributed", None) is not None
+def trl_metrics(trainer: Any) -> list[list[float]]:
+    """The lists to which TRL adds a value for each batch, and whose plain means it logs."""
+    by_mode = getattr(trainer, "_metrics", None)
+    if not isinstance(by_mode, dict):
+        return []
+    return [values for mode in ("train", "eval") for values in by_mode.get(mode, {}).values()]
 
 
 class Overrides:
@@ -200,27 +204,6 @@ class Overrides:
         self._ours.clear()
 
 
-def wrap_saving(overrides: Overrides, wrapper: Wrapper) -> None:
-    """Every rank calls this method for each checkpoint, before `trainer.state` is written."""
-    overrides.wrap("_save_checkpoint", wrapper)
-
-
-def replace_skipping(trainer: Any, overrides: Overrides, resume: Any) -> None:
-    """On resuming, call `resume(loader, batches)` where Trainer would skip that many batches."""
-    if hasattr(trainer, "get_resumed_dataloader"):
-        overrides.set("get_resumed_dataloader", resume)
-        return
-    # The last release for Python 3.10 has no such method, and calls a function of its module.
-    module = sys.modules["transformers.trainer"]
-    require(module, "skip_first_batches")
-
-    def train(inner: Any, *arguments: Any, **options: Any) -> Any:
-        with temporarily(module, skip_first_batches=resume):
-            return inner(*arguments, **options)
-
-    overrides.wrap("train", train)
-
-
 @contextmanager
 def temporarily(owner: Any, **attributes: Any) -> Iterator[None]:
     """Set attributes on the instance, and afterwards put back what it had."""
@@ -236,22 +219,34 @@ def temporarily(owner: Any, **attributes: Any) -> Iterator[None]:
 
 
 @contextmanager
-def wrapping_loss(trainer: Any, compute: Wrapper, backward: Wrapper) -> Iterator[None]:
+def wrapping_loss(trainer: Any, compute: Wrapper, backward: Wrapper, keep: Any) -> Iterator[None]:
     """These wrap the loss of one `training_step`, and the backward pass that follows it.
 
-    From its call of `compute_loss` on, the trainer takes its batch for a whole step.
+    From its call of `compute_loss` on, the trainer takes its batch for a whole step. With `keep`,
+    that also holds from a call of the model that comes first, whose output `keep` then gets.
     """
     require(trainer, "current_gradient_accumulation_steps")  # only the training loop sets it
     accelerator = trainer.accelerator
     own_compute = trainer.compute_loss
     own_backward = partial(_undivided, trainer, accelerator.backward)
 
-    def compute_loss(*arguments: Any, **options: Any) -> Any:
+    def begin() -> None:
         stack.enter_context(as_whole_step(trainer))
         stack.enter_context(temporarily(accelerator, backward=partial(backward, own_backward)))
+
+    def compute_loss(*arguments: Any, **options: Any) -> Any:
+        watching.close()
+        begin()
         return compute(own_compute, *arguments, **options)
 
+    def watch(_: Any, __: Any, output: Any) -> None:
+        begin()
+        keep(output)
+
     with temporarily(trainer, compute_loss=compute_loss), ExitStack() as stack:
+        watching = stack.enter_context(ExitStack())
+        if keep is not None:
+            watching.enter_context(trainer.model_wrapped.register_forward_hook(watch))
         yield
 
 
@@ -264,12 +259,10 @@ def _undivided(trainer: Any, backward: Any, loss: Any, **options: Any) -> Any:
 @contextmanager
 def as_whole_step(trainer: Any) -> Iterator[None]:
     """Meanwhile, the trainer takes its batch for a whole optimizer step on one rank."""
-    args = trainer.args
-    # In one process, this option is about DataParallel's GPUs, which do share the batch.
-    averages = args.average_tokens_across_devices and args.world_size == 1
+    alone = {"gradient_accumulation_steps": 1, "average_tokens_across_devices": False}
     with (
         temporarily(trainer, current_gradient_accumulation_steps=1),
-        temporarily(args, gradient_accumulation_steps=1, average_tokens_across_devices=averages),
+        temporarily(trainer.args, **alone),
         weighted_by("Trainer"),
     ):
         yield
@@ -279,13 +272,16 @@ def as_whole_step(trainer: Any) -> Iterator[None]:
 def on_trial(trainer: Any) -> Iterator[None]:
     """Meanwhile, it neither communicates nor logs, and its model has the pad id of training."""
     pad_token_id = getattr(trainer.processing_class, "pad_token_id", None)
+    config = getattr(trainer.model, "config", None)
     with (
         temporarily(trainer.accelerator, gather=_first, gather_for_metrics=_first, reduce=_first),
         temporarily(trainer, log=_first),
         ExitStack() as stack,
     ):
-        if pad_token_id is not None and hasattr(trainer.model, "config"):  # as `train` will set it
-            stack.enter_context(temporarily(trainer.model.config, pad_token_id=pad_token_id))
+        if pad_token_id is not None and hasattr(config, "__dict__"):  # as `train` will set it
+            stack.enter_context(temporarily(config, pad_token_id=pad_token_id))
+        if "flash" in str(getattr(config, "_attn_implementation", "")):  # it takes no float32
+            stack.enter_context(trainer.accelerator.autocast())
         yield
 
 
@@ -303,4 +299,21 @@ def wrapping_sdpa(attend: Wrapper, make_mask: Wrapper) -> Iterator[None]:
             own = interface()["sdpa"]
             undo.callback(interface.register, "sdpa", own)
             interface.register("sdpa", partial(wrapper, own))
+        yield
+
+
+@contextmanager
+def sparing_short_clips(model: Any) -> Iterator[None]:
+    """SpecAugment leaves a clip that is shorter than one span as it is in a batch, but fails on it
+    alone. Meanwhile, it leaves such a clip in either case.
+    """
+
+    def mask(own: Any, span: int, states: Any, *arguments: Any, **options: Any) -> Any:
+        return states if states.shape[1] < span else own(states, *arguments, **options)
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if own := getattr(type(module), "_mask_hidden_states", None):
+                spared = partial(mask, partial(own, module), module.config.mask_time_length)
+                stack.enter_context(temporarily(module, _mask_hidden_states=spared))
         yield

@@ -18,13 +18,15 @@ def input_size(batch: Any) -> int | None:
     """The steps in a batch's largest input, padding included."""
     if not isinstance(batch, Mapping):
         return None
-    sizes = [value.numel() for name, value in batch.items() if mask_name(name)]
-    if sizes:
-        return int(max(sizes))
+    tokens = {name: value.numel() for name, value in batch.items() if mask_name(name)}
+    # Only some collators make a decoder's inputs, so for speech to text those never count.
+    if tokens.keys() - {"decoder_input_ids"} or not any(name in batch for name in AUDIO):
+        return max(tokens.values(), default=None)
+    sizes = []
     for inputs in (batch[name] for name in AUDIO if name in batch):
         steps = batch["attention_mask"].shape[1] if "attention_mask" in batch else inputs.shape[-1]
         sizes.append(len(inputs) * steps)
-    return max(sizes, default=None)
+    return int(max(sizes))
 
 
 def is_flat(batch: Any) -> bool:
@@ -43,6 +45,11 @@ def count_rows(batch: Any) -> Any:
 def count_labels(name: str, skipped: int, batch: Any) -> Any:
     """A model that shifts its labels skips the first of each row."""
     return (batch[name][..., skipped:] != IGNORED).sum()
+
+
+def count_class_weights(weights: Tensor, name: str, skipped: int, batch: Any) -> Any:
+    labels = batch[name][..., skipped:].long()
+    return weights.to(labels.device)[labels[(labels >= 0) & (labels < len(weights))]].sum()
 
 
 def count_tokens(skipped: int, batch: Any) -> Any:

@@ -48,6 +48,14 @@ def name_of(trainer: Any) -> str:
     return type(trainer.accelerator.unwrap_model(trainer.model)).__name__
 
 
+def unit_of(sample: Any) -> str:
+    """What a cap counts, for samples like this one."""
+    names = sample if isinstance(sample, Mapping) else ()
+    if "input_ids" in names or not any(name in names for name in AUDIO):
+        return "tokens, padding included"
+    return f"the audio's {'samples' if 'input_values' in names else 'frames'}, padding included"
+
+
 def copied(sample: Any) -> Any:
     """A copy, lists included, as some collators pop a sample's labels or append to its tokens."""
     if not isinstance(sample, Mapping):

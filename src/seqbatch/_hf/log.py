@@ -1,6 +1,7 @@
 """Put the share of padding, and the true number of samples, into a trainer's log."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,8 @@ class TrainingLog:
         if batches:
             self._settle()
             counts = np.zeros(3)
-            for batch in batches:
-                if isinstance(batch, Mapping) and not isinstance(batch, Repeat):
+            for batch in (one for one in batches if not isinstance(one, Repeat)):
+                with suppress(Exception):  # a batch that we cannot count is left out of the log
                     counts += [float(n) for n in (count_rows(batch), *count_slots(batch))]
             # The ranks exchange counts here and not in `log`, which a user may call on one rank.
             # A log line is no reason to connect them, so without weights this rank stands for all.
@@ -54,6 +55,11 @@ class TrainingLog:
             self._slots += slots
 
     def _log(self, inner: Any, logs: dict[str, float], *arguments: Any, **options: Any) -> Any:
+        with suppress(Exception):  # no log line is worth a run
+            self._add_to(logs)
+        return inner(logs, *arguments, **options)
+
+    def _add_to(self, logs: dict[str, float]) -> None:
         self._settle()
         if self._slots and logs.keys() & {"learning_rate", "train_runtime"}:
             logs["padding"] = 1 - self._real / self._slots
@@ -62,4 +68,3 @@ class TrainingLog:
         if "train_samples_per_second" in logs and logs.get("train_runtime"):
             samples = self._rows * data_parallel_size(self._trainer) / self._rows_per_sample
             logs["train_samples_per_second"] = round(samples / logs["train_runtime"], 3)
-        return inner(logs, *arguments, **options)

@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._batch.collate.width import Shapes, SharedWidth
-from seqbatch._hf import fields as named
-from seqbatch._hf.counts import input_size
+from seqbatch._hf.counts import input_size, is_flat
 from seqbatch._hf.fields import AUDIO, IGNORED, collate_copies, is_image_field, mask_name
 from seqbatch._hf.flat import BOUNDARY_FIELDS, FlatCollator
 from seqbatch._hf.padded import TokenCollator
+from seqbatch._hf.steps import without_padding
 
 
 @dataclass(frozen=True)
@@ -24,28 +24,70 @@ class Repaired:
     """A collator with repairs, which are made in the order of these fields."""
 
     collate: Collate
+    loss_masks: tuple[str, ...] = ()  # fields of the samples, outside which no token is a label
     start_token: int | None = None  # is taken off the labels, as the model adds it by itself
     joiner: TokenCollator | FlatCollator | None = None  # of what `collate` makes of each sample
+    unrelated: frozenset[str] = frozenset()  # the fields that the inputs' mask says nothing about
     shifts_labels: bool = False  # for a causal model that does not
     shapes: "FixedShapes | None" = None
 
     def __call__(self, samples: list[Any]) -> Any:
-        if self.start_token is not None:
-            samples = [named.without_start_token(sample, self.start_token) for sample in samples]
+        collate = (
+            self._relabelled if self.loss_masks or self.start_token is not None else self.collate
+        )
         if self.joiner is None:
-            batch = self.collate(samples)
+            batch = collate(samples)
         elif isinstance(self.joiner, FlatCollator):
-            batch = _join_flat(self.collate, self.joiner, samples)
+            batch = _join_flat(collate, self.joiner, samples)
         else:
-            batch = _join_padded(self.collate, self.joiner, samples)
+            each = [without_padding(collate([sample]), self.unrelated) for sample in samples]
+            batch = _join_padded(self.joiner, each)
         if self.shifts_labels:
             batch = _shift_labels(batch)
         return batch if self.shapes is None else self.shapes.widen(dict(batch), len(samples))
+
+    def _relabelled(self, samples: list[Any]) -> Any:
+        names = [name for name in self.loss_masks if name in samples[0]]
+        bare = [{name: one[name] for name in one if name not in names} for one in samples]
+        batch = dict(self.collate(bare))
+        if "labels" not in batch:
+            return batch
+        for name in names:
+            batch["labels"] = _masked_labels(batch, name, [sample[name] for sample in samples])
+        return batch if self.start_token is None else _without_start(batch, self.start_token)
 
 
 def repaired(collator: Collate, **repairs: Any) -> Repaired:
     """The collator with these repairs, beside any that it has."""
     return replace(collator if isinstance(collator, Repaired) else Repaired(collator), **repairs)
+
+
+def _masked_labels(batch: Mapping[str, Any], name: str, masks: list[Any]) -> Tensor:
+    labels: Tensor = batch["labels"].clone()
+    is_real = batch.get("attention_mask")
+    if is_real is None:
+        lengths = [labels.numel()] if is_flat(batch) else [len(mask) for mask in masks]
+        is_real = torch.arange(labels.shape[1]) < torch.tensor(lengths)[:, None]
+    is_real = is_real.bool()
+    is_kept = torch.cat([torch.as_tensor(mask) for mask in masks]).bool()
+    if is_real.shape != labels.shape or is_real.sum() != len(is_kept):
+        raise ValueError(
+            f"The trainer's collator ignores {name}, and we cannot apply it, as the labels do not "
+            "line up with it. Set the labels outside it to -100 yourself, and remove that column."
+        )
+    labels[is_real] = labels[is_real].masked_fill(~is_kept, IGNORED)
+    return labels
+
+
+def _without_start(batch: dict[str, Any], start_token: int) -> dict[str, Any]:
+    """The decoder's fields move one step ahead, in the rows whose labels begin with that token."""
+    has_it = batch["labels"][:, :1] == start_token
+    for name, end in (("labels", IGNORED), ("decoder_input_ids", 0), ("decoder_attention_mask", 0)):
+        if batch.get(name) is not None:
+            ahead = batch[name][:, 1:]
+            padded = functional.pad(ahead, (0, 1), value=end)
+            batch[name] = ahead if has_it.all() else padded.where(has_it, batch[name])
+    return batch
 
 
 def _shift_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,9 +98,8 @@ def _shift_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
     return {**batch, "labels": labels}
 
 
-def _join_padded(collate: Collate, pad: TokenCollator, samples: list[Any]) -> dict[str, Any]:
-    """Pad what a collator that cannot pad makes of each sample alone."""
-    batches = [collate([sample]) for sample in samples]
+def _join_padded(pad: TokenCollator, batches: list[Any]) -> dict[str, Any]:
+    """Pad batches of one sample on the right, with a mask."""
     if any(len(value) != 1 for batch in batches for value in batch.values()):
         raise ValueError("it does not make one row of each sample")
     return pad([{name: value[0] for name, value in batch.items()} for batch in batches])

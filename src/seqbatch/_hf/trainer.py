@@ -1,39 +1,50 @@
-"""`use_sampler`, and the part of the trial that it shares with `batch_by_length`."""
+"""`use_sampler`, and the steps that it shares with `batch_by_length`."""
 
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-from seqbatch._frameworks.transformers import Hooks, Overrides, require_trainer
-from seqbatch._hf.attention import call_by_groups
-from seqbatch._hf.counts import count_rows
-from seqbatch._hf.fields import collate_copies, is_causal
+import numpy as np
+
+from seqbatch._base.arguments import require_bool
+from seqbatch._frameworks.transformers import (
+    Overrides,
+    is_overridden,
+    keep_columns,
+    require_trainer,
+)
+from seqbatch._hf.fields import AUDIO, mask_name
 from seqbatch._hf.flat import FLAT_COLUMNS
-from seqbatch._hf.loader import examples_of, reader, require_fit, sampler_loader
-from seqbatch._hf.log import TrainingLog
-from seqbatch._hf.trial import advice
-from seqbatch._hf.trial.collating import Collators, makes_flat_batches, own_collator
-from seqbatch._hf.trial.examples import Examples
-from seqbatch._hf.trial.loss import find_loss_shape
-from seqbatch._hf.trial.packing import try_flat_rows
+from seqbatch._hf.loader import IndexedData, reader, require_fit
+from seqbatch._hf.trial import checks
+from seqbatch._hf.trial.collating import (
+    Collators,
+    makes_flat_batches,
+    own_collator,
+    with_loss_masks,
+)
 from seqbatch._hf.trial.running import undisturbed
-from seqbatch._hf.weights import LossWeights
+from seqbatch._hf.trial.trial import Trial
 from seqbatch._loading.samplers.base import EpochSampler
 
 AnyTrainer = TypeVar("AnyTrainer")
 
+_SPREAD_SAMPLES = 16  # that choose the collator, before any length is known
 
-def use_sampler(trainer: AnyTrainer, sampler: EpochSampler) -> AnyTrainer:
+
+def use_sampler(trainer: AnyTrainer, sampler: EpochSampler, *, exact: bool = True) -> AnyTrainer:
     """Train on the batches of a sampler that you have built.
 
-    The loss is weighted so that every term counts the same, as under `batch_by_length`, and
-    evaluation is unchanged. If batches are flat, a model that lets samples see each other is
-    refused.
+    The trial run, the loss weights and resuming are as under `batch_by_length`. The trainer keeps
+    its own evaluation batches, and needs a collator that suits the sampler: one that pads for a
+    `BucketSampler`, and a flat one for a `BinPackSampler`. If a batch turns out to be over the
+    sampler's cap, as after shuffling the dataset that was measured, that is an error.
 
     Args:
         trainer: a `Trainer` of transformers 4.57 or later, or one of its subclasses.
         sampler: a `BucketSampler` or `BinPackSampler` for `trainer.train_dataset`, without `rank`
             and `world_size`. Its caps replace `per_device_train_batch_size`.
+        exact: as in `batch_by_length`.
 
     Returns:
         The same trainer.
@@ -49,43 +60,62 @@ def use_sampler(trainer: AnyTrainer, sampler: EpochSampler) -> AnyTrainer:
         2
     """
     host: Any = trainer
-    require_trainer(host, "use_sampler")
+    overrides = begin(host, "use_sampler", exact)
     if not isinstance(sampler, EpochSampler):
         raise TypeError(
             f"sampler must be a BucketSampler or BinPackSampler, but is a {type(sampler).__name__}."
         )
-    overrides = Overrides(host)
-    dataset = host.train_dataset
     require_fit(host, sampler)
+    data = IndexedData(host, sampler)
     collator = own_collator(host)
+    keep_texts(host, data.samples[0])
     with undisturbed(host):
-        advice.check_own_sampler(host, dataset, "use_sampler")
-        is_flat = makes_flat_batches(collator, reader(host, dataset)([0, len(dataset) - 1]))
-        columns = FLAT_COLUMNS if is_flat else ()
-        examples = examples_of(reader(host, dataset, columns), sampler, sampler._planner.lengths)
+        checks.check_own_sampler(host, data.samples, "use_sampler")
+        read = partial(spread_of, host, data.samples)
+        columns = FLAT_COLUMNS if makes_flat_batches(collator, read()) else ()
         collators = Collators(collator, collator, columns)
-        shifts = is_causal(host.accelerator.unwrap_model(host.model))
-        hooks = try_training(host, dataset, collators, examples, shifts)
-    overrides.install(collator, partial(sampler_loader, host, sampler, None, columns), hooks)
+        collators = with_loss_masks(host, collators, data.samples[0], read)
+        examples = data.measure(collators.training, collators.training_columns)
+        trial = Trial(host, collators, examples, exact)
+    install(host, overrides, data, trial)
     return trainer
 
 
-def try_training(
-    trainer: Any, dataset: Any, collators: Collators, examples: Examples, shifts: bool
-) -> list[Hooks]:
-    """Try the model and the loss on the training batches, and give the hooks that they need."""
-    collator = collators.training
-    [given] = reader(trainer, dataset, collators.training_columns)([0])
-    rows = 1  # that the collator makes of one sample: two for a pair of answers
-    with suppress(Exception):  # training will report its own errors
-        rows = int(count_rows({**collate_copies(collator, [given]), "position_ids": None})) or 1
-    hooks: list[Hooks] = []
-    find_shape = partial(find_loss_shape, trainer, collator, examples.few, shifts)
-    is_flat = makes_flat_batches(collator, examples.few)
-    if is_flat and try_flat_rows(trainer, collator, examples.rows):
-        find_shape = partial(call_by_groups, trainer, find_shape)
-        hooks.append({"batch": partial(call_by_groups, trainer)})
-    hooks.append(LossWeights(trainer, find_shape).hooks())
-    hooks.append(TrainingLog(trainer, rows).hooks())  # last, so the weights have connected ranks
-    advice.warn_of_unused_masks(dataset[0], given, collator)
-    return hooks
+def begin(trainer: Any, caller: str, exact: Any) -> Overrides:
+    """Check the trainer, and undo what an earlier call has installed in it."""
+    require_trainer(trainer, caller)
+    require_bool("exact", exact)
+    checks.refuse_split_batches(trainer)
+    if trainer.train_dataset is None or isinstance(trainer.train_dataset, dict):
+        raise TypeError(
+            f"{caller} needs one dataset as trainer.train_dataset, but it is a "
+            f"{type(trainer.train_dataset).__name__}. Join several into one."
+        )
+    return Overrides(trainer)
+
+
+def keep_texts(trainer: Any, first: Any) -> None:
+    """A trainer with a loader of its own may leave the tokenizing to its collator."""
+    names = first if isinstance(first, Mapping) else ()
+    has_inputs = any(mask_name(name) or name in AUDIO for name in names)
+    if not has_inputs and is_overridden(trainer, "get_train_dataloader"):
+        keep_columns(trainer, names)
+
+
+def spread_of(trainer: Any, dataset: Any, columns: tuple[str, ...] = ()) -> list[Any]:
+    """A few samples from all over the dataset, as a collator gets them."""
+    indices = np.unique(np.linspace(0, len(dataset) - 1, _SPREAD_SAMPLES).astype(int))
+    return reader(trainer, dataset, columns)(indices.tolist())
+
+
+def install(trainer: Any, overrides: Overrides, data: Any, trial: Trial) -> None:
+    collators = trial.collators
+    is_own = collators.training is collators.evaluation is trainer.data_collator
+
+    def make_loader() -> Any:
+        # The trainer's own collator is looked up now, as the user may have replaced it.
+        collator = trainer.data_collator if is_own else collators.training
+        return data.loader(collator, collators.training_columns)
+
+    keep_columns(trainer, collators.evaluation_columns)
+    overrides.install(collators.evaluation, make_loader, [*trial.hooks, data.install(overrides)])

@@ -8,7 +8,7 @@ those of the mean step so far. The clipping threshold has the scale too, and the
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,9 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqbatch._base.messages import warn_once
 from seqbatch._base.weighting import RunningMean
-from seqbatch._frameworks.transformers import Hooks, is_overridden, wrapping_loss
+from seqbatch._frameworks.transformers import (
+    Hooks,
+    data_parallel_size,
+    is_overridden,
+    wrapping_loss,
+)
 from seqbatch._hf.counts import Count, Repeat
 from seqbatch._loading.loops.loss_weights import weights_of_step
 
@@ -30,6 +34,7 @@ _FACTOR_ERROR = 0.01  # relative, as the loss may be in bfloat16
 class LossShape:
     terms: Count | None  # what a batch's loss is a mean of; None if it is a sum
     items: Count | None  # what `num_items_in_batch` counts; None without labels
+    adds_up: bool = True  # False if a sample's loss depends on the others, so `terms` is nominal
 
 
 def items_for(trainer: Any, items: Count | None, batch: Any) -> Any:
@@ -41,10 +46,10 @@ def items_for(trainer: Any, items: Count | None, batch: Any) -> Any:
 
 
 class LossWeights:
-    def __init__(self, trainer: Any, find_shape: Callable[[], LossShape]) -> None:
+    def __init__(self, trainer: Any, shape: LossShape, find_shape: Callable[[], LossShape]) -> None:
         self._trainer = trainer
         self._find_shape = find_shape
-        self._try_loss()
+        self._take(shape)
         self._has_own_step = is_overridden(trainer, "training_step")
         self._weights = deque[float]()  # of the step's batches that are still to come
         self._scale = 1.0  # of the step
@@ -54,9 +59,9 @@ class LossWeights:
     def hooks(self) -> Hooks:
         return {"run": self._run, "step": self._step, "batch": self._batch, "clip": self._clip}
 
-    def _try_loss(self) -> None:
+    def _take(self, shape: LossShape) -> None:
         self._tried = self._trainer.compute_loss, self._trainer.compute_loss_func
-        self._shape = self._find_shape()
+        self.shape = shape
         self._is_checked = False  # the divisor is checked once in a run, as that waits for a device
 
     def _run(self, inner: Any) -> Any:
@@ -67,12 +72,13 @@ class LossWeights:
     def _step(self, inner: Any, *arguments: Any, **options: Any) -> Any:
         trainer = self._trainer
         if self._tried != (trainer.compute_loss, trainer.compute_loss_func):
-            self._try_loss()
+            self._take(self._find_shape())
         batches, items = inner(*arguments, **options)
         self._batches = len(batches)
         self._scale = 1.0
-        if (terms := self._shape.terms) is None:
-            weights = [0.0 if isinstance(b, Repeat) else trainer.args.world_size for b in batches]
+        if (terms := self.shape.terms) is None:
+            ranks = data_parallel_size(trainer)
+            weights = [0.0 if isinstance(batch, Repeat) else ranks for batch in batches]
         else:
             counts = [0 if isinstance(batch, Repeat) else terms(batch) for batch in batches]
             weights, of_step = weights_of_step(counts)
@@ -91,24 +97,23 @@ class LossWeights:
         saved[_SAVED_AS] = mean.state()
         return scale
 
-    def _batch(self, inner: Any, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+    def _batch(self, inner: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if not self._weights:  # called from outside the training loop
-            return inner(model, inputs, *arguments, **options)
+            return inner(model, inputs, num_items_in_batch)
         trainer = self._trainer
         weight = self._weights.popleft()
-        items = items_for(trainer, self._shape.items, inputs)
+        items = items_for(trainer, self.shape.items, inputs)
+        if self._has_own_step and num_items_in_batch is not None and self.shape.items:
+            num_items_in_batch = self.shape.items(inputs).clamp(min=1)
         batch = _Batch(weight * self._scale, items, self._check_divisor)
-        with wrapping_loss(trainer, batch.compute_loss, batch.backward):
-            loss = inner(model, inputs, *arguments, **options)
-        if not batch.was_computed:
-            self._scale = 1.0
-            warn_once(
-                "training_step",
-                "The trainer's training_step does not call compute_loss, so batches of different "
-                "sizes get no weights. Compute the loss there, or divide its sum by "
-                "num_items_in_batch.",
+        keep = batch.keep_own_loss if self._has_own_step else None
+        with wrapping_loss(trainer, batch.compute_loss, batch.backward, keep):
+            loss = inner(model, inputs, num_items_in_batch)
+        if not batch.is_weighted:
+            raise ValueError(
+                "The trainer's training_step calls neither compute_loss nor accelerator.backward, "
+                "so we cannot weight its batches. Call self.accelerator.backward(loss)."
             )
-            return loss
         if batch.losses and self._batches > 1 and not self._is_checked:
             raise ValueError(
                 "The trainer's training_step runs its own backward pass, so we cannot check how it "
@@ -128,7 +133,7 @@ class LossWeights:
         if is_one(factor) or (self._has_own_step and not divides):
             return  # any other factor is part of the user's own loss
         raise ValueError(
-            f"The trainer's training_step multiplies the result of compute_loss by {factor:.3g} in "
+            f"The trainer's training_step multiplies the batch's loss by {factor:.3g} in "
             f"a step of {self._batches} batches, which would spoil their weights. Divide only by "
             "self.current_gradient_accumulation_steps there, and apply any other factor in "
             "compute_loss. If training_step is not your own, upgrade seqbatch."
@@ -150,13 +155,13 @@ class _Batch:
         self._items = items
         self._check = check
         self._is_in_backward = False
-        self.was_computed = False
+        self.is_weighted = False
         self.losses: list[Tensor] = []  # that compute_loss has given, and that have a gradient
 
     def compute_loss(self, inner: Any, /, *arguments: Any, **options: Any) -> Any:
-        self.was_computed = True
+        self.is_weighted = True
         if "num_items_in_batch" in options:
-            options["num_items_in_batch"] = self._in_form_of(options["num_items_in_batch"])
+            options["num_items_in_batch"] = self._items
         result = inner(*arguments, **options)
         loss = result[0] if isinstance(result, tuple) else result
         if not loss.requires_grad:
@@ -166,13 +171,14 @@ class _Batch:
         loss = self.losses[-1].clone()  # which the trainer may change in place
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
-    def _in_form_of(self, of_step: Any) -> Any:
-        """Under DataParallel, the trainer has a copy of the count for each GPU."""
-        if self._items is None or not isinstance(of_step, Tensor):
-            return self._items
-        return self._items.to(of_step).expand_as(of_step)
+    def keep_own_loss(self, output: Any) -> None:
+        """Of a `training_step` that calls the model itself."""
+        loss = output.get("loss") if isinstance(output, Mapping) else None
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            self.losses.append(loss)
 
     def backward(self, inner: Any, loss: Tensor, **options: Any) -> None:
+        self.is_weighted = True
         self._is_in_backward = True
         if self.losses:
             self._check(self.losses, loss)

@@ -2,9 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,10 +11,11 @@ import numpy as np
 
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._frameworks import transformers as internals
-from seqbatch._frameworks.transformers import Overrides
+from seqbatch._frameworks.transformers import Hooks, Overrides
+from seqbatch._frameworks.transformers_resume import skipping_by
 from seqbatch._hf.batching import Batching
 from seqbatch._hf.counts import Repeat
-from seqbatch._hf.fields import is_encoder_decoder
+from seqbatch._hf.fields import is_encoder_decoder, unit_of
 from seqbatch._hf.loader import loader_options
 from seqbatch._hf.measure import CollatedLength, has_label_sequence, quickest_key
 from seqbatch._hf.stream.loader import StreamLoader
@@ -52,13 +52,15 @@ class StreamedData:
     def __init__(self, trainer: Any, batching: Batching, seed: int) -> None:
         self._trainer = trainer
         self._source = trainer.train_dataset
-        options: dict[str, Any] = {"seed": seed}
+        options: dict[str, Any] = {"seed": seed, "oversize": "alone"}
         if isinstance(self._source, Stream):
             own = self._source._arguments()
             packed = batching.packed or isinstance(self._source, BinPackStream)
             batching = replace(batching, packed=packed)
             options |= {name: own[name] for name in _CARRIED_OVER if own.get(name) is not None}
             self._source = own["source"]
+            if batching.max_tokens is None:
+                batching = replace(batching, max_tokens=own["max_tokens"])
             if packed:
                 options.pop("batch_size", None)
         self.batching = replace(batching, options=options | batching.options)
@@ -86,8 +88,8 @@ class StreamedData:
             )
         if internals.data_parallel_size(trainer) != trainer.args.world_size:
             raise ValueError(
-                "A stream cannot be batched under tensor, context or sequence parallelism. Load "
-                "the data without streaming."
+                "A stream cannot be batched under tensor parallelism. Load the data "
+                "without streaming."
             )
 
     def measure(self, collator: Collate, columns: tuple[str, ...]) -> Examples:
@@ -97,8 +99,10 @@ class StreamedData:
         _, strip = internals.loading(trainer, self._source, list, columns)
         has_target = is_encoder_decoder(trainer.model) and has_label_sequence(self.samples[0])
         self._key = quickest_key(self.samples, CollatedLength(collate, has_target))
-        tokens = sum(self._key(sample)[0] for sample in self.samples)
-        copies = math.ceil((self.batching.cap or 1) / max(tokens, 1))
+        lengths = np.array([self._key(sample) for sample in self.samples])
+        many = np.tile(lengths, (trainer.args.per_device_train_batch_size, 1))
+        self.batching = self.batching.with_a_cap(trainer, many, unit_of(self.samples[0]))
+        copies = math.ceil((self.batching.cap or 1) / max(lengths[:, 0].sum(), 1))
         batches = list(self._stream(self.samples * min(copies, 256), self.batching))
         if not batches:
             raise ValueError(
@@ -112,25 +116,24 @@ class StreamedData:
             [one.tolist() for one in indices],
         )
 
-    def loader_maker(
-        self, collator: Collate | None, columns: tuple[str, ...], overrides: Overrides
-    ) -> Callable[[], Any]:
-        internals.wrap_saving(overrides, self._save_checkpoint)
-        internals.replace_skipping(self._trainer, overrides, self._resume)
-        return partial(self._loader, collator, columns)
+    def install(self, overrides: Overrides) -> Hooks:
+        overrides.wrap("train", self._train)
+        return {"save": self._save_checkpoint}
+
+    def _train(self, inner: Any, *arguments: Any, **options: Any) -> Any:
+        with skipping_by(self._trainer, self._resume):
+            return inner(*arguments, **options)
 
     def _stream(self, source: Any, batching: Batching) -> Any:
         options = {"key": self._key, **batching.options}
         return self._kind(source, max_tokens=batching.max_tokens, world_size=1, **options)
 
-    def _loader(self, collator: Collate | None, columns: tuple[str, ...]) -> _Batches:
+    def loader(self, collator: Collate, columns: tuple[str, ...]) -> _Batches:
         trainer = self._trainer
         args = trainer.args
         source = share_of(self._source, self._peek, args)
         stream = self._stream(source, self.batching.as_lowered(trainer))
-        _, collate = internals.loading(
-            trainer, self._source, collator or trainer.data_collator, columns
-        )
+        _, collate = internals.loading(trainer, self._source, collator, columns)
         seed = f"{self.batching.options['seed']} {args.process_index}"
         loader = StreamLoader(stream, collate, seed, loader_options(args))
         return _Batches(loader, args.gradient_accumulation_steps)

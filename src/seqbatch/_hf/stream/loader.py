@@ -44,7 +44,13 @@ class _Pass(IterableDataset[_Delivery | None]):
         worker = worker_place()[0]
         batches: Any = iter(self._stream)
         if worker in self._start.states:
-            batches.load_state_dict(self._start.states[worker])
+            try:
+                batches.load_state_dict(self._start.states[worker])
+            except ValueError as error:
+                raise ValueError(
+                    "The checkpoint's place in the stream cannot be found again. Resume with the "
+                    "same cap and options, or set ignore_data_skip=True to begin the data again."
+                ) from error
         if worker < self._start.turn:
             yield None  # a loader always begins with its first worker
         for samples in batches:

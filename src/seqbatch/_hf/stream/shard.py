@@ -1,6 +1,7 @@
 """Give each rank and worker its share of a source, where their first samples are the same."""
 
 import copy
+import logging
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from seqbatch._base.messages import warn
 from seqbatch._base.random_state import seeded
-from seqbatch._frameworks.transformers import is_split_by_node
 from seqbatch._hf.fields import copied
 from seqbatch._hf.loader import loader_options
 from seqbatch._loading.duplicates import all_alike, all_ranks_hold, digest_of
@@ -96,23 +96,27 @@ def peek(source: Any, args: Any) -> Peek:
     lent = [*chain(*by_worker)][:SAMPLES], all_alike(map(digest_of, by_worker))
     samples, workers_agree = ranks.objects(lent if ranks.rank == lender else None)[lender]
     found = Peek(samples, all_ranks_hold(ranks, by_worker), workers_agree)
-    _warn_of_doubts(source, found, all(one.repeats for one in own))
+    if not all(one.repeats for one in own):
+        _doubt_unsteady(source)
+    elif not found.ranks_agree:
+        logging.getLogger("seqbatch").info(
+            "The ranks read different samples, so trainer.train_dataset is taken to shard itself."
+        )
     return found
 
 
-def _warn_of_doubts(source: Any, found: Peek, repeats: bool) -> None:
-    if not repeats:
-        warn(
-            "trainer.train_dataset begins with other samples each time that it is read, so it "
-            "cannot be sharded or resumed. If it shuffles, give it a seed and a set_epoch method. "
-            f"If it can be read only once, {2 * SAMPLES} samples have been used up in trying it."
+def _doubt_unsteady(source: Any) -> None:
+    """For a source that begins with other samples each time that it is read."""
+    if iter(source) is iter(source):
+        raise TypeError(
+            "trainer.train_dataset always gives the same iterator, so it can be read only once. "
+            "Let its __iter__ start afresh."
         )
-    elif not found.ranks_agree and not is_split_by_node(source):
-        warn(
-            "The ranks read different samples from trainer.train_dataset, so it is taken to shard "
-            "itself. If it only shuffles or augments them at random, every rank trains on all of "
-            "them: give it the same seed on every rank."
-        )
+    warn(
+        "trainer.train_dataset begins with other samples each time that it is read, so it is taken "
+        "for a random source, which each rank and worker draws from by itself. For passes that "
+        "give each sample once, let its __iter__ start afresh, with a seed and a set_epoch method."
+    )
 
 
 def share_of(source: Any, found: Peek, args: Any) -> Any:

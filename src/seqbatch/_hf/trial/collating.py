@@ -1,20 +1,20 @@
 """Choose the collators by what the trainer's own can do, and repair them to suit the model."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._base.messages import warn
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf import fields as named
 from seqbatch._hf.counts import count_labels, is_flat
-from seqbatch._hf.fields import IGNORED, collate_copies, is_causal, is_encoder_decoder
+from seqbatch._hf.fields import IGNORED, LOSS_MASKS, collate_copies, is_causal, is_encoder_decoder
 from seqbatch._hf.flat import FLAT_COLUMNS, FlatCollator, PaddedLikeFlat
 from seqbatch._hf.padded import TokenCollator, decoder_inputs
 from seqbatch._hf.repairs import Repaired, repaired
@@ -112,30 +112,58 @@ def _error_of(collator: Collate, samples: list[Any]) -> Exception | None:
     return None
 
 
+def padded_on_the_right(
+    trainer: Any, collators: Collators, samples: list[Any], unrelated: frozenset[str]
+) -> Collators:
+    """With a mask too, by collating each sample alone. If that fails, they are unchanged."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    joiner = TokenCollator(_pad_token_id(trainer, model))
+    right = collators.repaired(joiner=joiner, unrelated=unrelated)
+    if makes_flat_batches(collators.training, samples) or _error_of(right.training, samples):
+        return collators
+    if is_causal(model) and getattr(trainer.args, "predict_with_generate", False):
+        return replace(right, evaluation=collators.evaluation)  # prompts must end together
+    return right
+
+
+def with_loss_masks(
+    trainer: Any, collators: Collators, first: Any, read: Callable[[Any], list[Any]]
+) -> Collators:
+    """`first` is a sample with all its fields. `read` gives a few, keeping some more columns."""
+    names = LOSS_MASKS & first.keys() if isinstance(first, Mapping) else set()
+    if not getattr(trainer, "completion_only_loss", True):  # TRL's switch
+        names -= {"completion_mask"}
+    if not names:
+        return collators
+    columns = tuple(sorted(names))
+    ignores_them = False
+    for given, whole in zip(read(collators.training_columns), read(columns), strict=True):
+        labels = collate_copies(collators.training, [given]).get("labels")
+        trained = (labels[0, 1:] >= 0).sum() if getattr(labels, "ndim", 0) == 2 else 0
+        ignores_them |= any(trained > np.count_nonzero(whole[name][1:]) for name in names)
+    if not ignores_them:
+        return collators
+    masked = replace(
+        collators.repaired(loss_masks=columns),
+        training_columns=collators.training_columns + columns,
+        evaluation_columns=collators.evaluation_columns + columns,
+    )
+    collate_copies(masked.training, read(masked.training_columns)[:1])  # it may have to refuse
+    return masked
+
+
 def with_one_start_token(trainer: Any, collators: Collators, samples: list[Any]) -> Collators:
     """Whisper's tokenizer begins each transcript with the token that the model adds too."""
     model = trainer.accelerator.unwrap_model(trainer.model)
     if not is_encoder_decoder(model):
         return collators
     start = getattr(model.config, "decoder_start_token_id", None)
-
-    def is_doubled(collator: Collate) -> bool:
-        batch = collate_copies(collator, samples[-1:])
-        if "decoder_input_ids" not in batch:
-            batch = decoder_inputs(model, batch.get("labels"))
-        inputs = batch.get("decoder_input_ids", torch.empty(0, 0))
-        return bool(inputs.shape[1] > 1 and (inputs[:, :2] == start).all())
-
-    if start is None or not is_doubled(collators.training):
-        return collators
-    without = collators.repaired(start_token=start)
-    if is_doubled(without.training):
-        warn(
-            f"The decoder gets its start token, {start}, twice: the model adds it, and the labels "
-            "begin with it. Take it off the labels in the trainer's collator."
-        )
-        return collators
-    return without
+    batch = collate_copies(collators.training, samples[-1:])
+    if "decoder_input_ids" not in batch:
+        batch = decoder_inputs(model, batch.get("labels"))
+    inputs = batch.get("decoder_input_ids", torch.empty(0, 0))
+    is_doubled = start is not None and inputs.shape[1] > 1 and (inputs[:, :2] == start).all()
+    return collators.repaired(start_token=start) if is_doubled else collators
 
 
 def with_next_token_labels(

@@ -1,4 +1,4 @@
-"""Find what a batch's loss is a mean of, and whether padding changes it."""
+"""Find what a batch's loss is a mean of."""
 
 import math
 from collections.abc import Mapping
@@ -8,65 +8,74 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from seqbatch._base.messages import warn
 from seqbatch._batch.collate.collator import Collate
-from seqbatch._hf.counts import Count, count_labels, count_rows, count_tokens, is_flat
-from seqbatch._hf.fields import collate_copies, name_of
+from seqbatch._hf.counts import (
+    Count,
+    count_class_weights,
+    count_labels,
+    count_rows,
+    count_tokens,
+    is_flat,
+)
+from seqbatch._hf.fields import collate_copies
 from seqbatch._hf.trial import running
 from seqbatch._hf.weights import LossShape
 
 _FLOAT32_ERROR = 5e-6  # relative, by which a fitting count may miss the loss
 
 
+class _ClassWeights(TorchFunctionMode):
+    """Notes the class weights of a loss, whose mean divides by their sum."""
+
+    found: Tensor | None = None
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in (functional.cross_entropy, functional.nll_loss) and self.found is None:
+            self.found = kwargs.get("weight")
+        return function(*args, **kwargs)
+
+
+def usual_shape(trainer: Any, collator: Collate, samples: list[Any], shifts: bool) -> LossShape:
+    """That of the losses of transformers and TRL: a mean over the labels, or else the rows."""
+    items = next(iter(_label_counts(trainer, collator, samples, shifts)), None)
+    return LossShape(items or count_rows, items)
+
+
 def find_loss_shape(trainer: Any, collator: Collate, samples: list[Any], shifts: bool) -> LossShape:
     """Each sample's loss is weighted by each likely count, to see which gives that of the batch."""
-    with running.undisturbed(trainer):
-        each_alone = [collate_copies(collator, [sample]) for sample in samples]
-    of_labels = _label_counts(trainer, each_alone[-1], shifts)
+    of_labels = _label_counts(trainer, collator, samples, shifts)
     items = next(iter(of_labels), None)
-    counts: list[Count] = [
-        *of_labels,
-        count_rows,
-        partial(count_tokens, 0),
-        partial(count_tokens, 1),
-    ]
-    try:
-        with running.running_model(trainer), running.finding_precision(trainer.model) as dtypes:
-            together = collate_copies(collator, samples)
-            rows = _split_rows(together, len(samples))
-            parts = rows or each_alone
-            losses = [float(running.loss_and_logits(trainer, one, items)[0]) for one in parts]
-            whole = float(running.loss_and_logits(trainer, together, items)[0])
-            leak = _effect_of_padding(trainer, rows[0], each_alone[0], items) if rows else 0.0
-    except Exception as error:  # a sharded or custom model may not run outside training
-        warn(
-            f"Could not verify how {name_of(trainer)}'s loss adds up ({error!r:.200}), so it is "
-            f"taken for a mean over the {'labels' if of_labels else 'samples'}."
-        )
-        return LossShape(counts[0], items)
-    if leak:
-        warn(
-            f"Padding changes what {name_of(trainer)} gives a sample, by up to {leak:.2g}, so its "
-            "results depend on the batches, as with Trainer's own. seqbatch.check_padding can "
-            "name the layer at fault."
-        )
+    with running.running_model(trainer), running.finding_precision(trainer.model) as dtypes:
+        trainer.model.eval()  # batch norm's statistics are no part of how a loss adds up
+        together = collate_copies(collator, samples)
+        parts = split_rows(together, len(samples))
+        parts = parts or [collate_copies(collator, [sample]) for sample in samples]
+        with _ClassWeights() as weights:
+            losses = [float(running.loss_and_logits(trainer, parts[0], items)[0])]
+        losses += [float(running.loss_and_logits(trainer, one, items)[0]) for one in parts[1:]]
+        whole = float(running.loss_and_logits(trainer, together, items)[0])
+    counts: list[Count] = [*of_labels, count_rows, *(partial(count_tokens, n) for n in (0, 1))]
+    if weights.found is not None:
+        counts[:0] = [partial(count_class_weights, weights.found, *one.args) for one in of_labels]
     errors = [_error(count, parts, losses, whole) for count in [*counts, None]]
     coarsest = max(torch.finfo(dtype).eps for dtype in dtypes)
     if min(errors) <= max(_FLOAT32_ERROR, 2 * coarsest):
         # Of the counts that rounding cannot tell apart, the likeliest is first.
         tie = max(3 * min(errors), 8 * torch.finfo(torch.float32).eps, coarsest / 4)
         return LossShape([*counts, None][np.flatnonzero(np.array(errors) <= tie)[0]], items)
-    warn(
-        f"{name_of(trainer)}'s loss on a batch is no mean or sum of its samples' losses (off by "
-        f"{errors[0]:.1e} of it), as with batch norm, class weights or an auxiliary loss. So an "
-        "accumulated step may differ from that of one large batch."
-    )
-    return LossShape(None if errors[-1] < min(errors[:-1]) else counts[0], items)
+    return LossShape(None if errors[-1] < min(errors[:-1]) else counts[0], items, adds_up=False)
 
 
-def _label_counts(trainer: Any, batch: Mapping[str, Any], shifts: bool) -> list[Count]:
+def _label_counts(trainer: Any, collator: Collate, samples: list[Any], shifts: bool) -> list[Any]:
     """The ways to count a batch's labels, with the likeliest first."""
+    with running.undisturbed(trainer):
+        batch = collate_copies(collator, samples[-1:])
     names = ["shift_labels", "labels", *trainer.label_names]
     names += [name for name in batch if "label" in str(name)]
     counts: list[Count] = []
@@ -80,7 +89,7 @@ def _label_counts(trainer: Any, batch: Mapping[str, Any], shifts: bool) -> list[
     return counts
 
 
-def _split_rows(batch: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+def split_rows(batch: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     """A batch for each row, with its padding and any random masking. Empty if it has no rows."""
     fields = [name for name, value in batch.items() if isinstance(value, list) or np.ndim(value)]
     if is_flat(batch) or any(len(batch[name]) != count for name in fields):
@@ -100,27 +109,3 @@ def _error(count: Count | None, parts: list[Any], losses: list[float], whole: fl
         expected /= weights.sum()
     error = abs(expected - whole) / (abs(whole) or 1)
     return math.inf if math.isnan(error) else error
-
-
-def _effect_of_padding(trainer: Any, padded: Any, alone: Any, items: Count | None) -> float:
-    """The most that padding changes one sample's loss or logits; 0 if that is only rounding."""
-    alone = dict(alone)
-    mask = padded.get("attention_mask")
-    pads_left = mask is not None and mask.ndim == 2 and not mask[0, 0]
-
-    def cropped(value: Tensor, shape: torch.Size) -> Tensor:
-        return value[tuple(slice(-size, None) if pads_left else slice(size) for size in shape)]
-
-    for name in ("input_ids", "labels"):  # so that both have one random masking
-        if mask is not None and getattr(padded.get(name), "shape", None) == mask.shape:
-            alone[name] = cropped(padded[name], alone[name].shape)
-
-    def run_alone(place: int) -> Tensor:
-        return running.loss_and_logits(trainer, alone, items)[place]
-
-    found = running.loss_and_logits(trainer, padded, items)
-    gaps = []
-    for place, wanted in enumerate(running.loss_and_logits(trainer, alone, items)):
-        real = cropped(found[place], wanted.shape)
-        gaps.append(running.difference(trainer.model, real, partial(run_alone, place), wanted))
-    return max(gaps)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from seqbatch._base.accelerators import is_out_of_memory
-from seqbatch._base.messages import warn
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf.attention import attending_by_groups
 from seqbatch._hf.fields import collate_copies, name_of
@@ -28,15 +27,8 @@ class _CannotRun(Exception):
     """The model failed on one document alone, or for lack of memory. That shows nothing."""
 
 
-def try_flat_rows(trainer: Any, collator: Collate, rows: list[list[Any]]) -> bool:
+def try_flat_rows(trainer: Any, collator: Collate, rows: list[list[Any]], exact: bool) -> bool:
     """Whether training can attend by groups. If not, it keeps the model's own attention."""
-    if trainer.args.n_gpu > 1:
-        raise ValueError(
-            "On several GPUs in one process, Trainer splits a batch by rows, and a flat batch "
-            "has one. Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
-        )
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        rows = [rows[0][:2]]  # the whole model is still on the host
     by_groups = partial(attending_by_groups, trainer.model)
     try:
         can_group = trainer.args.device.type == "cpu" and not trainer.args.torch_compile
@@ -44,11 +36,13 @@ def try_flat_rows(trainer: Any, collator: Collate, rows: list[list[Any]]) -> boo
             return True
         fault = _find_fault(trainer, collator, rows, nullcontext)
     except _CannotRun as error:
-        warn(
-            f"Could not verify that this model keeps flat samples apart ({error.__cause__!r:.200})."
-            " Compare its logits with those of each sample alone before you train."
-        )
-        return False
+        if not exact:
+            return False
+        raise ValueError(
+            f"We could not verify that {name_of(trainer)} keeps the samples of a flat batch apart "
+            f"({error.__cause__!r:.200}). Use padded batches, or pass exact=False if you know "
+            "that it does."
+        ) from error.__cause__
     if fault is not None:
         raise ValueError(
             f"{name_of(trainer)} {fault}. Use padded batches: hf.batch_by_length without packed, "

@@ -108,7 +108,8 @@ def _require_same(saved: Identity, own: Identity) -> None:
             f"The state is from the planner {saved.planner}, and this stream has {own.planner}. "
             "Resume with the same class and release, or start a new epoch with set_epoch."
         )
-    if saved.settings != own.settings:
+    # Under "error", no sample so far was over the cap, so "alone" gives the same batches.
+    if own.settings not in (saved.settings, saved.settings.replace("=error", "=alone")):
         raise ValueError(
             f"The state is for a stream with {saved.settings}, but this one has {own.settings}. "
             "Resume with the same arguments, or start a new epoch with set_epoch."

@@ -1,0 +1,126 @@
+"""Find whether padding changes what a sample gets, and the cheapest repair that stops it."""
+
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqbatch._batch.collate.collator import Collate
+from seqbatch._frameworks.transformers import temporarily
+from seqbatch._hf.counts import Count, count_rows
+from seqbatch._hf.fields import AUDIO, collate_copies, is_encoder_decoder
+from seqbatch._hf.rows import ByRows
+from seqbatch._hf.steps import follows_mask, pads_left, without_padding
+from seqbatch._hf.trial import running
+from seqbatch._hf.trial.collating import Collators, padded_on_the_right
+from seqbatch._hf.trial.examples import Examples
+from seqbatch._hf.trial.loss import split_rows
+
+
+class Leaks:
+    """`items` is as in `LossShape`."""
+
+    def __init__(self, trainer: Any, collators: Collators, examples: Examples, items: Any) -> None:
+        self._trainer = trainer
+        self._samples = examples.few
+        self._items: Count | None = items
+        self.unrelated = _unrelated_fields(trainer, collators.training, examples)
+        self._own = collators
+        batch = collate_copies(collators.training, examples.few)
+        self._pads_left = pads_left(batch)
+        self._right = collators
+        if self._pads_left or "attention_mask" not in batch:
+            self._right = padded_on_the_right(trainer, collators, examples.few, self.unrelated)
+
+    def likeliest(self) -> Collators:
+        """Left padding moves a sample's positions, and predicts its first label from padding."""
+        return self._right if self._pads_left else self._own
+
+    def by_collator(self) -> Collators | None:
+        """The collators whose padding changes nothing, if there are any."""
+        first = self.likeliest()
+        other = self._own if first is self._right else self._right
+        try:
+            if not self.gap(first.training):
+                return first
+        except Exception:
+            if first is self._own:
+                raise
+            return None if self.gap(other.training) else other
+        with suppress(Exception):  # the model may take no mask
+            if other is not first and not self.gap(other.training):
+                return other
+        return None
+
+    def by_rows(self) -> Collators:
+        """The collators for the rows route. It raises if that route does not stop the leak."""
+        rows = ByRows(self._trainer, count_rows, self.unrelated)
+        if gap := self.gap(self._right.training, rows):
+            raise ValueError(f"a sample's result still differs by {gap:.2g}")
+        return self._right
+
+    def gap(self, collator: Collate, rows: ByRows | None = None) -> float:
+        """The most that padding changes the shortest sample's loss or logits, beyond rounding."""
+        trainer = self._trainer
+        with running.running_model(trainer), trying_rows(trainer, rows):
+            split = split_rows(collate_copies(collator, self._samples), len(self._samples))
+            if not split:
+                return 0.0
+            padded = split[0]
+            alone = self._alone(collator, padded)
+            found = running.loss_and_logits(trainer, padded, self._items)
+
+            def run_alone(place: int) -> Tensor:
+                return running.loss_and_logits(trainer, alone, self._items)[place]
+
+            gaps = []
+            for place, wanted in enumerate(running.loss_and_logits(trainer, alone, self._items)):
+                real = _cropped(found[place], wanted.shape, pads_left(padded))
+                again = partial(run_alone, place)
+                gaps.append(running.difference(trainer.model, real, again, wanted))
+        return max(gaps)
+
+    def _alone(self, collator: Collate, padded: dict[str, Any]) -> dict[str, Any]:
+        """The sample with no padding, and with any random masking that it has in `padded`."""
+        alone = dict(collate_copies(collator, self._samples[:1]))
+        with suppress(Exception):  # a model may take only the width that its collator makes
+            bare = without_padding(alone, self.unrelated)
+            if bare["attention_mask"].shape != alone["attention_mask"].shape:
+                running.loss_and_logits(self._trainer, bare, self._items)
+                alone = bare
+        is_random = "attention_mask" in padded or _is_random(collator, self._samples)
+        for name in {"input_ids", "labels"} & alone.keys() - self.unrelated if is_random else ():
+            if torch.is_tensor(alone[name]):
+                alone[name] = _cropped(padded[name], alone[name].shape, pads_left(padded))
+        return alone
+
+
+def trying_rows(trainer: Any, rows: ByRows | None) -> AbstractContextManager[None]:
+    if rows is None:
+        return nullcontext()
+    return temporarily(trainer, compute_loss=partial(rows.step, trainer.compute_loss))
+
+
+def _cropped(value: Tensor, shape: torch.Size, is_left: bool) -> Tensor:
+    return value[tuple(slice(-size, None) if is_left else slice(size) for size in shape)]
+
+
+def _is_random(collator: Collate, samples: list[Any]) -> bool:
+    one, other = (collate_copies(collator, samples * 8).get("input_ids") for _ in range(2))
+    return torch.is_tensor(one) and not torch.equal(one, other)
+
+
+def _unrelated_fields(trainer: Any, collator: Collate, examples: Examples) -> frozenset[str]:
+    """Those that are not as wide as the inputs in each of some batches, and any target."""
+    names = set()
+    for sample in (*examples.few, *examples.extremes):
+        batch = dict(collate_copies(collator, [sample]))
+        main = next((batch[name] for name in ("input_ids", *AUDIO) if name in batch), None)
+        if "attention_mask" not in batch and torch.is_tensor(main):
+            batch["attention_mask"] = main.new_ones(main.shape[:2])
+        names |= {name for name in batch if not follows_mask(batch, name)}
+    if is_encoder_decoder(trainer.accelerator.unwrap_model(trainer.model)):
+        names.add("labels")
+    return frozenset(names)
