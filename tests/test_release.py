@@ -11,6 +11,8 @@ from support import FROZEN, flat
 LATEST = FROZEN / "release-0.3.0"
 # What the changelog breaks.
 REMOVED_PARAMETERS = {"seqbatch.bench.Result": ("_fallback", "_call", "_caption")}
+# Defaults that still mean the same in every call of that release.
+NEW_DEFAULTS = {"seqbatch.hf.TokenCollator": {"side": "None"}}
 REMOVED_FLAGS = {"--num-workers"}
 
 
@@ -40,6 +42,8 @@ def test_public_names_take_the_calls_that_they_took():
     old = frozen(LATEST, "signatures")
     for name, removed in REMOVED_PARAMETERS.items():
         old[name] = [parameter for parameter in old[name] if parameter[0] not in removed]
+    for name, defaults in NEW_DEFAULTS.items():
+        old[name] = [[one, kind, defaults.get(one, default)] for one, kind, default in old[name]]
     new = release.signatures()
     assert [name for name in old if name not in new] == []
     assert [name for name in old if not takes_the_same_calls(old[name], new[name])] == []

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import inference
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import bart, causal_model, token_samples, tokenizer
+from tiny import bart, causal_model, token_samples, tokenizer, wav2vec2
 from torch.nn.functional import cross_entropy
 
 from seqbatch import Pad, Stack, hf
@@ -161,17 +162,74 @@ def test_only_fields_of_tokens_are_rounded():
     assert [*found.values()] == [(3, 8), (3, 8), (3, 3, 4, 4), (3, 5)]
 
 
-@pytest.mark.filterwarnings("error")
-def test_float_labels_are_settled_once():
-    doubtful = rows(input_ids=[[5, 6, 7]] * 2, labels=[[1.0, 0.0, 1.0]] * 2)
+@pytest.mark.parametrize("name", ["labels", "voice"])
+@pytest.mark.parametrize("options", [{"multiple_of": 8}, {"shapes": [(3, 8)]}])
+def test_floats_that_may_or_may_not_follow_the_tokens_suit_both(name, options):
+    doubtful = rows(input_ids=[[5, 6, 7]] * 3, **{name: [[1.0, 0.0, 1.0]] * 3})
     per_token = [[1.0] * len(ids) for ids in IDS]
-    for labels, rule, width in [([[1.0] * 3] * 3, Stack(), 3), (per_token, Pad(), 8)]:
-        collator = hf.TokenCollator(0, multiple_of=8)
-        collator(rows(input_ids=IDS, labels=labels))
-        for settled in (collator, hf.TokenCollator(0, multiple_of=8, fields={"labels": rule})):
-            assert settled(doubtful)["labels"].shape == (2, width)
-    with pytest.warns(UserWarning, match="Say which with fields="):
-        assert hf.TokenCollator(0, multiple_of=8)(doubtful)["labels"].shape == (2, 3)
+    for values, rule, width in [([[1.0] * 3] * 3, Stack(), 3), (per_token, Pad(), 8)]:
+        collator = hf.TokenCollator(0, **options)
+        assert collator(rows(input_ids=IDS, **{name: values}))[name].shape == (3, width)
+        with pytest.warns(UserWarning, match="keeps its own width.*fields="):
+            assert shapes(collator(doubtful)) == {"input_ids": (3, 3), name: (3, 3)}
+        told = hf.TokenCollator(0, fields={name: rule}, **options)
+        assert shapes(told(doubtful)) == {"input_ids": (3, 8), name: (3, width)}
+
+
+@pytest.mark.parametrize("frames", [5, 40, 80, 3000])
+def test_features_get_their_mask_whatever_came_before(frames):
+    collator = hf.TokenCollator()
+    alike = rows(input_features=[np.ones((frames, 40))] * 2)
+    before = collator(alike)
+    collator(rows(input_features=[np.ones((3, 40)), np.ones((4, 40))]))
+    torch.testing.assert_close(collator(alike), before)
+    assert before["attention_mask"].shape == (2, frames)
+
+
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_audio_is_padded_as_its_processor_would(tmp_path, masks, is_whole):
+    extractor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=masks, padding_value=1)
+    (tmp_path / "vocab.json").write_text('{"<pad>": 0, "<unk>": 1, "|": 2}')
+    letters = transformers.Wav2Vec2CTCTokenizer(tmp_path / "vocab.json")
+    processor = transformers.Wav2Vec2Processor(extractor, letters) if is_whole else extractor
+    clips = rows(input_values=[np.zeros(size, np.float32) for size in (3, 5)])
+    ours = pickle.loads(pickle.dumps(hf.TokenCollator(processor)))(clips)
+    theirs = dict(extractor.pad(clips, return_tensors="pt"))
+    torch.testing.assert_close(ours, theirs, check_dtype=False)
+
+
+@pytest.mark.parametrize(("norm", "masks"), [("group", False), ("layer", True)])
+def test_without_a_processor_the_model_says_whether_audio_has_a_mask(norm, masks):
+    batch = hf.TokenCollator(model=wav2vec2(norm))(rows(input_values=[[0.5], [0.5, 1.0]]))
+    assert ("attention_mask" in batch) == masks
+
+
+def test_whispers_processor_says_that_time_is_last():
+    collator = hf.TokenCollator(transformers.WhisperFeatureExtractor(), multiple_of=64)
+    batch = collator(rows(input_features=[np.ones((80, 100))] * 2))
+    assert {name: value.shape for name, value in batch.items()} == {"input_features": (2, 80, 100)}
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("names", [["input_ids"], ["input_ids", "attention_mask"]])
+def test_tokens_are_padded_as_their_tokenizer_would(side, names):
+    words = tokenizer()
+    words.pad_token = "63"
+    words.padding_side = side
+    words.model_input_names = names
+    theirs = dict(words.pad(rows(input_ids=IDS), return_tensors="pt"))
+    torch.testing.assert_close(hf.TokenCollator(words)(IDS), theirs)
+    for_training = hf.TokenCollator(words)(rows(input_ids=IDS, labels=IDS))
+    assert for_training["input_ids"][1].tolist() == [8, 63, 63]
+
+
+def test_a_tokenizer_without_a_pad_token_pads_with_its_end_token():
+    words = tokenizer()
+    words.pad_token = None
+    words.eos_token = "9"
+    batch = hf.TokenCollator(words)(IDS)
+    assert (batch["input_ids"][2].tolist(), batch["attention_mask"][2].sum()) == ([9, 9, 9], 2)
 
 
 def test_audio_needs_no_pad_id_and_whispers_is_stacked():

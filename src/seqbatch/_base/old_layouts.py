@@ -208,14 +208,13 @@ def _pad_collator(old: _Values) -> _Values:
 def _token_collator(old: _Values) -> _Values:
     if "_pad_token_id" not in old:
         old["_pad_token_id"] = old.pop("_rules")["input_ids"].pad_value
-    old.pop("_collators", None)
+    for name in ("_collators", "_is_per_token", "_has_time_first"):
+        old.pop(name, None)
     return {
         **old.pop("_options"),
         "pad_token_id": old.pop("_pad_token_id"),
         "fields": old.pop("_fields", {}),
         "model": old.pop("_model", None),
-        "is_per_token": old.pop("_is_per_token", {}),
-        "has_time_first": old.pop("_has_time_first", False),
     }
 
 

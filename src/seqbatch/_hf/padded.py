@@ -1,14 +1,14 @@
 """`TokenCollator`: each field gets the rule of `PadCollator` that its name calls for."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from seqbatch._base.arguments import optional_int
-from seqbatch._base.messages import warn
+from seqbatch._base.messages import SeqbatchWarning, warn
 from seqbatch._base.pickling import Pickled, Values
 from seqbatch._batch.collate.collator import PadCollator, Rule
 from seqbatch._batch.collate.rules import Pad, Stack
@@ -23,7 +23,21 @@ from seqbatch._samples.values import has_parts, shape_of
 Samples = list[dict[str, Any]]
 _PER_TOKEN = ("token_type_ids", "position_ids", "special_tokens_mask")
 _WHISPER_FRAMES = 3000
-_BANDS = (80, 128, 160)  # the usual numbers of features in a frame
+
+
+class LeftPaddingWarning(SeqbatchWarning):
+    """A batch for training is padded on the left, which `batch_by_length` repairs."""
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """How the model takes its inputs, as far as a tokenizer or processor has said."""
+
+    side: Side = "right"
+    masks_tokens: bool = True
+    masks_audio: bool | None = None
+    has_time_last: bool | None = None
+    silence: float = 0  # pads audio
 
 
 class TokenCollator(Pickled):
@@ -33,8 +47,11 @@ class TokenCollator(Pickled):
     pad id may be the end token. Any `*labels` gets −100; one number for each sample is stacked.
 
     Args:
-        pad_token_id: fills the padding of token ids; by default that of `model`'s config.
-        side: where the padding goes. Use "left" for generation.
+        pad_token_id: the model's tokenizer or processor, or only the id that pads tokens; by
+            default that of `model`'s config. A processor also says whether the model takes an
+            attention mask, which wav2vec2's base models do not.
+        side: where the padding goes. Use "left" for generation. By default it is the tokenizer's
+            `padding_side`, but "right" where the labels are sequences.
         multiple_of: rounds the padded width up.
         fields: rules that override those of the names, as in `PadCollator`.
         model: an encoder-decoder, which then supplies `decoder_input_ids`.
@@ -47,49 +64,46 @@ class TokenCollator(Pickled):
         ([[1, 1], [1, 0]], [[1, 2], [3, -100]])
     """
 
-    _ENCODED = (
-        *("_pad_token_id", "_options", "_fields", "_model"),
-        *("_collators", "_is_per_token", "_has_time_first"),
-    )
+    _ENCODED = ("_pad_token_id", "_inputs", "_options", "_fields", "_model", "_collators")
 
     def __init__(
         self,
-        pad_token_id: int | None = None,
+        pad_token_id: Any = None,
         *,
-        side: Side = "right",
+        side: Side | None = None,
         multiple_of: int | None = None,
         fields: Mapping[str, Rule] | None = None,
         model: Any = None,
         shapes: Iterable[tuple[int, int]] | None = None,
     ) -> None:
-        if pad_token_id is None:
-            pad_token_id = getattr(getattr(model, "config", None), "pad_token_id", None)
+        self._inputs = _Inputs()
+        of_model = getattr(getattr(model, "config", None), "pad_token_id", None)
+        if hasattr(pad_token_id, "model_input_names"):
+            pad_token_id, self._inputs = _read_processor(pad_token_id, of_model)
+        elif pad_token_id is None:
+            pad_token_id = of_model
         self._pad_token_id = optional_int("pad_token_id", pad_token_id, least=0)
         self._options: dict[str, Any] = {"side": side, "multiple_of": multiple_of}
         self._options["shapes"] = read_shapes(shapes, multiple_of)
-        PadCollator(fields, **self._options)  # refuses bad options now, not in a worker
+        PadCollator(fields, side=side or "right", multiple_of=multiple_of)  # refuses bad ones now
         self._fields = dict(fields or {})
         self._model = model
         self._collators: dict[Any, PadCollator] = {}  # kept, so that each warning comes once
-        self._is_per_token: dict[str, bool] = {}  # of fields whose names do not say, once seen
-        self._has_time_first = False  # whether input_features have been seen with time first
 
     def _encode(self) -> Values:
         return {
             **self._options,
             "pad_token_id": self._pad_token_id,
+            "inputs": asdict(self._inputs),
             "fields": self._fields,
             "model": self._model,
-            "is_per_token": self._is_per_token,
-            "has_time_first": self._has_time_first,
         }
 
     def _decode(self, values: Values) -> None:
         options = {name: values[name] for name in ("side", "multiple_of", "fields")}
         TokenCollator.__init__(self, values["pad_token_id"], shapes=values.get("shapes"), **options)
+        self._inputs = _Inputs(**values.get("inputs", {}))
         self._model = values["model"]
-        self._is_per_token = values["is_per_token"]
-        self._has_time_first = values["has_time_first"]
 
     def __call__(self, samples: Iterable[Any]) -> dict[str, Any]:
         rows = named.as_dicts(samples)
@@ -108,11 +122,9 @@ class TokenCollator(Pickled):
             return {}
         chosen = ((name, self._rule(name, rows)) for name in rows[0] if name not in self._fields)
         rules = {name: rule for name, rule in chosen if rule is not None}
-        if (key := (*rules.items(), *rows[0], choices)) not in self._collators:
+        options = self._options_for(rows, choices)
+        if (key := (*rules.items(), *rows[0], *options.values())) not in self._collators:
             given = {name: rule for name, rule in self._fields.items() if name in rows[0]}
-            options = dict(self._options)
-            if options["shapes"]:
-                options["shapes"] = [(count * choices, width) for count, width in options["shapes"]]
             self._collators[key] = PadCollator({**rules, **given}, **options)
         batch: dict[str, Any] = self._collators[key](rows)
         masks = [(mask, value) for name, value in batch.items() if (mask := mask_name(name))]
@@ -124,13 +136,41 @@ class TokenCollator(Pickled):
                 for name in (mask, *per_token):
                     if isinstance(other := batch.get(name), Padded) and name not in self._fields:
                         named.check_per_token(name, other.lengths, inputs.lengths)
-                batch.setdefault(mask, inputs.mask.long())
-        if self._options["side"] == "left" and isinstance(batch.get("labels"), Padded):
+                if self._adds_mask(is_audio=not any(map(mask_name, batch))):
+                    batch.setdefault(mask, inputs.mask.long())
+        labels = batch.get("labels")
+        if options["side"] == "left" and isinstance(labels, Padded) and not labels.mask.all():
             warn(
                 "Left padding with labels shifts each sample's positions, and a causal model then "
-                'predicts its first label from padding. Train with side="right".'
+                'predicts its first label from padding. Train with side="right".',
+                LeftPaddingWarning,
             )
         return {name: v.data if isinstance(v, Padded) else v for name, v in batch.items()}
+
+    def _options_for(self, rows: Samples, choices: int) -> dict[str, Any]:
+        """Those of the `PadCollator` for this batch."""
+        usual_side = "right" if has_parts(rows[0].get("labels")) else self._inputs.side
+        side = self._options["side"] or usual_side
+        multiple = self._options["multiple_of"]
+        shapes = self._options["shapes"]
+        for name in rows[0] if multiple or shapes else ():
+            if name not in self._fields and _may_be_either(name, rows, multiple):
+                warn(
+                    f"{name} has as many values as each sample of this batch has tokens, so it may "
+                    "or may not be one to pad. The batch keeps its own width, which suits both. To "
+                    f"widen it too, pass fields={{{name!r}: Pad(...)}} or {{{name!r}: Stack()}}."
+                )
+                return {"side": side}
+        shapes = shapes and tuple((count * choices, width) for count, width in shapes)
+        return {"side": side, "multiple_of": multiple, "shapes": shapes}
+
+    def _adds_mask(self, is_audio: bool) -> bool:
+        """A speech model whose first layer has group norm was trained without an attention mask."""
+        if not is_audio:
+            return self._inputs.masks_tokens
+        if self._inputs.masks_audio is not None:
+            return self._inputs.masks_audio
+        return getattr(getattr(self._model, "config", None), "feat_extract_norm", None) != "group"
 
     def _take_choices(self, rows: Samples) -> dict[str, Tensor]:
         """Take out a multiple-choice batch's sequences, and give them as (B, choices, T)."""
@@ -161,7 +201,10 @@ class TokenCollator(Pickled):
             return Pad(pad_value=self._pad_token_id, dtype=torch.int64)
         if name == "special_tokens_mask":
             return Pad(pad_value=1)
-        if name in (*_PER_TOKEN, "input_values") or str(name).endswith("attention_mask"):
+        if name in AUDIO and kind_of(rows[0][name]) in (Kind.SEQUENCE, Kind.EMPTY):
+            is_whole = name == "input_features" and self._has_time_last(rows)
+            return Stack() if is_whole else Pad(pad_value=self._inputs.silence)
+        if name in _PER_TOKEN or str(name).endswith("attention_mask"):
             is_fixed = "input_features" in rows[0] and "input_ids" not in rows[0]
             is_fixed = (is_fixed and self._has_time_last(rows)) or named.is_image_field(name)
             return _UNROUNDED if is_fixed else None
@@ -171,47 +214,61 @@ class TokenCollator(Pickled):
         is_labels = str(name).endswith("labels")
         if kind is not Kind.SEQUENCE:
             return _stack_labels if is_labels and kind is Kind.NUMBER else None
-        if name == "input_features":
-            return Stack() if self._has_time_last(rows) else None
         if is_labels:
             if not torch.as_tensor(first).is_floating_point():
                 return Pad(pad_value=IGNORED, dtype=torch.int64)
-            return Pad(pad_value=IGNORED) if self._follows_tokens(name, rows) else Stack()
-        is_rounded = not named.is_image_field(name) and self._follows_tokens(name, rows)
+            return Pad(pad_value=IGNORED) if _follows_tokens(name, rows) else Stack()
+        is_rounded = not named.is_image_field(name) and _follows_tokens(name, rows)
         return None if is_rounded else _UNROUNDED
-
-    def _follows_tokens(self, name: str, rows: Samples) -> bool:
-        """Whether a field has an entry for each token, as far as any batch has shown."""
-        sizes = [len(row[name]) if has_parts(row.get(name)) else -1 for row in rows]
-        inputs = (other for other in rows[0] if mask_name(other) or other in AUDIO)
-        fits = any(sizes == [len(row.get(other, ())) for row in rows] for other in inputs)
-        if not fits or len(set(sizes)) > 1:
-            self._is_per_token.setdefault(name, fits)
-        if name in self._is_per_token or not name.endswith("labels"):
-            return self._is_per_token.get(name, True)
-        if not self._options["shapes"] and sizes[0] % (self._options["multiple_of"] or 1) == 0:
-            return False  # either way gives the same
-        are_classes = all(np.isin(np.asarray(row[name]), (0, 1)).all() for row in rows)
-        warn(
-            f"{name} may hold a value for each token or for each class, as those are equally many "
-            f"here, and is taken for the {'second' if are_classes else 'first'}. Say which with "
-            f"fields={{{name!r}: Pad(pad_value=-100)}} or fields={{{name!r}: Stack()}}."
-        )
-        return not are_classes
 
     def _has_time_last(self, rows: Samples) -> bool:
         """Whisper's features are (bands, frames), of one size. Others are (frames, features)."""
-        shapes = {shape_of(row.get("input_features")) or () for row in rows}
-        self._has_time_first |= len({shape[:1] for shape in shapes}) > 1
-        shape = min(shapes)
-        if self._has_time_first or len(shape) != 2:
+        shape = shape_of(rows[0]["input_features"]) or ()
+        if len(shape) != 2:
             return False
+        if self._inputs.has_time_last is not None:
+            return self._inputs.has_time_last
         if self._model is not None:
             return hasattr(self._model.config, "num_mel_bins")
-        return shape[1] == _WHISPER_FRAMES or (shape[0] < shape[1] and shape[1] not in _BANDS)
+        return shape[1] == _WHISPER_FRAMES
 
 
 _UNROUNDED = Pad(multiple_of=None)
+
+
+def _read_processor(processor: Any, pad_of_model: Any) -> tuple[Any, _Inputs]:
+    """The pad id and the form of the inputs, by a tokenizer, a feature extractor or both."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    extractor = getattr(processor, "feature_extractor", processor)
+    own, end = (getattr(tokenizer, f"{name}_token_id", None) for name in ("pad", "eos"))
+    pad_token_id = next((one for one in (own, pad_of_model, end) if one is not None), None)
+    masks_audio = getattr(extractor, "return_attention_mask", None)
+    names = tokenizer.model_input_names
+    return pad_token_id, _Inputs(
+        side=getattr(tokenizer, "padding_side", "right"),
+        masks_tokens="attention_mask" in names or "input_ids" not in names,
+        masks_audio=masks_audio,
+        has_time_last=None if masks_audio is None else hasattr(extractor, "nb_max_frames"),
+        silence=getattr(extractor, "padding_value", 0),
+    )
+
+
+def _follows_tokens(name: Any, rows: Samples) -> bool:
+    """Whether a field has an entry for each step of an input."""
+    sizes = [len(row[name]) if has_parts(row.get(name)) else -1 for row in rows]
+    inputs = (other for other in rows[0] if mask_name(other) or other in AUDIO)
+    return any(sizes == [len(row.get(other, ())) for row in rows] for other in inputs)
+
+
+def _may_be_either(name: Any, rows: Samples, multiple: int | None) -> bool:
+    """Whether floats that would be widened may as well be a vector, such as one of classes."""
+    if name in AUDIO or named.is_image_field(name) or not _follows_tokens(name, rows):
+        return False
+    first = rows[0][name]
+    if any(len(row[name]) != len(first) for row in rows) or kind_of(first) is not Kind.SEQUENCE:
+        return False
+    is_widened = multiple is None or len(first) % multiple > 0
+    return is_widened and torch.as_tensor(first).is_floating_point()
 
 
 def _stack_labels(values: list[Any]) -> Tensor:
