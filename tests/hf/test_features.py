@@ -1,4 +1,4 @@
-"""The trainer's own features stay true: its log, auto_find_batch_size and evaluation."""
+"""The trainer's own features stay true: its log and auto_find_batch_size."""
 
 import datasets
 import pytest
@@ -89,15 +89,6 @@ def test_the_trial_shortens_a_row_that_does_not_fit_in_memory(tmp_path):
     trainer = recording(tmp_path, auto_find_batch_size=True)
     trainer.model.register_forward_pre_hook(refuse_long_rows, with_kwargs=True)
     assert hf.batch_by_length(trainer, 55, packed=True).train().global_step == 4
-
-
-def test_large_evaluation_batches_get_a_warning_with_a_size_that_fits(tmp_path):
-    trainer = recording(tmp_path, per_device_eval_batch_size=32)
-    trainer.eval_dataset = {"short": SAMPLES[:2], "all": SAMPLES}
-    with pytest.warns(UserWarning, match=r"up to 288 tokens.*per_device_eval_batch_size=4"):
-        hf.batch_by_length(trainer, 40)
-    trainer.args.per_device_eval_batch_size = 4
-    hf.batch_by_length(trainer, 40)
 
 
 def test_a_repeated_batch_counts_for_nothing_in_the_log(tmp_path):

@@ -1,0 +1,1 @@
+"""`evaluate` and `predict` on batches of like length, with the results in dataset order."""
