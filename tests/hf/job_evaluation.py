@@ -97,7 +97,7 @@ def check_generation(folder):
     given = arguments(folder, 1, transformers.Seq2SeqTrainingArguments, **options)
     trainer = transformers.Seq2SeqTrainer(model, given, hf.TokenCollator(1), SAMPLES)
     output = watched(hf.batch_by_length(trainer, 1000)).predict(SAMPLES, max_length=5)
-    assert {shape[0] for shape in trainer.shapes} <= {1, 2, 3} and trainer.shapes
+    assert max(rows for rows, _ in trainer.shapes) == 3
     prompts = [torch.tensor([sample["input_ids"]]) for sample in SAMPLES]
     alone = [model.generate(prompt, max_length=5)[0].tolist() for prompt in prompts]
     assert len({*map(tuple, alone)}) > 1
