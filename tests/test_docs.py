@@ -11,7 +11,7 @@ import seqbatch
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = re.compile(r"^```(python|pycon)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-SLOW_PAGES = ("transformers", "tutorial")
+SLOW_PAGES = ("inference", "transformers", "tutorial")
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 

@@ -32,6 +32,18 @@ def by_route(route):
     return lambda rnn, batch: run_rnn(rnn, batch, route=route)
 
 
+def in_layers(route, turn=lambda batch: batch):
+    return lambda layer, batch: run_layers(nn.Sequential(layer), turn(batch), route=route)
+
+
+def time_last(batch):
+    return batch.transpose(1, 2)
+
+
+def learning_instance_norm():
+    return nn.InstanceNorm1d(3, track_running_stats=True)
+
+
 LAYERS = {
     "dropout": (nn.Dropout, on_data),
     "channel dropout": (nn.Dropout1d, on_data),
@@ -41,7 +53,13 @@ LAYERS = {
     "attention": (lambda: Calls(attend), on_data),
     "heads": (lambda: nn.MultiheadAttention(3, 1, 0.5), lambda layer, x: layer(*[x.data] * 3)),
     "batch norm": (lambda: nn.BatchNorm1d(3), on_data),
-    "instance norm": (lambda: nn.InstanceNorm1d(3, track_running_stats=True), on_data),
+    "instance norm": (learning_instance_norm, on_data),
+    "instance norm, padded": (learning_instance_norm, in_layers("padded", time_last)),
+    "instance norm, rows": (learning_instance_norm, in_layers("rows", time_last)),
+    "batch norm, rows": (lambda: nn.BatchNorm1d(3), in_layers("rows", time_last)),
+    "dropout, rows": (nn.Dropout, in_layers("rows")),
+    "recurrent, rows": (lambda: nn.GRU(3, 2, 2, dropout=0.5, batch_first=True), in_layers("rows")),
+    "encoder, rows": (lambda: nn.TransformerEncoderLayer(3, 1, 4), in_layers("rows")),
     "run_layers": (lambda: nn.BatchNorm1d(3), lambda n, x: run_layers(n, x.transpose(1, 2))),
     "encoder": (lambda: nn.TransformerEncoderLayer(3, 1, 4), run_layers),
     "recurrent": (lambda: nn.GRU(3, 2, 2, dropout=0.5), on_data),
@@ -73,13 +91,24 @@ def test_training_mode_is_refused_before_anything_is_learned(make, run):
     "layer",
     [
         *(nn.Dropout(0), nn.LSTM(3, 2, 2), nn.InstanceNorm1d(3), nn.GroupNorm(1, 3)),
-        nn.BatchNorm1d(3, track_running_stats=False),
+        Calls(lambda x, _: functional.batch_norm(x[:1], None, None, training=True)),
         nn.TransformerEncoderLayer(3, 1, 4, dropout=0),
     ],
 )
 def test_a_layer_that_does_the_same_in_either_mode_may_run(layer):
     x = torch.randn(2, 3, 3)
     torch.testing.assert_close(call_in_evaluation(layer, x), layer(x))
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.SyncBatchNorm])
+@pytest.mark.parametrize(
+    "run", [on_data, in_layers("padded", time_last), in_layers("rows", time_last)]
+)
+def test_batch_norm_without_running_statistics_is_refused_in_either_mode(kind, run):
+    layer = kind(3, track_running_stats=False).eval()
+    batch = batch_of([3, 2]).with_data(torch.randn(2, 3, 3))
+    with pytest.raises(RuntimeError, match=r"without running statistics.*allow_training=True"):
+        call_in_evaluation(lambda x: run(layer, x), batch)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -14,7 +14,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from seqbatch._frameworks.torch_graphs import eagerly, never_compiled
+from seqbatch._frameworks.torch_stack import current_module
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _ATTENTION = "multi_head_attention_forward"
 
@@ -45,11 +48,24 @@ class _Watch(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "").partition(".")[0]  # an operator has an overload
+        _check_norm(current_module())
         if _is_training(function, name, args, kwargs):
             _refuse(name)
         if name == _ATTENTION and kwargs.get("key_padding_mask") is not None:
             self.saw_padded_attention = True
         return function(*args, **kwargs)
+
+
+def _check_norm(module: nn.Module | None) -> None:
+    """The layer itself is looked at, as `run_layers` may compute its result in another way."""
+    if isinstance(module, _INSTANCE_NORMS) and module.training and module.track_running_stats:
+        _refuse(type(module).__name__)
+    if isinstance(module, _BATCH_NORMS) and module.running_mean is None:
+        raise RuntimeError(
+            f"fn runs a {type(module).__name__} without running statistics, so a sample's result "
+            "depends on the others in its batch, even after model.eval(). Pass allow_training=True "
+            "to accept that, or with batch_size=1 to get the result of each sample alone."
+        )
 
 
 def _is_training(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -59,7 +75,7 @@ def _is_training(function: Any, name: str, args: Any, kwargs: dict[str, Any]) ->
     if name.rstrip("_123d").endswith("dropout"):
         return bool(argument(1, "p") and (argument(2, "training") or kwargs.get("train")))
     if name in ("batch_norm", "instance_norm"):
-        # Without running statistics, a norm does the same in either mode.
+        # Without running statistics, the function may be normalising a weight or one sample.
         is_functional = function is getattr(functional, name)
         learns = argument(1 if is_functional else 3, "running_mean") is not None
         return learns and bool(argument(5, "training") or kwargs.get("use_input_stats"))

@@ -152,3 +152,12 @@ def test_a_mapping_of_columns_is_a_dataset():
     assert map_batches(lambda batch: batch.lengths.tolist(), {0: [1, 1], 1: [1]}) == [2, 1]
     with pytest.raises(ValueError, match="ids has 3, label has 1"):
         map_batches(doubled, {**columns, "label": [1]})
+
+
+@EACH_MAP
+def test_several_rows_for_each_sample_must_be_known_to_follow_each_other(mapped):
+    samples = [[1], [2, 2], [3, 3], [4]]
+    found = mapped(lambda batch: batch.data[:, 0].repeat_interleave(3, 0), samples, batch_size=3)
+    assert [rows.tolist() for rows in found] == [[n] * 3 for n in (1, 2, 3, 4)]
+    with pytest.raises(ValueError, match=r"has 12 rows.*\(samples, k, \.\.\.\)"):
+        mapped(lambda batch: batch.data[:, 0].repeat(3), samples)

@@ -45,7 +45,9 @@ def map_batches(
 ) -> list[Any]:
     """Run `fn` on sorted batches, without gradients, and get each sample's result in dataset order.
 
-    Results are on the CPU, and a `Padded`'s rows have no padding.
+    Results are on the CPU, and a `Padded`'s rows have no padding. A transformers model's cache
+    becomes None. If `fn` repeats each sample with `repeat_interleave`, as `generate` does for
+    `num_return_sequences`, a sample's result has all of its rows.
 
     Args:
         fn: from a batch to a tensor, a `Padded`, a list or a structure of them, with one row for
