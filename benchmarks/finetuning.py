@@ -1,14 +1,18 @@
 """Real tokens per second with Trainer, and the collators against their peers.
 
-python -m benchmarks.finetuning [collating] [training] [streaming]
+python -m benchmarks.finetuning [collating] [training] [evaluating] [streaming]
 """
 
+import json
 import multiprocessing
+import os
+import subprocess
 import sys
 import tempfile
 import time
 from bisect import bisect_left
 from functools import partial
+from pathlib import Path
 
 import datasets
 import finetune
@@ -24,6 +28,7 @@ from seqbatch import BinPackSampler, BinPackStream, BucketSampler, BucketStream,
 VOCABULARY = 4096
 PRETRAINED = "distilbert/distilgpt2"
 SENTENCES = corpora.DATA / "ud" / "dev.tsv"
+HELD_OUT = corpora.DATA / "ud" / "test.tsv"
 
 
 def samples(lengths):
@@ -32,7 +37,12 @@ def samples(lengths):
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
+def sentences_of(path):
+    return samples(len(sentence) + 1 for sentence in read_sentences(path))
+
+
 def small_llama():
+    transformers.set_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes)
     return transformers.LlamaForCausalLM(config)
@@ -46,8 +56,8 @@ def equal_budget(lengths, steps, kind):
     ]
 
 
-def trainer(folder, make_model, dataset, batch_size, epochs, batching):
-    """`batching` names a way, which may be followed by " stream"."""
+def trainer(folder, make_model, dataset, held_out, batch_size, epochs, batching):
+    """A function that finishes the trainer. `batching` may be followed by " stream"."""
     batching, _, is_stream = batching.partition(" ")
     lengths = [len(row["input_ids"]) for row in dataset]
     steps = -(-len(dataset) // batch_size)
@@ -63,19 +73,19 @@ def trainer(folder, make_model, dataset, batch_size, epochs, batching):
         num_train_epochs=epochs,
         max_steps=steps if is_stream else -1,
         per_device_train_batch_size=batch_size,
+        per_device_eval_batch_size=batch_size,
+        eval_strategy="epoch" if held_out else "no",
         train_sampling_strategy="group_by_length" if batching == "length-grouped" else "random",
         seed=0,
         save_strategy="no",
         disable_tqdm=True,
-        dataloader_pin_memory=False,
+        use_cpu=True,
     )
-    made = Trainer(
-        make_model(), arguments, data_collator=hf.TokenCollator(0), train_dataset=dataset
-    )
+    made = Trainer(make_model(), arguments, hf.TokenCollator(0), dataset, held_out)
     made.remove_callback(transformers.PrinterCallback)
-    if kind:
-        hf.batch_by_length(made, budget, packed=batching == "packed")
-    return made
+    if kind is None:
+        return lambda: made
+    return partial(hf.batch_by_length, made, budget, packed=batching == "packed")
 
 
 class WaitForTurn(transformers.TrainerCallback):
@@ -89,10 +99,11 @@ class WaitForTurn(transformers.TrainerCallback):
 
 def train_in_turns(pipe, *case):
     with tempfile.TemporaryDirectory() as folder:
-        made = trainer(folder, *case)
-        made.add_callback(WaitForTurn(pipe))
+        finish = trainer(folder, *case)
         pipe.send("ready")
         pipe.recv()
+        made = finish()  # measuring and the trial are part of the run
+        made.add_callback(WaitForTurn(pipe))
         made.train()
     pipe.send("done")
 
@@ -118,33 +129,67 @@ def race_by_step(case, kinds):
 
 
 def training(tokenizer):
-    sentences = samples(len(sentence) + 1 for sentence in read_sentences(SENTENCES))
-    reviews = samples(np.minimum(corpora.shared()["IMDB"][:96], 512))
+    sentences = sentences_of(SENTENCES), sentences_of(HELD_OUT)[::4]
+    lengths = np.minimum(corpora.shared()["IMDB"][:120], 512)
+    reviews = samples(lengths[:96]), samples(lengths[96:])
     text = [{**row, "labels": row["input_ids"]} for row in finetune.tokenize(SENTENCES, tokenizer)]
     pretrained = partial(AutoModelForCausalLM.from_pretrained, PRETRAINED)
     cases = {
-        "UD sentences, 32 a step": (small_llama, sentences, 32, 1),
-        "UD sentences, 8 a step": (small_llama, sentences, 8, 1),
-        "96 IMDB reviews, 3 a step": (small_llama, reviews, 3, 4),
-        "96 IMDB reviews, 8 a step": (small_llama, reviews, 8, 4),
-        "distilgpt2 on 126 UD sentences, 8 a step": (pretrained, text[::16], 8, 1),
+        "UD sentences, 32 a step": (small_llama, *sentences, 32, 2),
+        "UD sentences, 8 a step": (small_llama, *sentences, 8, 2),
+        "96 IMDB reviews, 3 a step": (small_llama, *reviews, 3, 2),
+        "96 IMDB reviews, 8 a step": (small_llama, *reviews, 8, 2),
+        "distilgpt2 on 126 UD sentences, 8 a step": (pretrained, text[::16], text[8::64], 8, 1),
     }
     kinds, rows = ("shuffled", "length-grouped", "bucketed", "packed"), []
     for name, case in cases.items():
-        tokens = case[3] * sum(len(row["input_ids"]) for row in case[1])
+        tokens = case[-1] * sum(len(row["input_ids"]) for row in case[1])
         times = race_by_step(case, kinds)
         rows.append([name, *(f"{tokens / s:,.0f} ({times[0] / s:.2f}×)" for s in times)])
     publish("finetuning", ["data", *kinds], rows)
 
 
+def evaluate_both_ways(folder):
+    """On any number of ranks. The first writes each way's seconds, and how their results differ."""
+
+    def evaluate(batching):
+        made = trainer(folder, small_llama, training_set, held_out, 32, 1, batching)()
+        made.preprocess_logits_for_metrics = lambda logits, _: logits.amax(dim=-1)
+        made.compute_metrics = lambda given: found.update({batching: given}) or {}
+        return lambda: made.evaluate(held_out[:])  # a new list, which must be measured
+
+    training_set = sentences_of(SENTENCES)
+    held_out = sentences_of(HELD_OUT)
+    found = {}
+    times = race(evaluate("shuffled"), evaluate("bucketed"), rounds=3)
+    own, ours = found.values()
+    np.testing.assert_array_equal(own.label_ids, ours.label_ids)
+    gap = np.abs(own.predictions - ours.predictions)[own.label_ids != -100].max()
+    if os.environ.get("RANK", "0") == "0":
+        Path(folder, "found.json").write_text(json.dumps([*times, float(gap)]))
+
+
+def evaluating(_):
+    rows = []
+    for ranks in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            run = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+            run += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+            job = ["--nproc-per-node", str(ranks), "-m", "benchmarks.finetuning", "rank", folder]
+            subprocess.run(run + job, check=True) if ranks > 1 else evaluate_both_ways(folder)
+            own, ours, gap = json.loads(Path(folder, "found.json").read_text())
+        rows.append([ranks, f"{own:.2f} s", f"{ours:.2f} s ({own / ours:.2f}×)", f"{gap:.0e}"])
+    publish("finetuning-evaluation", ["ranks", "`Trainer`'s own", "bucketed", "difference"], rows)
+
+
 def streaming(_):
-    sentences = samples(len(sentence) + 1 for sentence in read_sentences(SENTENCES))
+    sentences = sentences_of(SENTENCES)
     tokens = sum(len(row["input_ids"]) for row in sentences)
     kinds = {"`Trainer`'s own": "own stream", "bucketed": "bucketed stream"}
     kinds["packed"] = "packed stream"
     rows = []
     for batch_size in (32, 8):
-        times = race_by_step((small_llama, sentences, batch_size, 1), kinds.values())
+        times = race_by_step((small_llama, sentences, None, batch_size, 1), kinds.values())
         speeds = [f"{tokens / s:,.0f} ({times[0] / s:.2f}×)" for s in times]
         rows.append([f"UD sentences, {batch_size} a step", *speeds])
     publish("finetuning-stream", ["stream", *kinds], rows)
@@ -180,12 +225,17 @@ def collating(tokenizer):
     publish("hf-collators", ["peer", "64 of 128 tokens", "one of 8,192 and 1,024 of 8"], rows)
 
 
-if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
+def main():
     words = AutoTokenizer.from_pretrained(PRETRAINED)
     words.pad_token = words.eos_token
+    few = samples([8] * 8)
     with tempfile.TemporaryDirectory() as folder:
-        trainer(folder, small_llama, samples([8] * 8), 2, 1, "bucketed").train()  # to warm up
-    for part in (collating, training, streaming):
+        trainer(folder, small_llama, few, few, 2, 1, "bucketed")().train()  # to warm up
+    for part in (collating, training, evaluating, streaming):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part(words)
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    evaluate_both_ways(sys.argv[2]) if sys.argv[1:2] == ["rank"] else main()
