@@ -3,11 +3,10 @@
 import sys
 from types import SimpleNamespace
 
-import datasets
 import pytest
 import transformers
-from datasets.distributed import split_dataset_by_node
 from hf.one_step import SAMPLES, arguments, gpt2
+from hf.test_trial import preference_trainer
 from transformers import Trainer
 
 from seqbatch import BucketSampler, hf
@@ -67,10 +66,15 @@ def test_a_loop_that_does_not_count_a_steps_batches_is_refused_before_its_first_
     assert trainer.state.global_step == 0
 
 
-def test_a_stream_that_is_split_by_node_is_recognised():
-    stream = datasets.Dataset.from_list(SAMPLES).to_iterable_dataset(2)
-    assert not internals.is_split_by_node(stream)
-    assert internals.is_split_by_node(split_dataset_by_node(stream, 0, 2))
+def test_wav2vec2_masks_its_steps_in_a_method_that_we_can_wrap():
+    assert callable(transformers.Wav2Vec2Model._mask_hidden_states)
+    assert transformers.Wav2Vec2Config().mask_time_length
+
+
+def test_trl_keeps_its_metrics_in_lists(tmp_path):
+    trainer = preference_trainer(tmp_path)
+    trainer.compute_loss(trainer.model, next(iter(trainer.get_train_dataloader())))
+    assert [0.0] in internals.trl_metrics(trainer)
 
 
 def test_a_trainer_without_a_name_is_refused_with_its_version(monkeypatch):

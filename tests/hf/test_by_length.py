@@ -15,9 +15,7 @@ from seqbatch import hf
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings(
-        "error:.*(verify|over the sampler|prompt too|Padding changes|no mean)"
-    ),
+    pytest.mark.filterwarnings("error::seqbatch.SeqbatchWarning"),
 ]
 
 
@@ -111,11 +109,91 @@ def test_a_completion_mask_is_not_stripped_as_unused(tmp_path, form, packed):
     assert batch["labels"].tolist() == [[-100, -100, 7]]
 
 
-def test_a_collator_that_ignores_the_completion_mask_gets_a_warning(tmp_path):
-    samples = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7], "completion_mask": [0, 0, 1]}]
-    options = {"train_dataset": samples, "data_collator": hf.TokenCollator(0)}
-    with pytest.warns(UserWarning, match="trained on the prompt too"):
-        hf.batch_by_length(Trainer(causal_model(), arguments(tmp_path), **options), 9)
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    "collator",
+    [
+        hf.TokenCollator(0),
+        hf.TokenCollator(0, side="left"),
+        transformers.DataCollatorForSeq2Seq(tokenizer(), pad_to_multiple_of=4),
+    ],
+)
+def test_a_completion_mask_is_applied_for_a_collator_that_ignores_it(tmp_path, collator, packed):
+    samples = [
+        {**one, "completion_mask": [0, 0] + [1] * (len(one["labels"]) - 2)} for one in SAMPLES
+    ]
+    expected = hf.TokenCollator(0)(relabelled(lambda n, ids: [-100, -100, *ids[2:]]))
+    trainer = Trainer(gpt2(), arguments(tmp_path), collator, datasets.Dataset.from_list(samples))
+    hf.batch_by_length(trainer, 24, packed=packed)
+    loss = trainer.evaluate(samples)["eval_loss"]
+    assert loss == pytest.approx(gpt2()(**expected).loss.item(), rel=1e-5)
+    assert error_after(trainer, gpt2(), expected) < 1e-4
+
+
+def test_a_completion_mask_that_does_not_line_up_is_refused(tmp_path):
+    def adding_a_token(samples):
+        ids = [[1, *sample["input_ids"]] for sample in samples]
+        return hf.TokenCollator(0)([{"input_ids": row, "labels": row} for row in ids])
+
+    samples = [{"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}]
+    with pytest.raises(ValueError, match=r"ignores completion_mask.*to -100 yourself"):
+        hf.batch_by_length(Trainer(gpt2(), arguments(tmp_path), adding_a_token, samples))
+
+
+def test_sft_may_be_told_to_train_on_its_prompts_too(tmp_path):
+    rows = [{"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}]
+    config = arguments(tmp_path, kind=trl.SFTConfig, completion_only_loss=False)
+    data = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer()}
+    trainer = hf.batch_by_length(trl.SFTTrainer(causal_model("llama"), config, **data))
+    [batch] = trainer.get_train_dataloader()
+    assert batch["labels"][0, 1:].tolist() == [6, 7]
+
+
+LENGTHS = np.random.default_rng(0).lognormal(2.5, 0.7, 1000).astype(int) + 2
+
+
+class Counting(torch.utils.data.Dataset):
+    reads = 0
+
+    def __len__(self):
+        return len(LENGTHS)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return {"input_ids": [5] * LENGTHS[index]}
+
+
+@pytest.mark.parametrize("options", [{}, {"packed": True}, {"cost": lambda n: n + n**2 / 50}])
+@pytest.mark.parametrize("size", [1, 32])
+def test_the_default_cap_gives_about_the_trainers_steps(tmp_path, caplog, size, options):
+    args = arguments(tmp_path, per_device_train_batch_size=size)
+    with caplog.at_level("INFO", "seqbatch"):
+        trainer = hf.batch_by_length(Trainer(gpt2(), args, train_dataset=Counting()), **options)
+    [cap] = [record.args[0] for record in caplog.records if "takes max_tokens" in record.msg]
+    if size == 1:
+        assert cap == options.get("cost", int)(LENGTHS.max())
+    else:
+        assert len(trainer.get_train_dataloader()) == pytest.approx(1000 / size, rel=0.1)
+
+
+def test_a_batch_size_alone_sets_no_cap(tmp_path):
+    trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=Counting())
+    assert len(hf.batch_by_length(trainer, batch_size=50).get_train_dataloader()) == 20
+
+
+def test_given_lengths_spare_the_reading_and_give_the_same_batches(tmp_path):
+    def prepared(**options):
+        trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=Counting())
+        return hf.batch_by_length(trainer, 200, **options)
+
+    given = prepared(lengths=LENGTHS)
+    assert given.train_dataset.reads < 250
+    pairs = zip(given.get_train_dataloader(), prepared().get_train_dataloader(), strict=True)
+    assert all(torch.equal(one["labels"], other["labels"]) for one, other in pairs)
+    with pytest.raises(ValueError, match=r"999 entries.*1,000 samples"):
+        prepared(lengths=LENGTHS[1:])
+    with pytest.raises(ValueError, match="lengths are not this dataset's"):
+        prepared(lengths=LENGTHS[::-1])
 
 
 @pytest.mark.parametrize(

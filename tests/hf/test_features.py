@@ -101,3 +101,23 @@ def test_a_repeated_batch_counts_for_nothing_in_the_log(tmp_path):
     trainer.get_batch_samples(iter([padded, Repeat(full)]), 2, "cpu")
     trainer.log({"learning_rate": 0.1})
     assert trainer.state.log_history[-1]["padding"] == 0.25
+
+
+def test_a_failure_in_our_logging_ends_no_run(tmp_path, monkeypatch):
+    trainer = hf.batch_by_length(recording(tmp_path, logging_steps=1), 40)
+    for name in ("count_slots", "data_parallel_size"):
+        monkeypatch.setattr(f"seqbatch._hf.log.{name}", lambda _: 1 / 0)
+    assert trainer.train().global_step == 4
+
+
+def test_trls_metrics_are_those_of_one_large_batch(tmp_path):
+    def logged(cap):
+        trainer = preference_trainer(tmp_path)
+        trainer.model.lm_head.weight.data *= 3
+        hf.batch_by_length(trainer, cap).train()
+        return trainer.state.log_history[-1]
+
+    small = logged(20)
+    large = logged(1000)
+    for name in ("rewards/margins", "logps/chosen", "num_tokens"):
+        assert small[name] == pytest.approx(large[name], rel=1e-4)

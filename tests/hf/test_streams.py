@@ -42,8 +42,7 @@ def test_the_same_holds_on_two_ranks_and_a_repeat_has_no_weight(tmp_path):
         for name in ("first pass", "second pass"):
             assert sorted(one[name] + other[name]) == EACH_ONCE, source
         assert not any(one["gaps"] + other["gaps"]), source
-        expected = [True] if source == "shards itself" else []
-        assert ["taken to shard itself" in text for text in one["said"]] == expected, source
+        assert not one["said"], source
     assert max(ranks[0]["errors"]) < 1e-4
 
 
@@ -73,7 +72,9 @@ def test_a_source_that_begins_anew_each_time_gets_a_warning(tmp_path):
         hf.batch_by_length(trainer, 20)
 
 
-@pytest.mark.parametrize("option", [{"shapes": 3}, {"heaviest_first": True}, {"weights": [1, 2]}])
+@pytest.mark.parametrize(
+    "option", [{"lengths": [2]}, {"shapes": 3}, {"heaviest_first": True}, {"weights": [1, 2]}]
+)
 def test_options_that_need_an_index_are_refused_by_name(tmp_path, option):
     trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=Plain())
     with pytest.raises(TypeError, match=f"{next(iter(option))} needs a dataset with an index"):
@@ -109,3 +110,30 @@ def test_the_first_format_of_a_checkpoints_place_resumes(tmp_path):
     state["stateful_callbacks"]["seqbatch"] = frozen["state"]
     path.write_text(json.dumps(state))
     assert train(tmp_path, "with a state", False, 2, str(path.parent)).passes[0] == frozen["rest"]
+
+
+@pytest.mark.parametrize("cap", [None, 20])
+def test_a_long_sample_gets_a_batch_of_its_own_unless_the_user_chose_otherwise(tmp_path, cap):
+    def batches(**options):
+        source = Plain([*SAMPLES * 7, {"input_ids": [5] * 500, "labels": [5] * 500}])
+        trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=source)
+        return list(hf.batch_by_length(trainer, cap, **options).get_train_dataloader())
+
+    shapes = [tuple(batch["input_ids"].shape) for batch in batches()]
+    assert (1, 500) in shapes
+    assert sum(rows for rows, _ in shapes) == 85
+    with pytest.raises(ValueError, match="sample 84 of the stream"):
+        batches(oversize="error")
+
+
+def test_a_source_that_can_be_read_only_once_is_refused(tmp_path):
+    samples = iter(SAMPLES)
+    source = type("Once", (Plain,), {"__iter__": lambda _: samples})()
+    with pytest.raises(TypeError, match="can be read only once"):
+        hf.batch_by_length(Trainer(gpt2(), arguments(tmp_path), train_dataset=source))
+
+
+def test_a_resume_under_another_cap_is_refused_with_the_way_on(tmp_path):
+    trainer = train(tmp_path, "plain", False, 0)
+    with pytest.raises(ValueError, match=r"same cap and options.*ignore_data_skip"):
+        hf.batch_by_length(trainer, 20, buffer_size=12).train(str(tmp_path / "checkpoint-2"))

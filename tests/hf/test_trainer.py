@@ -77,13 +77,21 @@ def test_flat_batches_pass_in_half_precision_but_not_on_gpus_of_one_process(
         (BucketSampler, 1, 2, "several rows"),
     ],
 )
-def test_batches_over_the_cap_are_found_with_their_cause(arguments, kind, order, copies, cause):
+def test_batches_over_the_cap_are_refused_with_their_cause(arguments, kind, order, copies, cause):
     samples, collate = token_samples(42), hf.TokenCollator(0)
     options = {"data_collator": lambda some: collate(some * copies), "train_dataset": samples}
     sampler = kind(scan_lengths(samples)[::order], max_tokens=30)
-    trainer = hf.use_sampler(Trainer(causal_model(), arguments, **options), sampler)
-    with pytest.warns(UserWarning, match=f"over the sampler's max_tokens=30.*{cause}.*by_length"):
-        trainer.get_train_dataloader()
+    with pytest.raises(ValueError, match=f"over the sampler's max_tokens=30.*{cause}.*by_length"):
+        hf.use_sampler(Trainer(causal_model(), arguments, **options), sampler)
+
+
+def test_a_dataset_that_is_shuffled_after_the_call_is_refused(arguments):
+    samples = token_samples(42)
+    trainer = Trainer(causal_model(), arguments, hf.TokenCollator(0), samples)
+    hf.use_sampler(trainer, BucketSampler.from_dataset(samples, max_tokens=30))
+    trainer.train_dataset = samples[::-1]
+    with pytest.raises(ValueError, match="after a shuffle"):
+        trainer.train()
 
 
 def test_label_smoothing_gets_the_decoders_inputs(tmp_path):

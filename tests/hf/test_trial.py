@@ -1,8 +1,10 @@
-"""What the trial run mends, warns of and refuses."""
+"""What the trial run repairs and refuses."""
 
 import copy
 import random
+from unittest import mock
 
+import accelerate
 import datasets
 import numpy as np
 import peft
@@ -26,6 +28,7 @@ from torch.utils.data import SequentialSampler
 from transformers import Trainer
 
 from seqbatch import BucketSampler, hf
+from seqbatch._hf.padded import decoder_inputs
 from seqbatch._hf.repairs import Repaired
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:.*test_trial")]
@@ -68,14 +71,15 @@ def prompt_tuned():
         ("causal, packed", "falcon", "refused" if HAS_OLD_TRANSFORMERS else "equal"),
         *(("causal, packed", name, "refused") for name in ("lfm2", "llama4_text", "pegasus")),
         *((task, "modernbert", "equal") for task in ("masked", "classifying", "tagging")),
-        *((task, "fnet", "warned") for task in ("masked", "classifying", "tagging")),
+        *((task, "fnet", "equal") for task in ("masked", "classifying", "tagging")),
         *(("sequence to sequence", name, "equal") for name in ("mbart", "t5")),
         *(("speech, CTC", name, "equal") for name in ("hubert", "wavlm")),
-        ("speech, CTC", "wav2vec2", "warned"),
+        *(("speech, CTC", name, "equal") for name in ("wav2vec2", "wav2vec2-conformer")),
+        ("answering", "bert", "equal"),
         ("speech to text", "whisper", "equal"),
     ],
 )
-def test_a_step_is_that_of_the_samples_alone_or_we_say_so(task, model_type, expected):
+def test_a_step_is_that_of_the_samples_alone_or_is_refused(task, model_type, expected):
     from benchmarks.architectures import outcome
 
     assert outcome(task, model_type)[0] == expected
@@ -124,13 +128,30 @@ def test_the_token_collator_gives_whisper_its_start_token_once():
     assert batch["labels"].tolist() == [[9, 10, -100], [9, 10, 11]]
 
 
-def test_a_start_token_that_the_collator_adds_gets_a_warning(tmp_path):
+@pytest.mark.parametrize("has_inputs", [False, True])
+def test_a_start_token_that_the_collator_adds_is_taken_off(tmp_path, has_inputs):
     def add_start(samples):
-        return PAD([{**sample, "labels": [3, *sample["labels"][-2:]]} for sample in samples])
+        batch = PAD([{**sample, "labels": [3, *sample["labels"]]} for sample in samples])
+        return batch | (decoder_inputs(model, batch["labels"]) if has_inputs else {})
 
-    options = {"train_dataset": TRANSCRIBED, "data_collator": add_start}
-    with pytest.warns(UserWarning, match="start token, 3, twice"):
-        hf.batch_by_length(Trainer(whisper(), arguments(tmp_path), **options), 120)
+    model = whisper()
+    samples = [{**sample, "labels": sample["labels"][1:]} for sample in TRANSCRIBED]
+    trainer = Trainer(model, arguments(tmp_path), add_start, samples)
+    assert error_of(trainer, PAD(samples), 120) < 1e-4
+
+
+def test_only_the_rows_that_begin_with_the_start_token_lose_it():
+    samples = [{"input_ids": [5], "labels": labels} for labels in ([3, 7, 8], [9, 3])]
+    labels = Repaired(PAD, start_token=3)(samples)["labels"]
+    assert labels.tolist() == [[7, 8, -100], [9, 3, -100]]
+
+
+def test_the_cap_counts_whispers_frames_with_any_collator(tmp_path, caplog):
+    for collator in (None, PAD, hf.TokenCollator(model=whisper())):
+        trainer = Trainer(whisper(), arguments(tmp_path), collator, TRANSCRIBED)
+        with caplog.at_level("INFO", "seqbatch"):
+            assert len(hf.batch_by_length(trainer, 80).get_train_dataloader()) == 3
+    assert caplog.text.count("max_tokens=80 counts the audio's frames") == 3
 
 
 @pytest.mark.parametrize(
@@ -190,18 +211,64 @@ def test_a_sampler_that_repeats_samples_is_refused(tmp_path, form):
 
 
 @pytest.mark.parametrize(
-    ("methods", "options", "replaced"),
+    ("methods", "options", "reason"),
     [
-        ({"_get_train_sampler": lambda _, data: SequentialSampler(data)}, {}, "sampler"),
-        ({"get_train_dataloader": lambda _: []}, {}, "get_train_dataloader"),
-        ({}, {"train_sampling_strategy": "sequential"}, "order"),
+        ({"_get_train_sampler": lambda _, data: SequentialSampler(data)}, {}, "keeps the order"),
+        ({"_get_train_sampler": lambda _, data: [3, 1, 2]}, {}, "leaves samples out"),
+        ({}, {"train_sampling_strategy": "sequential"}, "keeps the order"),
     ],
 )
-def test_any_other_order_of_its_own_gets_a_warning(tmp_path, methods, options, replaced):
-    kind = type("Own", (Trainer,), methods)
-    trainer = kind(gpt2(), arguments(tmp_path, **options), hf.TokenCollator(0), SAMPLES)
-    with pytest.warns(UserWarning, match=f"use_sampler replaces Own's own {replaced}"):
+def test_an_order_or_a_choice_of_its_own_is_refused(tmp_path, methods, options, reason):
+    trainer = type("Own", (Trainer,), methods)(gpt2(), arguments(tmp_path, **options), PAD, SAMPLES)
+    with pytest.raises(TypeError, match=f"Own depends on its own sampler, which {reason}"):
         hf.use_sampler(trainer, BucketSampler.from_dataset(SAMPLES, 2))
+
+
+def test_kto_is_refused_as_it_pairs_neighbours(tmp_path):
+    rows = [{"prompt": "2 ", "completion": "4 " * n, "label": n % 2 == 0} for n in range(1, 9)]
+    data = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer()}
+    models = (causal_model("llama") for _ in range(2))
+    trainer = trl.KTOTrainer(*models, arguments(tmp_path, kind=trl.KTOConfig), **data)
+    with pytest.raises(TypeError, match="KTOTrainer depends on its own sampler"):
+        hf.batch_by_length(trainer)
+
+
+def test_a_loader_of_its_own_may_leave_the_tokenizing_to_the_collator(tmp_path):
+    def tokenizing(samples):
+        ids = [list(map(int, sample["text"].split())) for sample in samples]
+        return PAD([{"input_ids": row, "labels": row} for row in ids])
+
+    texts = [{"text": " ".join(map(str, sample["input_ids"]))} for sample in SAMPLES]
+    kind = type("Own", (Trainer,), {"get_train_dataloader": lambda _: []})
+    trainer = kind(gpt2(), arguments(tmp_path), tokenizing, datasets.Dataset.from_list(texts))
+    with pytest.warns(UserWarning, match="replaces Own's own get_train_dataloader"):
+        assert error_of(trainer, PAD(SAMPLES)) < 1e-4
+
+
+def test_batches_that_the_trainer_would_split_among_devices_are_refused(tmp_path, monkeypatch):
+    trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=SAMPLES)
+    trainer.args._n_gpu = 2
+    with pytest.raises(ValueError, match=r"nn\.DataParallel.*torchrun"):
+        hf.batch_by_length(trainer)
+    trainer.args._n_gpu = 0
+    config = accelerate.ParallelismConfig(cp_size=2)
+    monkeypatch.setattr(accelerate.Accelerator, "parallelism_config", config)
+    with pytest.raises(ValueError, match="context or sequence parallelism"):
+        hf.batch_by_length(trainer)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("way", ["is_fsdp_enabled", "is_deepspeed_enabled"])
+def test_a_model_that_is_still_on_the_host_is_tried_on_short_samples(tmp_path, way, packed):
+    samples = [{"input_ids": [5, 6] * n, "labels": [-100] * n + [7] * n} for n in (90, 200, 300)]
+    trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=samples)
+    setattr(trainer, way, True)
+    widths = []
+    layer = trainer.model.get_input_embeddings()
+    layer.register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].shape[1]))
+    with mock.patch.object(trainer, "_prepare_inputs", dict):  # it would ask DeepSpeed
+        hf.batch_by_length(trainer, 4000, packed=packed)
+    assert 0 < max(widths) <= 64
 
 
 class Tagger(torch.nn.Module):
@@ -282,24 +349,34 @@ def test_a_loss_that_does_not_add_up_gets_a_warning(tmp_path):
         return summed_loss(outputs, labels).sqrt()
 
     trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=SAMPLES, compute_loss_func=root)
-    with pytest.warns(UserWarning, match="no mean or sum of its samples' losses"):
+    with pytest.warns(UserWarning, match="depends on the rest of its batch"):
         hf.batch_by_length(trainer, 20)
 
 
-def test_a_step_that_passes_over_compute_loss_gets_a_warning(tmp_path):
-    trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=SAMPLES)
-    trainer.training_step = lambda model, inputs, _: model(**inputs).loss.detach()
-    with pytest.warns(UserWarning, match="does not call compute_loss"):
-        hf.batch_by_length(trainer, 20).train()
+def test_class_weights_count_by_their_sum(tmp_path):
+    def weighted(outputs, labels, num_items_in_batch=None):
+        return functional.cross_entropy(outputs.logits, labels, torch.tensor([1.0, 9.0]))
+
+    samples = relabelled(lambda n, ids: int(len(ids) > 5))
+    model = bert("BertForSequenceClassification")
+    twin = copy.deepcopy(model)
+    labels = PAD(samples)["labels"]
+    twin.register_forward_hook(lambda _, __, out: setattr(out, "loss", weighted(out, labels)))
+    trainer = Trainer(model, arguments(tmp_path), PAD, samples, compute_loss_func=weighted)
+    assert error_after(hf.batch_by_length(trainer, 20), twin, PAD(samples)) < 1e-4
 
 
-def test_a_model_that_cannot_be_tried_gets_a_warning(tmp_path):
-    model = gpt2()
-    model.register_forward_pre_hook(lambda module, _: None if module.training else 1 / 0)
-    trainer = Trainer(model, arguments(tmp_path), train_dataset=SAMPLES)
-    with pytest.warns(UserWarning, match="Could not verify") as caught:
-        assert error_of(trainer, PAD(SAMPLES), packed=True) < 1e-4
-    assert len(caught) == 2
+def test_a_model_that_cannot_be_tried_is_refused_unless_its_loss_is_known(tmp_path):
+    def trainer_of(model, samples):
+        model.register_forward_pre_hook(lambda module, _: None if module.training else 1 / 0)
+        return Trainer(model, arguments(tmp_path), train_dataset=samples)
+
+    assert error_of(trainer_of(gpt2(), SAMPLES), PAD(SAMPLES)) < 1e-4
+    for model, samples, packed in (gpt2(), SAMPLES, True), (Tagger().bert, TAGGED, False):
+        trainer = trainer_of(model, samples)
+        with pytest.raises(ValueError, match=r"could not (try|verify).*ZeroDiv.*exact=False"):
+            hf.batch_by_length(trainer, 20, packed=packed)
+        assert error_of(trainer, PAD(samples), packed=packed, exact=False) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -130,19 +130,19 @@ def test_a_hidden_divisor_is_refused_before_the_first_step_of_any_run(tmp_path, 
     trainer = with_rule(tmp_path, RULES["never divides"], accumulate=3)
     trainer.train()
     trainer.rule = rule
-    with pytest.raises(ValueError, match=r"compute_loss by 0\.333 in a step of 3 batches"):
+    with pytest.raises(ValueError, match=r"loss by 0\.333 in a step of 3 batches"):
         trainer.train()
     assert trainer.state.global_step == 0
 
 
 def test_a_hidden_divisor_is_also_found_in_a_short_step(tmp_path):
-    with pytest.raises(ValueError, match=r"compute_loss by 0\.05 in"):
+    with pytest.raises(ValueError, match=r"loss by 0\.05 in"):
         with_rule(tmp_path, lambda _, compute: compute() / 20).train()
 
 
 def test_a_release_of_trainer_that_scales_the_loss_in_any_way_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "training_step", WithOwnRule.training_step)
-    with pytest.raises(ValueError, match=r"compute_loss by 4 .* upgrade seqbatch"):
+    with pytest.raises(ValueError, match=r"loss by 4 .* upgrade seqbatch"):
         with_rule(tmp_path, lambda _, compute: compute() * 4, kind=Trainer).train()
 
 
@@ -166,3 +166,43 @@ def test_the_divisor_is_read_from_the_device_once_in_a_run(tmp_path, monkeypatch
     monkeypatch.setattr(torch.autograd, "grad", grad)
     trainer.train()
     assert grad.call_count == 1
+
+
+def from_logits(model, inputs):
+    logits = model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+    return logits[:, :-1].transpose(1, 2), inputs["labels"][:, 1:]
+
+
+def calling_the_model(folder, loss_of, **options):
+    class Own(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = loss_of(self, model, inputs, num_items_in_batch)
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    return hf.batch_by_length(Own(gpt2(), arguments(folder, **options), train_dataset=SAMPLES), 20)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda own, model, inputs, _: model(**inputs).loss / own.args.gradient_accumulation_steps,
+        lambda own, model, inputs, items: model(**inputs, num_items_in_batch=items).loss,
+        lambda own, model, inputs, _: nn.CrossEntropyLoss()(*from_logits(model, inputs)),
+        lambda own, model, inputs, items: (
+            nn.CrossEntropyLoss(reduction="sum")(*from_logits(model, inputs)) / items
+        ),
+    ],
+)
+def test_a_training_step_that_calls_the_model_itself_is_exact(tmp_path, loss_of):
+    assert error_of(calling_the_model(tmp_path, loss_of)) < 1e-4
+
+
+def test_such_a_step_is_refused_with_a_hidden_divisor_or_its_own_backward_pass(tmp_path):
+    trainer = calling_the_model(tmp_path, lambda _, model, inputs, __: model(**inputs).loss / 20)
+    with pytest.raises(ValueError, match=r"loss by 0\.05 in"):
+        trainer.train()
+    trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=SAMPLES)
+    trainer.training_step = lambda model, inputs, _: model(**inputs).loss.detach()
+    with pytest.raises(ValueError, match=r"neither compute_loss nor accelerator\.backward"):
+        hf.batch_by_length(trainer, 20).train()

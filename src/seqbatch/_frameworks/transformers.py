@@ -133,12 +133,12 @@ def ends_a_short_step() -> bool:
     return _release() >= (5, 27)
 
 
-def trl_metrics(trainer: Any) -> list[list[float]]:
+def trl_metrics(trainer: Any) -> list[list[float]] | None:
     """The lists to which TRL adds a value for each batch, and whose plain means it logs."""
-    by_mode = getattr(trainer, "_metrics", None)
-    if not isinstance(by_mode, dict):
-        return []
-    return [values for mode in ("train", "eval") for values in by_mode.get(mode, {}).values()]
+    is_of_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+    if not is_of_trl or "train" not in (by_mode := getattr(trainer, "_metrics", {})):
+        return None
+    return [values for of_mode in by_mode.values() for values in of_mode.values() if values]
 
 
 class Overrides:

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from seqbatch._base.arguments import require_bool
 from seqbatch._hf.batching import Batching
+from seqbatch._hf.evaluation.loop import Evaluation
 from seqbatch._hf.flat import FlatCollator
 from seqbatch._hf.loader import MeasuredData, reader
 from seqbatch._hf.measure import CollatedLength, require_measurable
@@ -44,7 +45,12 @@ def batch_by_length(
 
     It measures the trainer's own dataset or stream through its own collator. A short trial run then
     repairs what batching would change, or refuses the set-up. Every loss term counts the same,
-    whichever batch and step it is in, and a checkpoint keeps the place in the data.
+    whichever batch and step it is in, and a checkpoint keeps the place in the data. `evaluate` and
+    `predict` run under the same cap, and give their results in the dataset's order.
+
+    Some options hand evaluation batches to your code, so those batches stay as they were:
+    `batch_eval_metrics`, `eval_do_concat_batches=False`, and "loss" in `include_for_metrics`. So
+    do those of a trainer with its own evaluation loader, sampler or loop.
 
     The trainer's `data_collator` gets the repairs too. So one that pads on the left then pads on
     the right, unless a causal model needs it for `predict_with_generate`.
@@ -95,6 +101,7 @@ def batch_by_length(
             checks.warn_of_padded_samples(examples.few)
     data.batching.let_trainer_lower(host, overrides)
     install(host, overrides, data, trial)
+    Evaluation(host, data.batching, lambda: trial.weights.shape).install(overrides)
     return trainer
 
 

@@ -27,10 +27,10 @@ class BatchMetrics:
         batch = inputs.copy() if isinstance(inputs, dict) else inputs  # a step may pop its labels
         gather = accelerator.gather
         if accelerator.num_processes > 1:
-            gather = partial(_gather_any_sizes, gather)
+            gather = partial(_gather_any_sizes, gather, isinstance(inputs, Repeat))
         with temporarily(accelerator, gather=gather):
             result = inner(model, inputs, *arguments, **options)
-        if lists := trl_metrics(self._trainer):
+        if (lists := trl_metrics(self._trainer)) is not None:
             terms = 0.0
             with suppress(Exception):  # as in predicting without labels
                 count = self._weights.shape.terms or count_rows
@@ -55,10 +55,13 @@ class BatchMetrics:
         self._lists = lists  # so that no new list gets the id of one of these
 
 
-def _gather_any_sizes(gather: Any, value: Any) -> Any:
+def _gather_any_sizes(gather: Any, is_repeat: bool, value: Any) -> Any:
     """TRL gathers a reward for each sample, and the ranks have different numbers of those."""
-    if not (isinstance(value, torch.Tensor) and value.ndim):
+    if not isinstance(value, torch.Tensor):
         return gather(value)
+    if not value.ndim:
+        return gather(torch.zeros_like(value) if is_repeat else value)
+    value = value[:0] if is_repeat else value
     sizes = gather(torch.tensor([len(value)], device=value.device)).tolist()
     filler = value.new_zeros(max(sizes) - len(value), *value.shape[1:])
     parts = gather(torch.cat([value, filler])).unflatten(0, (len(sizes), -1))

@@ -14,7 +14,14 @@ from torch import Tensor
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf import fields as named
 from seqbatch._hf.counts import count_labels, is_flat
-from seqbatch._hf.fields import IGNORED, LOSS_MASKS, collate_copies, is_causal, is_encoder_decoder
+from seqbatch._hf.fields import (
+    AUDIO,
+    IGNORED,
+    LOSS_MASKS,
+    collate_copies,
+    is_causal,
+    is_encoder_decoder,
+)
 from seqbatch._hf.flat import FLAT_COLUMNS, FlatCollator, PaddedLikeFlat
 from seqbatch._hf.padded import TokenCollator, decoder_inputs
 from seqbatch._hf.repairs import Repaired, repaired
@@ -55,6 +62,10 @@ def choose_collators(trainer: Any, first: Any, samples: list[Any], packed: bool)
         return Collators(own, PaddedLikeFlat(own, pad_token_id), FLAT_COLUMNS, FLAT_COLUMNS)
     names = first.keys() if isinstance(first, Mapping) else set()
     ours = TokenCollator(pad_token_id, model=model if is_encoder_decoder(model) else None)
+    if "input_ids" not in names and any(name in names for name in AUDIO):
+        processor = trainer.processing_class  # it or the model says whether to give a mask
+        is_known = hasattr(processor, "model_input_names")
+        ours = TokenCollator(processor if is_known else pad_token_id, side="right", model=model)
     only_stacks = own is default_data_collator or type(own) is DefaultDataCollator
     is_default = only_stacks or type(own) is DataCollatorWithPadding
     needs_labels = "labels" not in names or bool(names & set(FLAT_COLUMNS))

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqbatch._base.messages import ignoring
 from seqbatch._batch.padded.device import to_device
 from seqbatch._frameworks.transformers import as_whole_step, on_trial, prepare_inputs
 from seqbatch._hf.counts import Count
-from seqbatch._hf.padded import TokenCollator
+from seqbatch._hf.padded import LeftPaddingWarning
 from seqbatch._hf.weights import items_for
 from seqbatch._nn import modes
 from seqbatch._nn.rounding import NOISY_RUNS, gaps_between, is_beyond_rounding, noisy_layers
@@ -26,9 +27,9 @@ _LARGEST_COPIED = 1000  # entries; a larger container is data, and not a record 
 def undisturbed(trainer: Any) -> Iterator[None]:
     """The trainer, its collator, the model's modes and every random state stay as they are."""
     with ExitStack() as stack:
+        stack.enter_context(ignoring(LeftPaddingWarning))
         stack.enter_context(modes.left_as_found(trainer.model))
-        if not isinstance(trainer.data_collator, TokenCollator):  # which learns from each batch
-            stack.enter_context(_attributes_as_found(trainer.data_collator))
+        stack.enter_context(_attributes_as_found(trainer.data_collator))
         stack.enter_context(_attributes_as_found(trainer))
         yield
 
