@@ -16,6 +16,12 @@ SAVING = {"save_strategy": "steps", "save_steps": 1}
 EACH_ONCE = list(range(len(SAMPLES)))
 
 
+@pytest.fixture(autouse=True)
+def without_collecting(monkeypatch):
+    """Trainer collects garbage as it begins a run, which takes longer than these runs do."""
+    monkeypatch.setattr("gc.collect", int)
+
+
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     trainer = prepared(tmp_path_factory.mktemp("whole"), 96, **SAVING)
@@ -53,7 +59,7 @@ def test_every_checkpoint_resumes_with_the_samples_that_are_left(tmp_path, whole
         assert_two_epochs(samples_of(whole, step) + samples_of(rest))
         assert rest.state.epoch == 2
         assert rest.state.global_step == rest.state.max_steps
-        assert rest.lr_scheduler.get_last_lr() == [0]
+        assert rest.lr_scheduler.get_last_lr()[0] == 0
         if (cap, accumulate) == (96, 2):
             assert rest.model.bias == whole.model.bias
 

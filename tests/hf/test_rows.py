@@ -36,9 +36,7 @@ def count_tags(sample):
 
 
 def fnet():
-    config = transformers.FNetConfig(64, 16, 1, 16, hidden_dropout_prob=0)
-    torch.manual_seed(0)
-    return transformers.FNetForTokenClassification(config)
+    return bert("FNetForTokenClassification")
 
 
 def without_mask(samples):

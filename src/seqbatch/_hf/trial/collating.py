@@ -25,6 +25,7 @@ from seqbatch._hf.fields import (
 from seqbatch._hf.flat import FLAT_COLUMNS, FlatCollator, PaddedLikeFlat
 from seqbatch._hf.padded import TokenCollator, decoder_inputs
 from seqbatch._hf.repairs import Repaired, repaired
+from seqbatch._hf.steps import pads_left
 from seqbatch._hf.trial.running import gradient_at, loss_and_logits, running_model
 
 
@@ -126,11 +127,18 @@ def _error_of(collator: Collate, samples: list[Any]) -> Exception | None:
 def padded_on_the_right(
     trainer: Any, collators: Collators, samples: list[Any], unrelated: frozenset[str]
 ) -> Collators:
-    """With a mask too, by collating each sample alone. If that fails, they are unchanged."""
+    """With a mask too. If that cannot be had, they are unchanged."""
     model = trainer.accelerator.unwrap_model(trainer.model)
-    joiner = TokenCollator(_pad_token_id(trainer, model))
-    right = collators.repaired(joiner=joiner, unrelated=unrelated)
-    if makes_flat_batches(collators.training, samples) or _error_of(right.training, samples):
+    turned = copy.copy(repaired(collators.training).collate)
+    if hasattr(turned, "tokenizer") and pads_left(collate_copies(collators.training, samples)):
+        turned.tokenizer = copy.copy(turned.tokenizer)
+        turned.tokenizer.padding_side = "right"
+    right = collators.repaired(collate=turned)
+    batch = collate_copies(right.training, samples)
+    if pads_left(batch) or "attention_mask" not in batch:
+        joiner = TokenCollator(_pad_token_id(trainer, model))
+        right = collators.repaired(joiner=joiner, unrelated=unrelated)
+    if is_flat(batch) or _error_of(right.training, samples):
         return collators
     if is_causal(model) and getattr(trainer.args, "predict_with_generate", False):
         return replace(right, evaluation=collators.evaluation)  # prompts must end together

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,11 +42,13 @@ class Trial:
         self.hooks: list[Hooks] = []
         find_shape = self._find_shape
         leaks = None
-        if not makes_flat_batches(self.collators.training, examples.few):
+        if makes_flat_batches(self.collators.training, examples.few):
+            self._pad_evaluation_on_the_right(examples)
+            if try_flat_rows(trainer, self.collators.training, examples.rows, exact):
+                find_shape = partial(call_by_groups, trainer, find_shape)
+                self.hooks.append({"batch": partial(call_by_groups, trainer)})
+        else:
             leaks = self._repair_by_collator(examples)
-        elif try_flat_rows(trainer, self.collators.training, examples.rows, exact):
-            find_shape = partial(call_by_groups, trainer, find_shape)
-            self.hooks.append({"batch": partial(call_by_groups, trainer)})
         shape = self._repair_by_rows(leaks) if leaks else find_shape()
         self.weights = LossWeights(trainer, shape, find_shape)
         self.hooks.append(self.weights.hooks())
@@ -84,6 +87,13 @@ class Trial:
                 "pass exact=False, which takes its loss for a mean over the labels."
             ) from error
         _log.info("%s could not be tried (%.200r).", name_of(trainer), error)
+
+    def _pad_evaluation_on_the_right(self, examples: Examples) -> None:
+        """Beside flat training batches. A model that keeps those apart has no other leak."""
+        own = self.collators.evaluation
+        with suppress(Exception):  # evaluation will report its own errors
+            right = Leaks(self._trainer, Collators(own, own), examples, None).likeliest()
+            self.collators = replace(self.collators, evaluation=right.evaluation)
 
     def _repair_by_collator(self, examples: Examples) -> Leaks | None:
         """It gives what is left for the rows route to repair."""
