@@ -54,6 +54,11 @@ if HAS_OLD_TRANSFORMERS:
     del MODELS["chunks"]  # they count from the start of the row there, and not of each document
 
 
+@pytest.fixture(autouse=True)
+def _grouping_rows_of_30_tokens(monkeypatch):
+    monkeypatch.setattr("seqbatch._hf.trial.packing._SHORTEST_GROUPED", 30)
+
+
 @pytest.fixture
 def widths(monkeypatch):
     """The steps of each call of attention."""
@@ -116,6 +121,14 @@ def test_training_attends_by_groups_and_builds_no_mask(tmp_path, widths, checkpo
     assert max(widths) <= 10
     trainer.model(**hf.FlatCollator()(SAMPLES[:4]))
     assert widths[-1] == 18
+
+
+def test_a_short_row_keeps_its_whole_mask(tmp_path, widths):
+    trainer = Trainer(causal_model("llama"), arguments(tmp_path), train_dataset=SAMPLES)
+    hf.batch_by_length(trainer, 20, packed=True)
+    widths.clear()
+    trainer.train()
+    assert max(widths) > max(len(sample["input_ids"]) for sample in SAMPLES)
 
 
 def test_a_sampler_of_the_users_attends_by_groups_too(tmp_path, widths):

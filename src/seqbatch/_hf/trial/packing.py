@@ -21,6 +21,7 @@ Attention = Callable[[], AbstractContextManager[None]]
 
 _TOKENS = ([1, 2, 3, 4, 1, 3], [2, 1, 3, 4])
 _COMPARED_STEPS = 16  # of a document, as all its logits could take more memory than a step
+_SHORTEST_GROUPED = 300  # tokens; a shorter row is quicker under its whole mask
 
 
 class _CannotRun(Exception):
@@ -32,6 +33,8 @@ def try_flat_rows(trainer: Any, collator: Collate, rows: list[list[Any]], exact:
     by_groups = partial(attending_by_groups, trainer.model)
     try:
         can_group = trainer.args.device.type == "cpu" and not trainer.args.torch_compile
+        widest = max(collate_copies(collator, row)["position_ids"].numel() for row in rows)
+        can_group &= widest >= _SHORTEST_GROUPED
         if can_group and _find_fault(trainer, collator, rows, by_groups) is None:
             return True
         fault = _find_fault(trainer, collator, rows, nullcontext)
