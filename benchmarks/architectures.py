@@ -1,4 +1,4 @@
-"""Tiny models built from configs: is an accumulated step that of the samples alone, or do we say?
+"""Tiny models built from configs: is an accumulated step that of the samples alone?
 
 python -m benchmarks.architectures [WORD ...]
 
@@ -186,8 +186,8 @@ def main():
                 found[kind].append(model_type)
         rows.append([task, *(", ".join(found[kind]) or "none" for kind in kinds)])
     publish("some architectures" if words else "architectures", ["head", *kinds], rows)
-    if any(row[-1] != "none" for row in rows):
-        sys.exit("A step was wrong, with no warning.")
+    if any(row[2] != "none" or row[4] != "none" for row in rows):
+        sys.exit("A step was neither right nor refused.")
 
 
 if __name__ == "__main__":

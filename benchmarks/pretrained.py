@@ -1,7 +1,12 @@
-"""Pretrained models on real data: `batch_by_length`'s first loss, and the samples' alone."""
+"""Pretrained models on real data, under `batch_by_length` and on each sample alone.
 
+python -m benchmarks.pretrained [losses] [wav2vec2]
+"""
+
+import sys
 import tempfile
 import warnings
+from functools import partial
 
 import torch
 import transformers
@@ -9,7 +14,7 @@ from tagger import read_sentences
 
 from benchmarks import corpora
 from benchmarks.architectures import without_randomness
-from benchmarks.harness import publish
+from benchmarks.harness import publish, race
 from seqbatch import hf
 from seqbatch.audio import AudioDataset
 
@@ -17,10 +22,11 @@ SENTENCES = read_sentences(corpora.DATA / "ud" / "dev.tsv")[:160:20]
 TEXTS = [" ".join(word for word, _ in sentence) for sentence in SENTENCES]
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 RATE = 16_000
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
 
 
-def spoken_digits():
-    paths = sorted((corpora.DATA / "fsdd").glob("*_george_0.wav"))[:6]
+def spoken_digits(pattern="[0-5]_george_0.wav"):
+    paths = sorted((corpora.DATA / "fsdd").glob(pattern))
     return AudioDataset(paths, samplerate=RATE, labels=lambda path: DIGITS[int(path.name[0])])
 
 
@@ -58,13 +64,13 @@ def transcribed(processor):
     ]
 
 
-def spelled(processor):
+def spelled(processor, *pattern):
     return [
         {
             "input_values": processor(audio, sampling_rate=RATE)["input_values"][0],
             "labels": processor.tokenizer(text.upper())["input_ids"],
         }
-        for audio, text in spoken_digits()
+        for audio, text in spoken_digits(*pattern)
     ]
 
 
@@ -72,9 +78,8 @@ CASES = [  # the model, its class after AutoModelFor, its samples and batch_by_l
     ("distilbert/distilgpt2", "CausalLM", causal, {"max_tokens": 96, "packed": True}),
     ("dslim/bert-base-NER", "TokenClassification", tagged, {"max_tokens": 128}),
     ("google-t5/t5-small", "Seq2SeqLM", translated, {"max_tokens": 300}),
-    ("openai/whisper-tiny", "SpeechSeq2Seq", transcribed, {"max_tokens": 20}),
-    ("facebook/wav2vec2-base-960h", "CTC", spelled, {"max_tokens": 32_000}),
-    ("facebook/wav2vec2-base-960h", "CTC", spelled, {"max_tokens": 32_000, "batch_size": 1}),
+    ("openai/whisper-tiny", "SpeechSeq2Seq", transcribed, {"max_tokens": 9000}),
+    (WAV2VEC2, "CTC", spelled, {"max_tokens": 32_000}),
 ]
 
 
@@ -96,13 +101,15 @@ def loss_alone(model, head, samples):
     return total / terms
 
 
-def first_loss(folder, name, head, make_samples, options):
+def load(name, head):
     config = transformers.AutoConfig.from_pretrained(name)
     config.update(without_randomness(config))
     model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name, config=config)
-    processor = transformers.AutoProcessor.from_pretrained(name)
-    samples = make_samples(processor)
-    expected = loss_alone(model, head, samples)
+    return model, transformers.AutoProcessor.from_pretrained(name)
+
+
+def trainer_of(folder, model, processor, samples, **options):
+    """Its one optimizer step holds all the samples."""
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=1,
@@ -111,10 +118,20 @@ def first_loss(folder, name, head, make_samples, options):
         save_strategy="no",
         disable_tqdm=True,
         use_cpu=True,
+        **options,
     )
     trainer = transformers.Trainer(
         model, arguments, train_dataset=samples, processing_class=processor
     )
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def first_loss(folder, name, head, make_samples, options):
+    model, processor = load(name, head)
+    samples = make_samples(processor)
+    expected = loss_alone(model, head, samples)
+    trainer = trainer_of(folder, model, processor, samples)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         hf.batch_by_length(trainer, **options)
@@ -131,9 +148,44 @@ def first_loss(folder, name, head, make_samples, options):
     ]
 
 
+def losses(folder):
+    header = ["model", "samples in batches", "alone", "`batch_by_length`", "warning"]
+    publish("pretrained", header, [first_loss(folder, *case) for case in CASES])
+
+
+def wav2vec2(folder):
+    """What the rows route gives, and what it costs. The weights stay as they are."""
+    model, processor = load(WAV2VEC2, "CTC")
+    model.freeze_feature_encoder()
+    samples = spelled(processor, "*_[gj]*_0.wav")
+    with torch.no_grad():
+        clips = (torch.as_tensor(sample["input_values"])[None] for sample in samples)
+        alone = [processor.decode(model(clip).logits[0].argmax(-1)) for clip in clips]
+    expected = f"{loss_alone(model, 'CTC', samples):.3f}"
+    rows = [["each clip alone", expected, expected, f"{len(alone)} of {len(alone)}", "", ""]]
+    ways = {"by default": True, "`exact=False`": False}
+    trainers = [
+        hf.batch_by_length(
+            trainer_of(folder, model, processor, samples, learning_rate=0), exact=one
+        )
+        for one in ways.values()
+    ]
+    training = race(*(trainer.train for trainer in trainers), rounds=2)
+    predicting = race(*(partial(trainer.predict, samples) for trainer in trainers), rounds=2)
+    for way, trainer, *seconds in zip(ways, trainers, training, predicting, strict=True):
+        found = trainer.predict(samples)
+        texts = processor.batch_decode(found.predictions.argmax(-1))
+        same = sum(text == own for text, own in zip(texts, alone, strict=True))
+        summed = trainer.state.log_history[-1]["train_loss"]
+        both = [f"{loss:.3f}" for loss in (summed, found.metrics["test_loss"] * len(samples))]
+        rows.append([way, *both, f"{same} of {len(alone)}", *(f"{s:.2f} s" for s in seconds)])
+    header = ["", "loss in training", "loss in `predict`", "transcripts as alone"]
+    publish("wav2vec2", [*header, "`train`", "`predict`"], rows)
+
+
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as scratch:
-        rows = [first_loss(scratch, *case) for case in CASES]
-    header = ["model", "samples in batches", "alone", "`batch_by_length`", "warning"]
-    publish("pretrained", header, rows)
+        for part in (losses, wav2vec2):
+            if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                part(scratch)

@@ -36,7 +36,7 @@ if __name__ == "__main__":
         )
         dataset = tokenize(args.file, tokenizer)
         trainer = Trainer(model, arguments, train_dataset=dataset)
-        hf.batch_by_length(trainer, max_tokens=512, packed=args.batching == "packed")
+        hf.batch_by_length(trainer, packed=args.batching == "packed")
         print(f"mean loss {trainer.train().training_loss:.3f}")
         if args.save:
             trainer.save_model(args.save)

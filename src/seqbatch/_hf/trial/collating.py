@@ -43,10 +43,12 @@ class Collators:
 
 
 def own_collator(trainer: Any) -> Collate:
-    """The trainer's, with the model where it must make the decoder's inputs."""
+    """The trainer's. Ours gets the model, where it must know how that takes its inputs."""
     own = trainer.data_collator
-    # Trainer then keeps the labels from the model, which so cannot make them.
-    if isinstance(own, TokenCollator) and (trainer.label_smoother or trainer.compute_loss_func):
+    # With either, Trainer keeps the labels from the model, which so cannot make a decoder's inputs.
+    hides_labels = trainer.label_smoother or trainer.compute_loss_func
+    takes_audio = getattr(trainer.model, "main_input_name", None) in AUDIO
+    if isinstance(own, TokenCollator) and (hides_labels or takes_audio):
         own = copy.copy(own)
         own._model = trainer.accelerator.unwrap_model(trainer.model)
     return own  # type: ignore[no-any-return]

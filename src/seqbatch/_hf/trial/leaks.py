@@ -29,18 +29,16 @@ class Leaks:
         self.unrelated = _unrelated_fields(trainer, collators.training, examples)
         self._own = collators
         batch = collate_copies(collators.training, examples.few)
-        self._pads_left = pads_left(batch)
         self._right = collators
-        if self._pads_left or "attention_mask" not in batch:
+        if pads_left(batch) or "attention_mask" not in batch:
             self._right = padded_on_the_right(trainer, collators, examples.few, self.unrelated)
-
-    def likeliest(self) -> Collators:
-        """Left padding moves a sample's positions, and predicts its first label from padding."""
-        return self._right if self._pads_left else self._own
+        # After left padding, a first label is predicted from padding. One sample may not show it.
+        has_step_labels = getattr(batch.get("labels"), "ndim", 0) > 1
+        self.likeliest = self._right if pads_left(batch) and has_step_labels else collators
 
     def by_collator(self) -> Collators | None:
         """The collators whose padding changes nothing, if there are any."""
-        first = self.likeliest()
+        first = self.likeliest
         other = self._own if first is self._right else self._right
         try:
             if not self.gap(first.training):

@@ -52,7 +52,8 @@ def find_loss_shape(trainer: Any, collator: Collate, samples: list[Any], shifts:
     of_labels = _label_counts(trainer, collator, samples, shifts)
     items = next(iter(of_labels), None)
     with running.running_model(trainer), running.finding_precision(trainer.model) as dtypes:
-        trainer.model.eval()  # batch norm's statistics are no part of how a loss adds up
+        for module in trainer.model.modules():
+            module.training = False  # batch norm's statistics are no part of how a loss adds up
         together = collate_copies(collator, samples)
         parts = split_rows(together, len(samples))
         parts = parts or [collate_copies(collator, [sample]) for sample in samples]

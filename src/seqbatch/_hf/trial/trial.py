@@ -92,7 +92,7 @@ class Trial:
         """Beside flat training batches. A model that keeps those apart has no other leak."""
         own = self.collators.evaluation
         with suppress(Exception):  # evaluation will report its own errors
-            right = Leaks(self._trainer, Collators(own, own), examples, None).likeliest()
+            right = Leaks(self._trainer, Collators(own, own), examples, None).likeliest
             self.collators = replace(self.collators, evaluation=right.evaluation)
 
     def _repair_by_collator(self, examples: Examples) -> Leaks | None:
@@ -102,8 +102,8 @@ class Trial:
             repaired = leaks.by_collator()
         except Exception as error:
             self._allow_untried(error)
-            repaired = leaks.likeliest()
-        self.collators = repaired or leaks.likeliest()
+            repaired = leaks.likeliest
+        self.collators = repaired or leaks.likeliest
         return leaks if repaired is None and self._exact else None
 
     def _repair_by_rows(self, leaks: Leaks) -> LossShape:
