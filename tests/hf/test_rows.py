@@ -197,3 +197,32 @@ def test_batch_norm_takes_its_statistics_from_the_real_steps_of_the_batch(tmp_pa
     args = arguments(tmp_path, gradient_checkpointing=True)
     with pytest.raises(ValueError, match=r"batch norm.*checkpointing.*exact=False"):
         hf.batch_by_length(Trainer(model, args, without_mask, TAGGED))
+
+
+def with_noise(samples):
+    batch = PAD(samples)
+    return batch | {"input_values": batch["input_values"] * torch.rand_like(batch["input_values"])}
+
+
+def with_random_targets(samples):
+    targets = [torch.randint(4, 64, (np.random.randint(2, 9),)) for _ in samples]
+    return PAD([one | {"labels": target} for one, target in zip(samples, targets, strict=True)])
+
+
+@pytest.mark.parametrize(
+    ("make", "collator", "samples"),
+    [(wav2vec2, with_noise, SPOKEN), (bart, with_random_targets, SAMPLES)],
+)
+def test_a_collator_that_augments_at_random_is_no_leak(tmp_path, caplog, make, collator, samples):
+    with caplog.at_level("INFO", "seqbatch"):
+        hf.batch_by_length(Trainer(make(), arguments(tmp_path), collator, samples))
+    assert "exact=False" not in caplog.text
+
+
+def test_a_target_that_is_padded_with_real_labels_is_refused(tmp_path):
+    def padding_with_ones(samples):
+        batch = PAD(samples)
+        return batch | {"labels": batch["labels"].clamp(min=1)}
+
+    with pytest.raises(ValueError, match="still differs"):
+        hf.batch_by_length(Trainer(bart(), arguments(tmp_path), padding_with_ones, SAMPLES))

@@ -31,15 +31,9 @@ class _Row(nn.Module):
 
 
 class ByRows:
-    """`terms` counts what the model's loss is a mean of. `unrelated` is as in `as_padded`.
+    """`terms` counts what the model's loss is a mean of. `unrelated` is as in `as_padded`."""
 
-    With `is_padded`, the model gets the whole batch, and only loses a mask that it does not take.
-    """
-
-    def __init__(
-        self, trainer: Any, terms: Count | None, unrelated: Collection[str], is_padded: bool = False
-    ) -> None:
-        self._is_padded = is_padded
+    def __init__(self, trainer: Any, terms: Count | None, unrelated: Collection[str]) -> None:
         self._trainer = trainer
         self._terms = terms
         self._unrelated = unrelated
@@ -90,7 +84,7 @@ class ByRows:
         padded = as_padded(known, self._unrelated)
         if not _takes(own, "attention_mask"):
             given.pop("attention_mask", None)
-        if self._is_padded or not padded:
+        if not padded:
             return own(**given)
         outputs = []
 

@@ -12,7 +12,7 @@ from seqbatch._frameworks.transformers import temporarily
 from seqbatch._hf.counts import Count, count_rows
 from seqbatch._hf.fields import AUDIO, collate_copies, is_encoder_decoder
 from seqbatch._hf.rows import ByRows
-from seqbatch._hf.steps import follows_mask, pads_left, without_padding
+from seqbatch._hf.steps import as_padded, follows_mask, pads_left, without_padding
 from seqbatch._hf.trial import running
 from seqbatch._hf.trial.collating import Collators, padded_on_the_right
 from seqbatch._hf.trial.examples import Examples
@@ -81,18 +81,20 @@ class Leaks:
         return max(gaps)
 
     def _alone(self, collator: Collate, padded: dict[str, Any]) -> dict[str, Any]:
-        """The sample with no padding, and with any random masking that it has in `padded`."""
+        """The sample with no padding. Its values are from `padded`, as a collator may be random."""
         alone = dict(collate_copies(collator, self._samples[:1]))
-        with suppress(Exception):  # a model may take only the width that its collator makes
-            bare = without_padding(alone, self.unrelated)
-            if bare["attention_mask"].shape != alone["attention_mask"].shape:
-                running.loss_and_logits(self._trainer, bare, self._items)
-                alone = bare
-        is_random = "attention_mask" in padded or _is_random(collator, self._samples)
-        for name in {"input_ids", "labels"} & alone.keys() - self.unrelated if is_random else ():
-            if torch.is_tensor(alone[name]):
-                alone[name] = _cropped(padded[name], alone[name].shape, pads_left(padded))
-        return alone
+        names = [name for name, value in alone.items() if torch.is_tensor(value) and value.ndim]
+        cropped = {n: _cropped(padded[n], alone[n].shape, pads_left(padded)) for n in names}
+        if as_padded(padded, self.unrelated):
+            bare = without_padding(padded, self.unrelated)
+            targets = self.unrelated.intersection(names)
+            if all(torch.equal(cropped[name], alone[name]) for name in targets):
+                bare |= {name: alone[name] for name in targets}
+            with suppress(Exception):  # a model may take only the width that its collator makes
+                if bare["attention_mask"].shape != alone["attention_mask"].shape:
+                    running.loss_and_logits(self._trainer, bare, self._items)
+                return bare
+        return alone | cropped
 
 
 def trying_rows(trainer: Any, rows: ByRows | None) -> AbstractContextManager[None]:
@@ -103,11 +105,6 @@ def trying_rows(trainer: Any, rows: ByRows | None) -> AbstractContextManager[Non
 
 def _cropped(value: Tensor, shape: torch.Size, is_left: bool) -> Tensor:
     return value[tuple(slice(-size, None) if is_left else slice(size) for size in shape)]
-
-
-def _is_random(collator: Collate, samples: list[Any]) -> bool:
-    one, other = (collate_copies(collator, samples * 8).get("input_ids") for _ in range(2))
-    return torch.is_tensor(one) and not torch.equal(one, other)
 
 
 def _unrelated_fields(trainer: Any, collator: Collate, examples: Examples) -> frozenset[str]:

@@ -49,7 +49,9 @@ class Trial:
                 self.hooks.append({"batch": partial(call_by_groups, trainer)})
         else:
             leaks = self._repair_by_collator(examples)
-        shape = self._repair_by_rows(leaks) if leaks else find_shape()
+        shape = find_shape()
+        if leaks is not None:
+            self._repair_by_rows(leaks, shape)
         self.weights = LossWeights(trainer, shape, find_shape)
         self.hooks.append(self.weights.hooks())
         self.hooks.append(BatchMetrics(trainer, self.weights).hooks())
@@ -106,14 +108,12 @@ class Trial:
         self.collators = repaired or leaks.likeliest
         return leaks if repaired is None and self._exact else None
 
-    def _repair_by_rows(self, leaks: Leaks) -> LossShape:
+    def _repair_by_rows(self, leaks: Leaks, shape: LossShape) -> None:
         trainer = self._trainer
         name = name_of(trainer)
         try:
             _require_rows(trainer)
             self.collators = leaks.by_rows()
-            with trying_rows(trainer, ByRows(trainer, None, leaks.unrelated, is_padded=True)):
-                shape = self._find_shape()
             rows = ByRows(trainer, shape.terms, leaks.unrelated)
             with trying_rows(trainer, rows):
                 if shape.adds_up and not self._loss_of(find_loss_shape).adds_up:
@@ -130,7 +130,6 @@ class Trial:
             name,
         )
         self.hooks.append(rows.hooks())
-        return shape
 
     def _rows_per_sample(self) -> int:
         """Two, for a pair of answers."""
