@@ -135,11 +135,11 @@ def training(tokenizer):
     text = [{**row, "labels": row["input_ids"]} for row in finetune.tokenize(SENTENCES, tokenizer)]
     pretrained = partial(AutoModelForCausalLM.from_pretrained, PRETRAINED)
     cases = {
-        "UD sentences, 32 a step": (small_llama, *sentences, 32, 2),
-        "UD sentences, 8 a step": (small_llama, *sentences, 8, 2),
+        "UD sentences, 32 a step": (small_llama, *sentences, 32, 1),
+        "UD sentences, 8 a step": (small_llama, *sentences, 8, 1),
         "96 IMDB reviews, 3 a step": (small_llama, *reviews, 3, 2),
         "96 IMDB reviews, 8 a step": (small_llama, *reviews, 8, 2),
-        "distilgpt2 on 126 UD sentences, 8 a step": (pretrained, text[::16], text[8::64], 8, 1),
+        "distilgpt2 on 84 UD sentences, 8 a step": (pretrained, text[::24], text[8::96], 8, 1),
     }
     kinds, rows = ("shuffled", "length-grouped", "bucketed", "packed"), []
     for name, case in cases.items():

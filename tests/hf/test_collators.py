@@ -98,6 +98,7 @@ def test_inference_comes_back_unpadded_and_in_order():
         (hf.TokenCollator(0), {"text": "a"}, "Tokenize the dataset"),
         (hf.TokenCollator(0), {"input_ids": [[1, 2]]}, "return_tensors"),
         (hf.TokenCollator(0), {"input_ids": [1, 2], "attention_mask": [1]}, "1 for 2 tokens"),
+        (hf.TokenCollator(0, multiple_of=8), {"input_ids": [1, 2], "w": [0.5, None]}, "field 'w'"),
         (hf.FlatCollator(), {"input_ids": [1, 2], "labels": [1]}, "1 for 2 tokens"),
         (hf.FlatCollator(), {"input_ids": [1, 2], "labels": 1}, "Use TokenCollator"),
         (hf.FlatCollator(), {"input_ids": [1, 0], "attention_mask": [1, 0]}, "padded already"),
@@ -174,6 +175,13 @@ def test_floats_that_may_or_may_not_follow_the_tokens_suit_both(name, options):
             assert shapes(collator(doubtful)) == {"input_ids": (3, 3), name: (3, 3)}
         told = hf.TokenCollator(0, fields={name: rule}, **options)
         assert shapes(told(doubtful)) == {"input_ids": (3, 8), name: (3, width)}
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_fields_of_one_sample_leave_no_doubt():
+    fields = {"attention_mask": [1.0, 1.0], "words": ["a", "b"], "word_ids": [0, 1]}
+    batch = hf.TokenCollator(0, multiple_of=8)([{"input_ids": [5, 6], **fields}])
+    assert [batch[name].shape for name in ("attention_mask", "word_ids")] == [(1, 8)] * 2
 
 
 @pytest.mark.parametrize("frames", [5, 40, 80, 3000])

@@ -104,6 +104,7 @@ def test_batches_that_are_not_joined_are_the_trainers_own(tmp_path):
     assert [one[:, 0].tolist() for one in output.label_ids][1] == list(range(9, 17))
 
 
+@pytest.mark.filterwarnings("ignore:Left padding")
 def test_left_padded_prompts_end_in_one_column(tmp_path):
     model = causal_model("llama", initializer_range=1.0, eos_token_id=None)
     given = arguments(

@@ -262,13 +262,17 @@ def _follows_tokens(name: Any, rows: Samples) -> bool:
 
 def _may_be_either(name: Any, rows: Samples, multiple: int | None) -> bool:
     """Whether floats that would be widened may as well be a vector, such as one of classes."""
-    if name in AUDIO or named.is_image_field(name) or not _follows_tokens(name, rows):
+    is_known = name in AUDIO or str(name).endswith("attention_mask") or named.is_image_field(name)
+    if is_known or not _follows_tokens(name, rows):
         return False
     first = rows[0][name]
     if any(len(row[name]) != len(first) for row in rows) or kind_of(first) is not Kind.SEQUENCE:
         return False
     is_widened = multiple is None or len(first) % multiple > 0
-    return is_widened and torch.as_tensor(first).is_floating_point()
+    try:
+        return is_widened and torch.as_tensor(first).is_floating_point()
+    except (RuntimeError, TypeError, ValueError):  # collating it gives a clearer error
+        return False
 
 
 def _stack_labels(values: list[Any]) -> Tensor:

@@ -41,6 +41,8 @@ class EvaluationSet:
         self._options = {**loader_options(trainer.args), "collate_fn": self._collate}
         self._ranks = Ranks(None)
         self._lengths: Array = np.zeros((0, 1))
+        self._layout = 0, False  # a share's `blocks` and `pads_left`
+        self._loader: Any = None
         self._own: list[list[int]] = []  # this rank's batches, which the kept loader reads
 
     def load(self, batching: Batching | None, needs_rows: bool) -> tuple[Iterator[Any], int | None]:
@@ -62,7 +64,7 @@ class EvaluationSet:
         ranks = self._ranks
         options = {**self._options, "pin_memory": False, "collate_fn": list}
         loader = DataLoader(self._dataset, self._trainer.args.eval_batch_size, **options)
-        steps = iter(() if ranks.rank else loader)
+        steps: Iterator[list[Any]] = iter(() if ranks.rank else loader)
         start = 0
 
         def read() -> list[Any]:
@@ -81,14 +83,15 @@ class EvaluationSet:
             lengths = measure(samples, CollatedLength(self._collate, has_target))
             ends = [samples[index] for index in lengths[:, 0].argsort()[[0, -1]].tolist()]
             layout = _find_layout(self._collate, ends)
-        self._lengths, self._blocks, self._pads_left = self._ranks.objects((lengths, *layout))[0]
+        self._lengths, self._layout = self._ranks.objects((lengths, layout))[0]
 
     def _deal(
         self, batching: Batching | None, needs_rows: bool, start: int
     ) -> tuple[list[Share], list[list[int]]]:
         """This rank's shares, whose indices count from `start`, and the batches that it runs."""
         lengths = self._lengths
-        if batching is None or (needs_rows and not self._blocks):
+        blocks, pads_left = self._layout
+        if batching is None or (needs_rows and not blocks):
             size = self._trainer.args.eval_batch_size
             batches = np.split(np.arange(len(lengths)), range(size, len(lengths), size))
         else:
@@ -99,7 +102,7 @@ class EvaluationSet:
         # Every rank takes every step, as a sharded model communicates.
         batches += [np.zeros(0, int)] * (-len(batches) % self._ranks.size)
         own = batches[self._ranks.rank :: self._ranks.size]
-        shares = [Share(indices + start, self._blocks, self._pads_left) for indices in own]
+        shares = [Share(indices + start, blocks, pads_left) for indices in own]
         return shares, [indices.tolist() or [0] for indices in own]
 
 

@@ -64,9 +64,9 @@ class Evaluation:
         batching = self._batching.as_lowered(self._trainer)
         if not prediction_loss_only:
             batching = _for_predictions(self._trainer, batching)
-        steps, count = self._set_of(source, collator).load(batching, not prediction_loss_only)
+        steps = self._set_of(source, collator).load(batching, not prediction_loss_only)
         keeps_outputs = not args.batch_eval_metrics or description == "Prediction"
-        run = _Pass(self._trainer, self._shape(), steps, count, keeps_outputs)
+        run = _Pass(self._trainer, self._shape(), source, steps, keeps_outputs)
         with patching.taking_results(self._trainer, dataloader, run.step):
             output = inner(run, *arguments)
         return run.complete(output, f"{metric_key_prefix}_")
@@ -99,12 +99,12 @@ class _Pass:
     """The loader of one pass over a set, which also collects what each batch gives."""
 
     def __init__(
-        self, trainer: Any, shape: LossShape, steps: Any, count: int | None, keeps_outputs: bool
+        self, trainer: Any, shape: LossShape, dataset: Any, steps: Any, keeps_outputs: bool
     ) -> None:
         self._trainer = trainer
         self._shape = shape
-        self._steps = steps
-        self._count = count
+        self.dataset = dataset  # as a DataLoader has, for the trainer's log and its callbacks
+        self._steps, self._count = steps
         self._keeps_outputs = keeps_outputs
         self._included = trainer.args.include_for_metrics
         self._results: list[Result] = []
@@ -114,7 +114,7 @@ class _Pass:
     def __len__(self) -> int:
         if self._count is None:
             raise TypeError("A stream has no length.")
-        return self._count
+        return int(self._count)
 
     def __iter__(self) -> Iterator[Any]:
         self._following = next(self._steps, None)
