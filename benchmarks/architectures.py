@@ -63,7 +63,7 @@ OWN_OPTIONS = {
     "hubert": {"feat_extract_norm": "layer"},
     "wavlm": {"feat_extract_norm": "layer", "ctc_loss_reduction": "mean"},
 }
-RANDOMNESS = ("drop", "jitter", "apply_spec_augment")
+RANDOMNESS = ("drop", "jitter", "apply_spec_augment", "mask_time_prob")
 
 
 def without_randomness(config):

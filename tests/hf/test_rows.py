@@ -1,6 +1,7 @@
 """A model that padding would change gives each sample what it gets alone."""
 
 import copy
+import random
 
 import numpy as np
 import pytest
@@ -205,7 +206,7 @@ def with_noise(samples):
 
 
 def with_random_targets(samples):
-    targets = [torch.randint(4, 64, (np.random.randint(2, 9),)) for _ in samples]
+    targets = [torch.randint(4, 64, (random.randint(2, 8),)) for _ in samples]
     return PAD([one | {"labels": target} for one, target in zip(samples, targets, strict=True)])
 
 

@@ -74,7 +74,7 @@ def prompt_tuned():
         *((task, "fnet", "equal") for task in ("masked", "classifying", "tagging")),
         *(("sequence to sequence", name, "equal") for name in ("mbart", "t5")),
         *(("speech, CTC", name, "equal") for name in ("hubert", "wavlm")),
-        *(("speech, CTC", name, "equal") for name in ("wav2vec2", "wav2vec2-conformer")),
+        *(("speech, CTC", name, "equal") for name in ("data2vec-audio", "wav2vec2-conformer")),
         ("answering", "bert", "equal"),
         ("speech to text", "whisper", "equal"),
     ],

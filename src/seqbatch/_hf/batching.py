@@ -1,4 +1,4 @@
-"""What `batch_by_length` was asked for, and how `auto_find_batch_size` lowers it."""
+"""The cap of `batch_by_length`: its default, and how `auto_find_batch_size` lowers it."""
 
 import logging
 import math
@@ -8,6 +8,7 @@ from typing import Any
 from seqbatch._base.arguments import Array
 from seqbatch._frameworks.transformers import Overrides, tried_batch_size
 from seqbatch._loading.samplers.samplers import BinPackSampler, BucketSampler
+from seqbatch._plan.planning import make_schedule
 
 _ROUNDS = 4  # of planning, to find the default cap
 _TOLERANCE = 1.02  # of its number of steps
@@ -43,13 +44,14 @@ class Batching:
 
     def _cap_like(self, batch_size: int, lengths: Array) -> float:
         """It begins with what a batch of that size holds, and grows to make room for padding."""
-        alike = {"cost": self.options.get("cost"), "world_size": 1}
+        alike: dict[str, Any] = {"cost": self.options.get("cost")}
         costs = BucketSampler(lengths, 1, **alike)._planner.cost.table
         least = costs.max().item() * self.options.get("min_batch_size", 1)
         cap = max(math.ceil(costs.mean(axis=0).max() * batch_size), least, 1)
         wanted = math.ceil(len(costs) / batch_size)
         for _ in range(_ROUNDS):
-            excess = len(Batching(cap, self.packed, alike).sampler(lengths)) / wanted
+            planner = Batching(cap, self.packed, alike).sampler(lengths)._planner
+            excess = make_schedule(planner, 1).steps_of(0) / wanted
             if excess <= _TOLERANCE:
                 break
             cap = math.ceil(cap * excess)
