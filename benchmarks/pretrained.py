@@ -157,7 +157,7 @@ def wav2vec2(folder):
     """What the rows route gives, and what it costs. The weights stay as they are."""
     model, processor = load(WAV2VEC2, "CTC")
     model.freeze_feature_encoder()
-    samples = spelled(processor, "*_[gj]*_0.wav")
+    samples = spelled(processor, "[0-7]_[gj]*_0.wav")
     with torch.no_grad():
         clips = (torch.as_tensor(sample["input_values"])[None] for sample in samples)
         alone = [processor.decode(model(clip).logits[0].argmax(-1)) for clip in clips]
@@ -170,8 +170,8 @@ def wav2vec2(folder):
         )
         for one in ways.values()
     ]
-    training = race(*(trainer.train for trainer in trainers), rounds=2)
-    predicting = race(*(partial(trainer.predict, samples) for trainer in trainers), rounds=2)
+    training = race(*(trainer.train for trainer in trainers), rounds=1)
+    predicting = race(*(partial(trainer.predict, samples) for trainer in trainers), rounds=1)
     for way, trainer, *seconds in zip(ways, trainers, training, predicting, strict=True):
         found = trainer.predict(samples)
         texts = processor.batch_decode(found.predictions.argmax(-1))
