@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from hf.one_step import arguments
-from hf.test_rows import count_tags, error_beside_samples_alone, fnet
+from hf.test_rows import alone, count_tags, error_beside_samples_alone, fnet
 from hf.test_trial import TAGGED, preference_trainer
 from transformers import Trainer
 
@@ -51,6 +51,11 @@ def main(folder):
     trainer = prepared(folder / "two", 48, save_strategy="steps", save_steps=5)
     trainer.train(str(folder / "checkpoint-3"))
     leaking = hf.batch_by_length(Trainer(fnet(), arguments(folder), train_dataset=TAGGED), 20)
+    pairs = zip(leaking.predict(TAGGED).predictions, TAGGED, strict=True)
+    gaps = [
+        row[: len(one["labels"])] - alone(fnet(), one).logits.numpy(force=True)
+        for row, one in pairs
+    ]
     preferring = preference_trainer(folder)
     preferring.model.lm_head.weight.data *= 3
     hf.batch_by_length(preferring, 40).train()
@@ -58,6 +63,7 @@ def main(folder):
         "all": samples_of(trainer),
         "before 5": samples_of(trainer, 5),
         "error by rows": error_beside_samples_alone(leaking, fnet(), TAGGED, count_tags),
+        "error in predicting": max(float(abs(gap).max()) for gap in gaps),
         "margins": preferring.state.log_history[-1]["rewards/margins"],
     }
     if trainer.is_world_process_zero():

@@ -93,6 +93,12 @@ def test_other_data_in_mid_epoch_is_refused_with_the_way_on(tmp_path, whole):
     assert sorted(samples_of(rest)[:200]) == EACH_ONCE
 
 
+def test_ignore_data_skip_begins_the_checkpoints_own_epoch_under_any_cap(tmp_path, whole):
+    assert_two_epochs(
+        samples_of(resumed(tmp_path, checkpoint(whole, 4), 1500, ignore_data_skip=True))
+    )
+
+
 def test_two_ranks_resume_one_and_back_and_are_exact_by_rows_and_in_metrics(tmp_path, whole):
     shutil.copytree(checkpoint(whole, 3), tmp_path / "checkpoint-3")
     torchrun(2, Path(__file__).with_name("job_resume.py"), tmp_path)
@@ -101,6 +107,7 @@ def test_two_ranks_resume_one_and_back_and_are_exact_by_rows_and_in_metrics(tmp_
     rest = resumed(tmp_path, tmp_path / "two" / "checkpoint-5", 96)
     assert_two_epochs(samples_of(whole, 3) + found["before 5"] + samples_of(rest))
     assert found["error by rows"] < 1e-4
+    assert found["error in predicting"] < 1e-5
     preferring = preference_trainer(tmp_path)
     preferring.model.lm_head.weight.data *= 3
     hf.batch_by_length(preferring, 1000).train()

@@ -45,7 +45,7 @@ def on_own_batch(trainer: Any, count: Any) -> Iterator[None]:
     """Meanwhile, the loss is that of this rank's batch, and `count()` its `num_items_in_batch`."""
 
     def compute_loss(inner: Any, /, *arguments: Any, **options: Any) -> Any:
-        if options.get("num_items_in_batch") is not None and trainer.args.n_gpu <= 1:
+        if options.get("num_items_in_batch") is not None:
             options["num_items_in_batch"] = count()
         return inner(*arguments, **options)
 

@@ -85,7 +85,7 @@ def _move_start(
     stack.enter_context(temporarily(trainer, _init_training_state=load_state, _run_epoch=run_epoch))
     at_end_of_epoch = steps_done + steps_left
     if trainer.args.max_steps > 0:
-        epochs = start.epoch + 1 + math.ceil((max_steps - at_end_of_epoch) / per_epoch)
+        epochs = start.epoch + 1 + math.ceil(max(max_steps - at_end_of_epoch, 0) / per_epoch)
     else:
         max_steps += at_end_of_epoch - (start.epoch + 1) * per_epoch
     return epochs, per_epoch, *others, max_steps

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from seqbatch._base.arguments import Array
+from seqbatch._base.arguments import Array, require_int
 from seqbatch._frameworks.transformers import Overrides, tried_batch_size
 from seqbatch._loading.samplers.samplers import BinPackSampler, BucketSampler
 from seqbatch._plan.planning import make_schedule
@@ -46,7 +46,8 @@ class Batching:
         """It begins with what a batch of that size holds, and grows to make room for padding."""
         alike: dict[str, Any] = {"cost": self.options.get("cost")}
         costs = BucketSampler(lengths, 1, **alike)._planner.cost.table
-        least = costs.max().item() * self.options.get("min_batch_size", 1)
+        fewest = require_int("min_batch_size", self.options.get("min_batch_size", 1))
+        least = costs.max().item() * fewest
         cap = max(math.ceil(costs.mean(axis=0).max() * batch_size), least, 1)
         wanted = math.ceil(len(costs) / batch_size)
         for _ in range(_ROUNDS):

@@ -54,8 +54,11 @@ class Checkpoints:
         self._forget_resumed_place()
         sampler = self._sampler = self.latest
         self._used = 0
-        if sampler is None or state is None or self._trainer.args.ignore_data_skip:
+        if sampler is None or state is None:
             return None
+        if self._trainer.args.ignore_data_skip:
+            epoch = int(state.epoch or 0)
+            return None if self._by_count(state, batches)[0] == epoch else Start(epoch)
         saved = (state.stateful_callbacks or {}).get(_SAVED_AS)
         if saved is None:
             return self._start_by_count(sampler, state, batches)
@@ -72,13 +75,18 @@ class Checkpoints:
                 f"collator. Resume with those that it was saved with, or {_WAY_ON}."
             ) from error
 
+    def _by_count(self, state: Any, batches: int) -> tuple[int, int]:
+        """The epoch and its used batches, if each epoch so far had as many `batches` as now."""
+        accumulate = self._trainer.args.gradient_accumulation_steps
+        epoch, steps = divmod(state.global_step, math.ceil(batches / accumulate))
+        return epoch, steps * accumulate
+
     def _start_by_count(self, sampler: EpochSampler, state: Any, batches: int) -> Start:
         """Up to release 0.3.0, a checkpoint has only Trainer's counts of steps and epochs."""
         if float(state.epoch or 0).is_integer():
             return Start(int(state.epoch or 0))
-        accumulate = self._trainer.args.gradient_accumulation_steps
-        epoch, steps = divmod(state.global_step, math.ceil(batches / accumulate))
-        if not math.isclose(state.epoch, epoch + steps * accumulate / batches):
+        epoch, used = self._by_count(state, batches)
+        if not math.isclose(state.epoch, epoch + used / batches):
             raise ValueError(
                 "The checkpoint does not say which samples it has seen, as it was saved without "
                 "seqbatch or by a release up to 0.3.0, and its epochs had another number of "
@@ -89,7 +97,7 @@ class Checkpoints:
             "of seqbatch 0.3.0 with this seed and these options. If it was saved in another way, "
             f"{_WAY_ON}."
         )
-        return _resume(sampler, place_by_old_plan(sampler._place()[1], epoch, steps * accumulate))
+        return _resume(sampler, place_by_old_plan(sampler._place()[1], epoch, used))
 
 
 def _resume(sampler: EpochSampler, place: Any) -> Start:

@@ -33,10 +33,11 @@ def masked_loss(
     prediction: Padded | Tensor,
     target: Padded | Tensor,
 ) -> Tensor:
-    """`loss_fn(prediction[mask], target[mask])`, where at least one of the two is a `Padded`.
+    """Compute a loss without the padding, as `loss_fn(prediction[mask], target[mask])`.
 
-    A trailing axis of 1 is squeezed to match, and nothing is broadcast. Without any real step, or
-    with every label ignored, the loss is zero, and `backward()` still works.
+    At least one of the two must be a `Padded`. A trailing axis of 1 is squeezed to match, and
+    nothing is broadcast. Without any real step, or with every label ignored, the loss is zero, and
+    `backward()` still works.
 
     A CTC loss takes two `Padded` of different lengths, and gives torch's value for each row alone.
 
@@ -167,7 +168,7 @@ def _matched(predicted: Tensor, wanted: Tensor, loss_fn: object) -> tuple[Tensor
     if may_be_classes and wanted.shape == labels:
         return predicted, wanted
     raise ValueError(
-        f"Each step or sample of prediction has shape {tuple(predicted.shape[1:])} and of target "
-        f"{tuple(wanted.shape[1:])}, and the loss does not broadcast. Make them equal, or pass "
-        "integer class indices as the target of a classification loss."
+        f"Each step or sample has shape {tuple(predicted.shape[1:])} in prediction, but "
+        f"{tuple(wanted.shape[1:])} in target, and the loss does not broadcast. Make them equal, "
+        "or pass integer class indices as the target of a classification loss."
     )
