@@ -50,8 +50,11 @@ def samples_of(trainer, stop=None):
 def main(folder):
     trainer = prepared(folder / "two", 48, save_strategy="steps", save_steps=5)
     trainer.train(str(folder / "checkpoint-3"))
-    leaking = hf.batch_by_length(Trainer(fnet(), arguments(folder), train_dataset=TAGGED), 20)
-    pairs = zip(leaking.predict(TAGGED).predictions, TAGGED, strict=True)
+    leaking, predicting = (
+        hf.batch_by_length(Trainer(fnet(), arguments(folder), train_dataset=TAGGED), 20)
+        for _ in range(2)
+    )
+    pairs = zip(predicting.predict(TAGGED).predictions, TAGGED, strict=True)
     gaps = [
         row[: len(one["labels"])] - alone(fnet(), one).logits.numpy(force=True)
         for row, one in pairs

@@ -69,7 +69,13 @@ def _move_start(
     if steps_done == start.epoch * per_epoch + skipped and skipped * accumulate + left == batches:
         return values
 
-    own_state = require(trainer, "_init_training_state")
+    if not hasattr(trainer, "_init_training_state"):
+        raise RuntimeError(
+            "The checkpoint's epochs had another number of steps, as under another cap or on other "
+            "ranks, and this release of transformers cannot go on from there. Upgrade it, or "
+            "resume as the checkpoint was saved."
+        )
+    own_state = trainer._init_training_state
     own_epoch = require(trainer, "_run_epoch")
 
     def load_state(*arguments: Any, **options: Any) -> tuple[int, int]:
