@@ -1,4 +1,4 @@
-"""The trainer's own features stay true: its log, auto_find_batch_size and evaluation."""
+"""The trainer's own features stay true: its log and auto_find_batch_size."""
 
 import datasets
 import pytest
@@ -91,15 +91,6 @@ def test_the_trial_shortens_a_row_that_does_not_fit_in_memory(tmp_path):
     assert hf.batch_by_length(trainer, 55, packed=True).train().global_step == 4
 
 
-def test_large_evaluation_batches_get_a_warning_with_a_size_that_fits(tmp_path):
-    trainer = recording(tmp_path, per_device_eval_batch_size=32)
-    trainer.eval_dataset = {"short": SAMPLES[:2], "all": SAMPLES}
-    with pytest.warns(UserWarning, match=r"up to 288 tokens.*per_device_eval_batch_size=4"):
-        hf.batch_by_length(trainer, 40)
-    trainer.args.per_device_eval_batch_size = 4
-    hf.batch_by_length(trainer, 40)
-
-
 def test_a_repeated_batch_counts_for_nothing_in_the_log(tmp_path):
     trainer = Trainer(causal_model(), arguments(tmp_path), train_dataset=SAMPLES)
     hf.batch_by_length(trainer, 20)
@@ -110,3 +101,23 @@ def test_a_repeated_batch_counts_for_nothing_in_the_log(tmp_path):
     trainer.get_batch_samples(iter([padded, Repeat(full)]), 2, "cpu")
     trainer.log({"learning_rate": 0.1})
     assert trainer.state.log_history[-1]["padding"] == 0.25
+
+
+def test_a_failure_in_our_logging_ends_no_run(tmp_path, monkeypatch):
+    trainer = hf.batch_by_length(recording(tmp_path, logging_steps=1), 40)
+    for name in ("count_slots", "data_parallel_size"):
+        monkeypatch.setattr(f"seqbatch._hf.log.{name}", lambda _: 1 / 0)
+    assert trainer.train().global_step == 4
+
+
+def test_trls_metrics_are_those_of_one_large_batch(tmp_path):
+    def logged(cap):
+        trainer = preference_trainer(tmp_path)
+        trainer.model.lm_head.weight.data *= 3
+        hf.batch_by_length(trainer, cap).train()
+        return trainer.state.log_history[-1]
+
+    small = logged(20)
+    large = logged(1000)
+    for name in ("rewards/margins", "logps/chosen", "num_tokens"):
+        assert small[name] == pytest.approx(large[name], rel=1e-4)

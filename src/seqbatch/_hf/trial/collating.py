@@ -1,23 +1,31 @@
 """Choose the collators by what the trainer's own can do, and repair them to suit the model."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from seqbatch._base.messages import warn
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf import fields as named
 from seqbatch._hf.counts import count_labels, is_flat
-from seqbatch._hf.fields import IGNORED, collate_copies, is_causal, is_encoder_decoder
+from seqbatch._hf.fields import (
+    AUDIO,
+    IGNORED,
+    LOSS_MASKS,
+    collate_copies,
+    is_causal,
+    is_encoder_decoder,
+)
 from seqbatch._hf.flat import FLAT_COLUMNS, FlatCollator, PaddedLikeFlat
 from seqbatch._hf.padded import TokenCollator, decoder_inputs
 from seqbatch._hf.repairs import Repaired, repaired
+from seqbatch._hf.steps import pads_left
 from seqbatch._hf.trial.running import gradient_at, loss_and_logits, running_model
 
 
@@ -35,10 +43,12 @@ class Collators:
 
 
 def own_collator(trainer: Any) -> Collate:
-    """The trainer's, with the model where it must make the decoder's inputs."""
+    """The trainer's. Ours gets the model, where it must know how that takes its inputs."""
     own = trainer.data_collator
-    # Trainer then keeps the labels from the model, which so cannot make them.
-    if isinstance(own, TokenCollator) and (trainer.label_smoother or trainer.compute_loss_func):
+    # With either, Trainer keeps the labels from the model, which so cannot make a decoder's inputs.
+    hides_labels = trainer.label_smoother or trainer.compute_loss_func
+    takes_audio = getattr(trainer.model, "main_input_name", None) in AUDIO
+    if isinstance(own, TokenCollator) and (hides_labels or takes_audio):
         own = copy.copy(own)
         own._model = trainer.accelerator.unwrap_model(trainer.model)
     return own  # type: ignore[no-any-return]
@@ -55,6 +65,10 @@ def choose_collators(trainer: Any, first: Any, samples: list[Any], packed: bool)
         return Collators(own, PaddedLikeFlat(own, pad_token_id), FLAT_COLUMNS, FLAT_COLUMNS)
     names = first.keys() if isinstance(first, Mapping) else set()
     ours = TokenCollator(pad_token_id, model=model if is_encoder_decoder(model) else None)
+    if "input_ids" not in names and any(name in names for name in AUDIO):
+        processor = trainer.processing_class  # it or the model says whether to give a mask
+        is_known = hasattr(processor, "model_input_names")
+        ours = TokenCollator(processor if is_known else pad_token_id, side="right", model=model)
     only_stacks = own is default_data_collator or type(own) is DefaultDataCollator
     is_default = only_stacks or type(own) is DataCollatorWithPadding
     needs_labels = "labels" not in names or bool(names & set(FLAT_COLUMNS))
@@ -112,30 +126,65 @@ def _error_of(collator: Collate, samples: list[Any]) -> Exception | None:
     return None
 
 
+def padded_on_the_right(
+    trainer: Any, collators: Collators, samples: list[Any], unrelated: frozenset[str]
+) -> Collators:
+    """With a mask too. If that cannot be had, they are unchanged."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    turned = copy.copy(repaired(collators.training).collate)
+    if hasattr(turned, "tokenizer") and pads_left(collate_copies(collators.training, samples)):
+        turned.tokenizer = copy.copy(turned.tokenizer)
+        turned.tokenizer.padding_side = "right"
+    right = collators.repaired(collate=turned)
+    batch = collate_copies(right.training, samples)
+    if pads_left(batch) or "attention_mask" not in batch:
+        joiner = TokenCollator(_pad_token_id(trainer, model))
+        right = collators.repaired(joiner=joiner, unrelated=unrelated)
+    if is_flat(batch) or _error_of(right.training, samples):
+        return collators
+    if is_causal(model) and getattr(trainer.args, "predict_with_generate", False):
+        return replace(right, evaluation=collators.evaluation)  # prompts must end together
+    return right
+
+
+def with_loss_masks(
+    trainer: Any, collators: Collators, first: Any, read: Callable[[Any], list[Any]]
+) -> Collators:
+    """`first` is a sample with all its fields. `read` gives a few, keeping some more columns."""
+    names = LOSS_MASKS & first.keys() if isinstance(first, Mapping) else set()
+    if not getattr(trainer, "completion_only_loss", True):  # TRL's switch
+        names -= {"completion_mask"}
+    if not names:
+        return collators
+    columns = tuple(sorted(names))
+    ignores_them = False
+    for given, whole in zip(read(collators.training_columns), read(columns), strict=True):
+        labels = collate_copies(collators.training, [given]).get("labels")
+        trained = (labels[0, 1:] >= 0).sum() if getattr(labels, "ndim", 0) == 2 else 0
+        ignores_them |= any(trained > np.count_nonzero(whole[name][1:]) for name in names)
+    if not ignores_them:
+        return collators
+    masked = replace(
+        collators.repaired(loss_masks=columns),
+        training_columns=collators.training_columns + columns,
+        evaluation_columns=collators.evaluation_columns + columns,
+    )
+    collate_copies(masked.training, read(masked.training_columns)[:1])  # it may have to refuse
+    return masked
+
+
 def with_one_start_token(trainer: Any, collators: Collators, samples: list[Any]) -> Collators:
     """Whisper's tokenizer begins each transcript with the token that the model adds too."""
     model = trainer.accelerator.unwrap_model(trainer.model)
     if not is_encoder_decoder(model):
         return collators
     start = getattr(model.config, "decoder_start_token_id", None)
-
-    def is_doubled(collator: Collate) -> bool:
-        batch = collate_copies(collator, samples[-1:])
-        if "decoder_input_ids" not in batch:
-            batch = decoder_inputs(model, batch.get("labels"))
-        inputs = batch.get("decoder_input_ids", torch.empty(0, 0))
-        return bool(inputs.shape[1] > 1 and (inputs[:, :2] == start).all())
-
-    if start is None or not is_doubled(collators.training):
-        return collators
-    without = collators.repaired(start_token=start)
-    if is_doubled(without.training):
-        warn(
-            f"The decoder gets its start token, {start}, twice: the model adds it, and the labels "
-            "begin with it. Take it off the labels in the trainer's collator."
-        )
-        return collators
-    return without
+    batch = collate_copies(collators.training, samples[-1:])
+    if "decoder_input_ids" not in batch:
+        batch = decoder_inputs(model, batch.get("labels"))
+    inputs = batch.get("decoder_input_ids", torch.empty(0, 0))
+    is_doubled = start is not None and inputs.shape[1] > 1 and (inputs[:, :2] == start).all()
+    return collators.repaired(start_token=start) if is_doubled else collators
 
 
 def with_next_token_labels(
