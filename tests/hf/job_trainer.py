@@ -48,6 +48,7 @@ def main(folder):
         rest = train(folder / "again", packed, str(folder / str(packed) / f"checkpoint-{stop}"))
         results.append([whole.seen, rest.seen])
     steps = {name: error_of_one_step(folder, name) for name in ("classification", "packed")}
+    steps["after evaluating"] = error_of_one_step(folder, "classification", evaluates_first=True)
     (folder / f"steps-{whole.args.process_index}").write_text(json.dumps(steps))
     (folder / f"{whole.args.process_index}.json").write_text(json.dumps(results))
 

@@ -61,11 +61,14 @@ def error_after(trainer, twin, batch):
     return errors / steps
 
 
-def error_of_one_step(folder, task, max_tokens=20, accumulate=20):
+def error_of_one_step(folder, task, max_tokens=20, accumulate=20, evaluates_first=False):
     model, samples, given, options = TASKS[task]()
     batch = given.get("data_collator", hf.TokenCollator(0))(samples)
     trainer = transformers.Trainer(
         model, arguments(folder, accumulate), train_dataset=samples, **given
     )
     twin = copy.deepcopy(model)
-    return error_after(hf.batch_by_length(trainer, max_tokens, **options), twin, batch)
+    hf.batch_by_length(trainer, max_tokens, **options)
+    if evaluates_first:
+        trainer.evaluate(samples)
+    return error_after(trainer, twin, batch)

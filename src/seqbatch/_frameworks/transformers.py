@@ -156,6 +156,7 @@ class Overrides:
         """`collator` becomes the trainer's own. A later part's hooks wrap an earlier part's."""
         self.set("data_collator", collator)
         self.set("get_train_dataloader", make_loader)
+        self.wrap("train", self._train_in_ddp)
         for hooks in parts:
             for when, wrapper in hooks.items():
                 if when == "clip":
@@ -176,6 +177,18 @@ class Overrides:
     def wrap(self, name: str, wrapper: Wrapper) -> None:
         """`wrapper` gets the method as it is now, which may be the user's, and its arguments."""
         self.set(name, partial(self._call, wrapper, getattr(self._trainer, name)))
+
+    def _train_in_ddp(self, train: Any, *arguments: Any, **options: Any) -> Any:
+        """After an evaluation, accelerate takes the model for prepared, and never wraps it."""
+        trainer = self._trainer
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        if (
+            trainer.args.world_size > 1
+            and not is_sharded
+            and trainer.model_wrapped is trainer.model
+        ):
+            vars(trainer.model).pop("_is_accelerate_prepared", None)
+        return train(*arguments, **options)
 
     def _wrap_clipping(self, wrapper: Wrapper) -> None:
         self.wrap("train", partial(self._train_with_clipping, wrapper))

@@ -141,8 +141,8 @@ class TokenCollator(Pickled):
         labels = batch.get("labels")
         if options["side"] == "left" and isinstance(labels, Padded) and not labels.mask.all():
             warn(
-                "Left padding with labels shifts each sample's positions, and a causal model then "
-                'predicts its first label from padding. Train with side="right".',
+                "Left padding with labels suits generation, but no loss, and a collator cannot "
+                'tell which this batch is for. For training, pass side="right".',
                 LeftPaddingWarning,
             )
         return {name: v.data if isinstance(v, Padded) else v for name, v in batch.items()}
