@@ -8,7 +8,7 @@ from support import ROOT
 
 SOURCE = ROOT / "src" / "seqbatch"
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
-OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}  # public, despite the underscore
+OF_NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}  # these are public
 OF_FRAMES = {"currentframe", "_getframe", "f_back", "f_locals", "f_globals", "extract_stack"}
 BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 

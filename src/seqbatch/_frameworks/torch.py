@@ -1,7 +1,6 @@
 """What torch has no public way to tell."""
 
 from collections.abc import Callable, Collection
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,10 +13,6 @@ from seqbatch._base.messages import warn_once
 EXTRA_STATE = "_extra_state"  # a `state_dict`'s key for the result of `get_extra_state`
 # The class of an attention layer's `out_proj`. Without it, an encoder runs by its own code.
 OUTPUT_PROJECTION = getattr(nn.modules.linear, "NonDynamicallyQuantizableLinear", nn.Linear)
-
-_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-_own_hooks = attrgetter(*(f"_{kind}" for kind in _HOOKS))
-_global_hooks = attrgetter(*(f"_global_{kind}" for kind in _HOOKS))
 
 
 def _warn_of(missing: AttributeError) -> None:
@@ -87,7 +82,17 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
 def may_have_hooks(module: nn.Module) -> bool:
     """Its own, or those for all modules."""
     try:
-        return any(_own_hooks(module)) or any(_global_hooks(nn.modules.module))
+        shared = nn.modules.module
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or shared._global_forward_hooks
+            or shared._global_forward_pre_hooks
+            or shared._global_backward_hooks
+            or shared._global_backward_pre_hooks
+        )
     except AttributeError as missing:
         _warn_of(missing)
         return True
