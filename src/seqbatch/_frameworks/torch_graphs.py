@@ -39,7 +39,7 @@ def is_in_cuda_graph() -> bool:
 
 def is_capturing() -> bool:
     """Whether the graph is one that no call can leave: a trace, an export or a CUDA graph."""
-    return is_tracing() or is_exporting() or is_in_cuda_graph()
+    return is_tracing() or _is_exporting() or is_in_cuda_graph()
 
 
 def is_in_graph() -> bool:

@@ -68,10 +68,10 @@ def run_padded(
             output, final = onnx.run(call)
             return zero_padding(output, steps.mask), final
         chosen = choose(call, route)
+        if chosen == "native" and call.real_steps:
+            return native.run(call)
         if not (is_capturing() or call.real_steps):
             return _without_steps(call)
-        if chosen == "native":
-            return native.run(call)
         if chosen == "packed":
             return _run_packed(call)
         output, final = dense.run(replace(call, data=zero_padding(call.data, steps.mask)))

@@ -1,6 +1,6 @@
 """The `forward` of sped-up cells and linear layers, and a recurrent layer's call on one step."""
 
-import math
+from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,7 +11,7 @@ from torch.overrides import has_torch_function
 
 from seqbatch._frameworks.torch import has_memory, why_operators_are_needed
 from seqbatch._frameworks.torch_backward import PASSES_ARE_KNOWN
-from seqbatch._frameworks.torch_graphs import is_in_graph
+from seqbatch._frameworks.torch_graphs import is_in_graph, needs_plain_sizes
 from seqbatch._frameworks.torch_stack import may_have_own_backward, own_backward
 from seqbatch._nn.rnn import inputs
 from seqbatch._nn.rnn.route import GATES, PLAIN_FORWARDS, State, as_state, as_torch_state
@@ -33,6 +33,7 @@ _WEIGHTS = Step._fields[1:5]
 _in_use: WeakValueDictionary[nn.Module, Any] = WeakValueDictionary()
 
 
+@cache
 def rows_that_gain(mode: str, features: int, units: int) -> tuple[range, range] | None:
     """In training and in inference. None for a small layer."""
     gates = GATES.get(mode, 1)
@@ -45,23 +46,24 @@ def rows_that_gain(mode: str, features: int, units: int) -> tuple[range, range] 
 
 def _suits(module: nn.Module, mode: str, x: Any, features: int, units: int) -> bool:
     """By sizes and settings, and never by a timing, so that runs repeat."""
-    gaining = rows_that_gain(mode, features, units)
     # A mode, such as that of `run_layers`, must not see even a look at the shape.
-    if not gaining or is_in_graph() or has_torch_function((x,)) or not has_memory(x):
+    if type(x) is not Tensor or needs_plain_sizes() or has_torch_function((x,)):
         return False
-    if not x.is_cpu or x.dtype != torch.float32 or x.shape[-1:] != (features,):
+    if not (gaining := rows_that_gain(mode, features, units)):
         return False
-    rows = math.prod(x.shape[:-1])
+    rows = x.numel() // max(features, 1)  # first, so that a call which goes to torch loses little
     if not (rows in gaining[1] or (rows in gaining[0] and _is_learning(module))):
         return False
-    if torch.is_autocast_enabled("cpu") or why_operators_are_needed():
+    if not (has_memory(x) and x.is_cpu) or x.dtype != torch.float32 or x.shape[-1:] != (features,):
+        return False
+    if is_in_graph() or torch.is_autocast_enabled("cpu") or why_operators_are_needed():
         return False
     # A checkpoint's two passes must save the same tensors, though only one may run under a mode.
     return PASSES_ARE_KNOWN and not (may_have_own_backward() and own_backward())
 
 
 def _is_learning(module: nn.Module) -> bool:
-    is_training = module.training and torch.is_grad_enabled()
+    is_training = torch.is_grad_enabled() and module.training
     return is_training and any(weight.requires_grad for weight in module.parameters())
 
 
