@@ -76,6 +76,7 @@ nav:
       - The command: command.md
       - Limits: limits.md
       - Benchmarks: benchmarks.md
+      - Beside its peers: peers.md
       - Stored formats: formats.md
       - Changelog: CHANGELOG.md
       - A map of the code: code.md
