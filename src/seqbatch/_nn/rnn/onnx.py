@@ -60,8 +60,8 @@ def _operate(
 
 
 def _reordered(weight: Tensor, order: tuple[int, ...]) -> Tensor:
-    gates = weight.chunk(len(order), dim=1)
-    return torch.cat([gates[place] for place in order], dim=1)
+    size = weight.shape[1] // len(order)
+    return torch.cat([weight.narrow(1, place * size, size) for place in order], dim=1)
 
 
 def _attributes(call: Call) -> dict[str, Any]:
