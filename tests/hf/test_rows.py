@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -227,3 +228,41 @@ def test_a_target_that_is_padded_with_real_labels_is_refused(tmp_path):
 
     with pytest.raises(ValueError, match="still differs"):
         hf.batch_by_length(Trainer(bart(), arguments(tmp_path), padding_with_ones, SAMPLES))
+
+
+def fresh_convbert():
+    """Its leak is far under rounding at first, and grows in training."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "embedding_size": 16, "intermediate_size": 32, "vocab_size": 20}
+    config = transformers.ConvBertConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)
+    return transformers.ConvBertForSequenceClassification(config)
+
+
+def classified(lengths):
+    return [{"input_ids": [1 + (n + at) % 19 for at in range(n)], "labels": 0} for n in lengths]
+
+
+def test_a_leak_that_is_as_small_as_rounding_at_first_is_found(tmp_path):
+    model = fresh_convbert()
+    trainer = Trainer(model, arguments(tmp_path), train_dataset=classified(range(10, 50)))
+    hf.batch_by_length(trainer, 160)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    samples = classified([3, 4, 20])
+    found = trainer.predict(samples).predictions
+    wanted = torch.cat([alone(model.eval(), sample).logits for sample in samples])
+    np.testing.assert_allclose(found, wanted.detach(), atol=1e-4)
+
+
+def test_rounding_in_a_loss_near_zero_is_not_taken_for_a_dependence_on_the_batch(tmp_path):
+    def loss_of(output, labels, **_):
+        rounding = 1e-7 * (len(labels) > 1)
+        return functional.cross_entropy(output.logits, labels) / 100 + rounding
+
+    model = bert("BertForSequenceClassification")
+    samples = classified(range(10, 20))
+    trainer = Trainer(model, arguments(tmp_path), train_dataset=samples, compute_loss_func=loss_of)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        hf.batch_by_length(trainer, 160)
+    assert not [one for one in caught if "rest of its batch" in str(one.message)]

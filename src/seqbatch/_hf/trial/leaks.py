@@ -78,7 +78,19 @@ class Leaks:
                 real = _cropped(found[place], wanted.shape, pads_left(padded))
                 again = partial(run_alone, place)
                 gaps.append(running.difference(trainer.model, real, again, wanted))
-        return max(gaps)
+            return max(gaps) or (0.0 if rows else self._gradient_in_padding(padded))
+
+    def _gradient_in_padding(self, padded: dict[str, Any]) -> float:
+        """A leak may be as small as rounding until training, but its gradient is never zero."""
+        trainer = self._trainer
+        with suppress(Exception):  # the model may have no embedding, or no backward pass here
+            gradient = running.gradient_at(
+                trainer.model.get_input_embeddings(),
+                lambda: running.loss_and_logits(trainer, padded, self._items)[0],
+            )
+            is_padding = padded["attention_mask"].to(gradient.device) == 0
+            return float(gradient[is_padding].nan_to_num().abs().sum())
+        return 0.0
 
     def _alone(self, collator: Collate, padded: dict[str, Any]) -> dict[str, Any]:
         """The sample with no padding. Its values are from `padded`, as a collator may be random."""
