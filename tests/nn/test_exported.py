@@ -51,10 +51,10 @@ def of_layers(*layers):
     )
 
 
-def in_onnx_runtime(model):
+def in_onnx_runtime(model, lengths=(12, 8, 9)):
     """A function of a batch, and the names of the graph's operators."""
     axes = Padded({0: "rows", 1: "steps"}, {0: "rows"}, {0: "rows", 1: "steps"})
-    example = batch_of([12, 8, 9])
+    example = batch_of(lengths)
     proto = torch.onnx.export(model, (example,), dynamic_shapes=[axes], verbose=False).model_proto
     session = onnxruntime.InferenceSession(proto.SerializeToString())
 
@@ -119,6 +119,17 @@ def test_what_onnx_cannot_express_is_refused_by_name(cause):
         rnn.register_forward_hook(lambda *_: None)
     with pytest.raises(torch.onnx.OnnxExporterError, match=rf"LSTM\(4, 5.*{cause}"):
         in_onnx_runtime(Model(twice, rnn=rnn))
+
+
+@NO_ONNX
+@pytest.mark.parametrize("model", [Model(twice, rnn=nn.GRU(4, 5)), of_layers(convolution())])
+def test_an_example_of_one_row_is_refused_unless_the_rows_are_fixed(model):
+    with pytest.raises(torch.onnx.OnnxExporterError, match="at least two rows"):
+        in_onnx_runtime(model, [12])
+    axes = Padded({1: "steps"}, None, {1: "steps"})
+    program = torch.onnx.export(model, (batch_of([12]),), dynamic_shapes=[axes], verbose=False)
+    batch = batch_of([5])
+    torch.testing.assert_close([*program(batch)], _pytree.tree_leaves(model(batch)))
 
 
 def with_sizes(self, x):

@@ -26,7 +26,7 @@ def is_exporting() -> bool:
 
 
 def is_exporting_to_onnx() -> bool:
-    return is_exporting() and torch.onnx.is_in_onnx_export()
+    return is_exporting() and _is_in_onnx_export()
 
 
 def is_tracing() -> bool:
@@ -97,6 +97,15 @@ def example_size(size: Any) -> int:
     return int(size.node.hint if isinstance(size, torch.SymInt) else size)
 
 
+def require_telling_example(data: torch.Tensor) -> None:
+    """The ONNX exporter may fix a dynamic size of 1 in the graph, and still name it as dynamic."""
+    if any(isinstance(size, torch.SymInt) and example_size(size) == 1 for size in data.shape):
+        raise ValueError(
+            "The example has size 1 on a dynamic axis, so the exported model could give wrong "
+            "results for other sizes. Export with an example of at least two rows and two steps."
+        )
+
+
 def run_while_compiling(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """torch.compile will call it once as plain code, and keep its result as a constant."""
 
@@ -106,3 +115,9 @@ def run_while_compiling(function: Callable[Arguments, Returned]) -> Callable[Arg
 
     call._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return call
+
+
+@run_while_compiling
+def _is_in_onnx_export() -> bool:
+    """The compiler would take torch's own function to be always false."""
+    return torch.onnx.is_in_onnx_export()

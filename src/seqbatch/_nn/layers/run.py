@@ -7,7 +7,7 @@ from torch import nn
 
 from seqbatch._base.arguments import require_bool, require_choice
 from seqbatch._batch.padded.padded import Padded, require_padded
-from seqbatch._frameworks.torch_graphs import never_compiled
+from seqbatch._frameworks.torch_graphs import is_exporting_to_onnx, never_compiled
 from seqbatch._frameworks.torch_modules import call_inside
 from seqbatch._nn.layers.call import Call
 from seqbatch._nn.layers.choice import run_by
@@ -78,7 +78,9 @@ def run_layers(
     """
     _check_arguments(module, padded, causal, route)
     call = Call(module, (padded, *args), kwargs, causal)
-    if route == "rows" or not torch.compiler.is_dynamo_compiling() or not can_be_compiled(call):
+    # Where we have refused an export to ONNX, torch tries it again with the compiler.
+    is_compiling = torch.compiler.is_dynamo_compiling() and not is_exporting_to_onnx()
+    if route == "rows" or not is_compiling or not can_be_compiled(call):
         return _run_eagerly(call, route)
     # The compiler cannot resume in a loop. So if the model breaks the graph, it gives up on this
     # function, which then runs eagerly, and does not compile the model's parts under the tracker.

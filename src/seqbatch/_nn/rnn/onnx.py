@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from seqbatch._batch.padded.transfer import move
+from seqbatch._frameworks.torch_graphs import require_telling_example
 from seqbatch._nn.rnn.route import Call, State, through_layers
 
 # For each of ONNX's gates, its place among torch's.
@@ -30,6 +31,7 @@ def run(call: Call) -> tuple[Tensor, State]:
 
 
 def _check(call: Call) -> None:
+    require_telling_example(call.data)
     if not call.plain:
         problem = "has hooks or a forward of its own. Export a plain nn.LSTM, GRU or RNN"
     elif call.rnn.proj_size:

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._frameworks.torch import is_compiled_module, may_have_hooks
+from seqbatch._frameworks.torch_graphs import require_telling_example
 from seqbatch._nn.layers.call import Call
 from seqbatch._nn.layers.padded.count import AS_VALUE, Count
 from seqbatch._nn.layers.padded.edges import Edges
 from seqbatch._nn.layers.padded.steps import Axes, Inexact, Steps
 from seqbatch._nn.layers.padded.timeline import RefusalError, wrong_rows
 from seqbatch._nn.layers.padded.tracker import Tracker
+from seqbatch._nn.layers.padded.width import AS_NUMBER, Width
 from seqbatch._nn.layers.state import leaving_no_trace
 from seqbatch._nn.layers.visible import made_visible, runs_as_a_whole
 from seqbatch._samples.structure import kind_in_batch, map_fields, map_tensors
@@ -33,6 +35,7 @@ def rehearse(call: Call, needs_gradients: bool) -> None:
 
 def run_for_onnx(call: Call) -> Any:
     """A row that a rule refuses makes the exported model fail, by an index that is out of range."""
+    require_telling_example(call.padded.data)
     found: list[Tensor] = []
     wrong_rows.set(found)
     result = run_padded(call, needs_gradients=False)
@@ -90,8 +93,9 @@ def _run_visibly(call: Call, tracker: Tracker) -> Any:
     except Exception as error:
         # torch may have put an error of its own in the place of ours.
         cause = tracker.refused or (tracker.doubt if isinstance(error, TypeError) else None)
-        if cause is None and isinstance(error, TypeError) and Count.__name__ in str(error):
-            cause = tracker.refusal("The code", AS_VALUE)  # where torch takes only a true number
+        for kind, words in (Count, AS_VALUE), (Width, AS_NUMBER):
+            if cause is None and isinstance(error, TypeError) and kind.__name__ in str(error):
+                cause = tracker.refusal("The code", words)  # where only a true number will do
         if cause is None or cause is error:
             raise
         raise cause from error
