@@ -95,14 +95,16 @@ def test_batch_norm_equals_the_module_on_the_real_steps_joined(layer, rest, side
     torch.testing.assert_close(*gradients)
 
 
-def test_instance_norms_running_statistics_are_the_mean_of_each_rows():
-    rows = [torch.randn(3, size) for size in (5, 2)]
-    ours, *twins = (nn.InstanceNorm1d(3, track_running_stats=True) for _ in range(3))
-    by_padded(ours, Pad(axis=1)(rows))
+@pytest.mark.parametrize(("kind", "sizes"), [(nn.InstanceNorm1d, (5, 2)), (nn.BatchNorm1d, (5,))])
+def test_running_statistics_are_the_mean_of_each_rows_in_double_precision(kind, sizes):
+    rows = [torch.randn(3, size).double() for size in sizes]
+    ours, *twins = (kind(3, track_running_stats=True).double() for _ in range(1 + len(rows)))
+    by_padded(ours, Pad(axis=1, multiple_of=8)(rows))
     for twin, row in zip(twins, rows, strict=True):
-        twin(row)
+        twin(row[None])
     for name in ("running_mean", "running_var"):
-        torch.testing.assert_close(2 * getattr(ours, name), sum(getattr(t, name) for t in twins))
+        expected = sum(getattr(twin, name) for twin in twins) / len(rows)
+        torch.testing.assert_close(getattr(ours, name), expected, rtol=0, atol=1e-13)
 
 
 def test_layers_that_work_on_each_step_take_tokens_and_ragged_batches():

@@ -39,9 +39,7 @@ def batch_norm(operation: Operation) -> Tensor:
     result = Norm(None, mean, variance, weight / scale[0, 0], bias, True, 1, norm.eps).on(filled)
     count = count.flatten()
     unbiased = variance * (1 - 1 / mask.numel()) * count / (count - 1).clamp(min=1)
-    # A product, as a graph cannot branch: with too few values, the running statistics stay.
-    momentum = norm.momentum * (count > 1)
-    _update(norm, mean / scale.flatten(), unbiased, momentum)
+    _update(norm, mean / scale.flatten(), unbiased, has_enough=count > 1)
     return operation.run.track(_like(steps, result))
 
 
@@ -85,8 +83,7 @@ def instance_norm(operation: Operation) -> Tensor:
         means = [
             (each.sum(dim=0) / rows.clamp(min=1)).flatten() for each in (mean / scale, unbiased)
         ]
-        momentum = norm.momentum * (rows > 0)  # a graph cannot branch
-        _update(norm, means[0], means[1], momentum)
+        _update(norm, means[0], means[1], has_enough=rows > 0)
     return operation.run.track(result)
 
 
@@ -158,7 +155,9 @@ def _affine(weight: Any, bias: Any, data: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _update(norm: Norm, mean: Tensor, variance: Tensor, momentum: Any) -> None:
+def _update(norm: Norm, mean: Tensor, variance: Tensor, has_enough: Tensor) -> None:
+    """With too few values, the running statistics stay. A graph cannot branch on that."""
     for running, value in ((norm.running_mean, mean), (norm.running_var, variance)):
         if running is not None:
-            running.lerp_(value.detach().to(running.dtype), momentum.to(running.dtype))
+            momentum = has_enough.to(running.dtype) * norm.momentum
+            running.lerp_(value.detach().to(running.dtype), momentum)
