@@ -216,6 +216,8 @@ def test_given_lengths_spare_the_reading_and_give_the_same_batches(tmp_path):
         (SAMPLES, "sample 6 has length 9.*oversize="),
         ([{"input_ids": [[1, 2]]}, {"input_ids": [[3]]}], "an extra axis"),
         ([], "has no samples"),
+        (None, "To evaluate without training"),
+        ({"train": SAMPLES}, "Pass one split"),
     ],
 )
 def test_what_cannot_be_batched_says_what_to_do(tmp_path, dataset, message):

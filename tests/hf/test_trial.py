@@ -374,9 +374,16 @@ def test_a_model_that_cannot_be_tried_is_refused_unless_its_loss_is_known(tmp_pa
     assert error_of(trainer_of(gpt2(), SAMPLES), PAD(SAMPLES)) < 1e-4
     for model, samples, packed in (gpt2(), SAMPLES, True), (Tagger().bert, TAGGED, False):
         trainer = trainer_of(model, samples)
-        with pytest.raises(ValueError, match=r"could not (try|verify).*ZeroDiv.*exact=False"):
+        with pytest.raises(ValueError, match=r"(failed|could not verify).*ZeroDiv.*exact=False"):
             hf.batch_by_length(trainer, 20, packed=packed)
         assert error_of(trainer, PAD(samples), packed=packed, exact=False) < 1e-4
+
+
+def test_labels_under_another_name_are_named_as_a_cause(tmp_path):
+    samples = [{"input_ids": one["input_ids"], "tags": one["labels"]} for one in TAGGED]
+    trainer = Trainer(Tagger().bert, arguments(tmp_path), train_dataset=samples)
+    with pytest.raises(ValueError, match=r'did not return a loss.*named "labels"'):
+        hf.batch_by_length(trainer)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ class AudioDataset(Pickled, Dataset[Any]):
         columns: maps "path", "start", "end", "duration" and "channel" to a table's column names,
             or to None to ignore a column. The path may be a template, like "fold{fold}/{name}". A
             channel is a number from 0, or A or B. Beside a duration, an empty start is 0.
-        targets: a folder of files with the same relative paths and lengths, and any suffix; or a
+        targets: a folder of files with the same relative paths and lengths, and any extension; or a
             manifest's column or template of paths; or a list of these. If a folder and a column
             share a name, write "./clean" for the folder, or "{clean}" for the column.
         labels: a function of each file's `Path`, a sequence, or a manifest's column. A column

@@ -82,13 +82,13 @@ def _twins(source: AudioList, targets: Path) -> list[str]:
     if missing:
         raise ValueError(
             f"{printable(targets)} has no target for {counted(len(missing), 'file')}: "
-            f"{first_few(missing, 20)}. Each needs a file with the same relative path and any "
-            "suffix."
+            f"{first_few(missing, 20)}. Each needs a file with the same name and subfolder. Only "
+            "its extension may differ."
         )
     doubled = [" and ".join(twin) for twin in found if len(twin) > 1]
     if doubled:
         raise ValueError(
-            f"Targets differ only in their suffix: {first_few(doubled)}. Keep one of each."
+            f"Targets differ only in their extension: {first_few(doubled)}. Keep one of each."
         )
     return [twin[0] for twin in found]
 

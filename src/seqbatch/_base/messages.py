@@ -47,6 +47,16 @@ def ignoring(category: type[SeqbatchWarning] = SeqbatchWarning) -> Iterator[None
         yield
 
 
+def add_to(error: Exception, words: str) -> None:
+    """Add a line to an error of any class: to its message, if it has a plain one."""
+    if error.args == (str(error),):
+        error.args = (f"{error}\n{words}",)
+    elif sys.version_info >= (3, 11):
+        error.add_note(words)
+    else:
+        error.args = (*error.args, words)
+
+
 def progress(label: str, total: float, *, delay: float = 1.0, **options: Any) -> Any:
     """A bar on standard error, which work that ends within `delay` seconds never shows."""
     from tqdm import tqdm

@@ -86,10 +86,15 @@ def begin(trainer: Any, caller: str, exact: Any) -> Overrides:
     require_trainer(trainer, caller)
     require_bool("exact", exact)
     checks.refuse_split_batches(trainer)
-    if trainer.train_dataset is None or isinstance(trainer.train_dataset, dict):
+    if trainer.train_dataset is None:
+        raise TypeError(
+            f"{caller} tries the model on samples of trainer.train_dataset, which is None. To "
+            "evaluate without training, give the trainer the evaluation set as train_dataset too."
+        )
+    if isinstance(trainer.train_dataset, dict):
         raise TypeError(
             f"{caller} needs one dataset as trainer.train_dataset, but it is a "
-            f"{type(trainer.train_dataset).__name__}. Join several into one."
+            f'{type(trainer.train_dataset).__name__}. Pass one split, such as dataset["train"].'
         )
     return Overrides(trainer)
 

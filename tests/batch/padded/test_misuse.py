@@ -14,7 +14,15 @@ from torch.nn.parallel import scatter_gather
 from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
-from seqbatch import Pad, PadCollator, Padded, map_batches, masked_loss, with_loss_weights
+from seqbatch import (
+    Pad,
+    PadCollator,
+    Padded,
+    map_batches,
+    masked_loss,
+    masked_mean,
+    with_loss_weights,
+)
 
 
 @pytest.fixture
@@ -39,8 +47,21 @@ def batch():
     ],
 )
 def test_using_it_as_a_tensor_gets_an_error_that_teaches(batch, misuse):
-    with pytest.raises((AttributeError, TypeError), match=r"\.data.*output="):
+    with pytest.raises((AttributeError, TypeError), match=r"(?s)run_layers.*UnbiasedLoss.*\.data"):
         misuse(batch)
+
+
+@pytest.mark.parametrize(
+    ("sample", "cure"),
+    [
+        ((np.ones((3, 2)), 1), "Pass the field"),
+        ({"steps": np.ones((3, 2))}, "Pass the field"),
+        (np.ones((3, 2), object), "to_numpy"),
+    ],
+)
+def test_a_batch_that_is_no_padded_gets_the_cure_for_its_kind(sample, cure):
+    with pytest.raises(TypeError, match=cure):
+        masked_mean(PadCollator()([sample, sample]))
 
 
 @pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])

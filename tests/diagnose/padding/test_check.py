@@ -199,3 +199,9 @@ def test_a_check_that_could_not_fail_is_refused():
         check_padding(model, [torch.ones(3, 8)] * 2)
     with pytest.raises(ValueError, match="a row for each sample"):
         check_padding(model, samples(), forward=lambda batch: model(batch).mean())
+
+
+@pytest.mark.parametrize(("sample", "kind"), [(lambda x: x, "Padded"), (lambda x: (x, 1), "tuple")])
+def test_a_model_that_cannot_take_the_batch_is_told_of_forward(sample, kind):
+    with pytest.raises(Exception, match=f"which is a {kind}. Pass forward="):
+        check_padding(nn.Linear(8, 2), [*map(sample, samples())])

@@ -120,6 +120,15 @@ def test_batches_whose_gradients_a_checkpoint_lacks_come_again(tmp_path, name):
         assert fit(LOADERS[name](), tmp_path, resume=step, **options) == whole[3 * step :]
 
 
+def test_other_data_needs_a_checkpoint_from_the_end_of_an_epoch(tmp_path):
+    steps = len(sampled())
+    fit(sampled(), tmp_path, saving=EACH_STEP, max_steps=steps + 1)
+    with pytest.raises(ValueError, match="from a checkpoint at the end of an epoch"):
+        fit(sampled(samples=10), tmp_path, resume=2)
+    seen = fit(sampled(samples=10), tmp_path, resume=steps, max_epochs=2)
+    assert sorted(index for batch in seen for index in batch) == [*range(10)]
+
+
 def test_a_stream_in_other_workers_is_refused(tmp_path):
     fit(streamed(), tmp_path, saving=EACH_STEP, max_steps=2)
     with pytest.raises(ValueError, match="Resume with the same"):

@@ -5,6 +5,7 @@ import logging
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from blocks import Block, convolution
@@ -97,6 +98,18 @@ def test_both_passes_of_a_checkpoint_take_one_route(order, use_reentrant):
 def test_a_row_that_is_too_short_for_any_route_is_an_error():
     with pytest.raises(ValueError, match=r"row 1 has length 2 .* too short"):
         run_layers(nn.Conv1d(4, 4, 3).double(), batch_of(5, 2))
+
+
+@pytest.mark.parametrize("layer", [nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.GroupNorm(2, 4)])
+def test_a_forgotten_transpose_is_named_as_the_cause(layer):
+    with pytest.raises(Exception, match=r"which is time.*transpose it"):
+        run_layers(layer.double(), batch_of(7, 5).transpose(1, 2))
+
+
+@pytest.mark.parametrize("code", [lambda x: x.flip(2), lambda x: x / np.sqrt(x.size(2))])
+def test_a_refusal_of_the_padded_route_names_the_other(code):
+    with pytest.raises(ValueError, match='Leave out route="padded"'):
+        run_layers(Block(lambda self, x: code(x)), batch_of(7, 5), route="padded")
 
 
 @pytest.mark.filterwarnings("ignore:Lazy modules")

@@ -133,7 +133,7 @@ def _refuse_lost_steps(items: list[ArrayOrTensor]) -> None:
         largest = np.sort([item.item() for item in wide if item.size])
     if loses_steps(largest, badly=True):
         raise ValueError(
-            "its float64 values would become float32, which is too coarse for the differences "
+            "float64 values would become float32, which is too coarse for the differences "
             "between them, as with Unix times. Subtract a starting value, or give the field a rule "
             "with dtype=torch.float64; dtype=torch.float32 accepts the loss."
         )

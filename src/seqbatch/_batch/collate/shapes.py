@@ -28,7 +28,7 @@ def shapes_of(rows: Sequence[ArrayOrTensor], blanks_fit: bool = False) -> tuple[
         rank, count, odd = find_odd([len(shape) for shape in shapes])
         usual = next(shape for shape in shapes if len(shape) == rank)
         raise SampleError(
-            f"samples differ in rank. {count} {'has' if count == 1 else 'have'} {rank} "
+            f"samples differ in rank. {_samples_have(count)} {rank} "
             f"{'axis' if rank == 1 else 'axes'}, like {tuple(usual)}; ",
             odd,
             f" has {len(shapes[odd])}, {tuple(shapes[odd])}. {CHECK_HINT}",
@@ -51,7 +51,7 @@ def check_fixed_axes(shapes: Array, padded: tuple[int, ...]) -> None:
         axis = varying[0] if len(varying) == 1 else tuple(varying)
         last = " (or axis=-1)" if varying == [shapes.shape[1] - 1] else ""
         rule = "" if padded else "use Pad instead of Stack, and "
-        fix = f"If that is meant to vary, {rule}pass axis={axis}{last}."
+        fix = f"If that is meant to vary, {rule}pass axis={axis}{last} to PadCollator or Pad."
     fault = f"samples differ on axis {wrong[0]}, which is not padded."
     raise _sizes_differ(shapes, wrong[0], fault, fix)
 
@@ -71,8 +71,12 @@ def _sizes_differ(shapes: Array, axis: int, fault: str, fix: str) -> SampleError
     sizes = shapes[:, axis].tolist()
     size, count, odd = find_odd(sizes)
     return SampleError(
-        f"{fault} {count} {'has' if count == 1 else 'have'} size {size} there, like "
+        f"{fault} {_samples_have(count)} size {size} there, like "
         f"{tuple(shapes[sizes.index(size)].tolist())}; ",
         odd,
         f" has {sizes[odd]}, {tuple(shapes[odd].tolist())}. {fix} {CHECK_HINT}",
     )
+
+
+def _samples_have(count: int) -> str:
+    return "One sample has" if count == 1 else f"{count} samples have"

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from seqbatch._frameworks.callers import user_asks_for_len
 
-_ADVICE = (
-    "A Padded is a tuple of .data, .lengths and .mask, not a tensor. Use its .data, in which .mask "
-    "marks the real steps, and padded.with_data(result) to keep the lengths. Or get plain tensors "
-    'from PadCollator(output="tensor"), or for a transformers model from hf.TokenCollator. An '
-    "nn.LSTM, GRU or RNN takes a Padded after speed_up_rnns(model)."
-)
+_ADVICE = """A Padded is a tuple of .data, .lengths and .mask, not a tensor.
+- To run a model on it, call run_layers(model, padded). An nn.LSTM, GRU or RNN takes one through
+  run_rnn, or after speed_up_rnns(model).
+- For a loss, wrap it in UnbiasedLoss, and pass the Padded as the target.
+- To move its time axis, call padded.transpose(1, 2).
+- For other work, use its .data, in which .mask marks the real steps. padded.with_data(result) keeps
+  the lengths.
+- To get plain tensors, use PadCollator(output="tensor"), or for transformers hf.TokenCollator."""
 
 
 class NotATensorError(TypeError, AttributeError):

@@ -1,6 +1,6 @@
 """A padded batch that knows its lengths."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -390,11 +390,22 @@ def broadcast_mask(padded: Padded) -> Tensor:
 
 
 def require_padded(padded: Any, caller: str) -> None:
-    if not isinstance(padded, Padded):
-        raise TypeError(
-            f"{caller} takes a Padded, but got a {type(padded).__name__}. Use the batch from "
-            "PadCollator, padded.with_data(tensor) or Padded.from_lengths(tensor, lengths)."
+    if isinstance(padded, Padded):
+        return
+    fields = list(padded.values()) if isinstance(padded, Mapping) else padded
+    if isinstance(fields, list | tuple) and any(isinstance(one, Padded) for one in fields):
+        fix = "Pass the field of the batch that has the steps, as from frames, labels = batch."
+    elif isinstance(padded, list):
+        fix = (
+            "Collate with PadCollator. It pads only numbers, and leaves a DataFrame or an array of "
+            'objects in a list, so convert those in the dataset, as by .to_numpy("float32").'
         )
+    else:
+        fix = (
+            "Use the batch from PadCollator, padded.with_data(tensor) or "
+            "Padded.from_lengths(tensor, lengths)."
+        )
+    raise TypeError(f"{caller} takes a Padded, but got a {type(padded).__name__}. {fix}")
 
 
 def time_first(padded: Any, caller: str) -> tuple[Tensor, Tensor]:

@@ -137,7 +137,7 @@ class Result(ResultTable, Pickled):
         """The notes, and the line to paste. `call` is that line's start, up to the caps."""
         row = self.recommended
         call = call or f"BucketSampler({'lengths' if self.lengths is None else 'result.lengths'}"
-        why = "the most random row within 3% of the fastest that repeats at most 25%"
+        why = "the most random row within 3% of the fastest, among those that repeat at most 25%"
         if self.fallback or self._fallback:
             why = self._why
         elif row.repeat_rate > MOST_REPEATS:

@@ -219,7 +219,7 @@ def _draw_speed(axes: Any, rows: Sequence[Any]) -> None:
     label = "throughput"
     if timed[0].speedup_spread is not None:
         errors = [row.speedup_spread * speeds[-1] for row in timed]
-        label += " ± the speed-up's standard error"
+        label += ", with its standard error against shuffling"
     axes.errorbar(
         [row.bucket_size for row in timed], speeds, errors, fmt="o-", capsize=3, label=label
     )

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from seqbatch._base.accelerators import Accelerators, accelerators_in_use, unless_out_of_memory
 from seqbatch._base.arguments import Array
+from seqbatch._base.messages import add_to
 from seqbatch._frameworks.torch import memory_events
 from seqbatch._kernels.arrays import allocating_by
 from seqbatch._samples.structure import shapes_in, tensors_in
@@ -101,10 +102,7 @@ class Meter:
         try:
             self._step(batch)
         except Exception as error:
-            if hasattr(error, "add_note"):
-                error.add_note(note)
-            else:  # Python 3.10
-                error.args = (*error.args, note)
+            add_to(error, note)
             raise
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from seqbatch._base.messages import add_to
 from seqbatch._batch.collate.collator import Collate, PadCollator
 from seqbatch._batch.padded.device import to_device
 from seqbatch._diagnose.padding.comparison import Case, Comparison
@@ -74,12 +75,25 @@ def check_padding(
                 "the longest, or there is no padding to compare. Pass a short and a long one."
             )
         check = partial(_check, model, collate, samples, alone)
+        _require_a_call(model, forward or model, alone[0])
         report = check(forward or model)
         if report.module is None:
             return report
         at_fault = model.get_submodule(report.module)
         fix = _tried_cure(model.eval(), forward or model, collate(samples), check)
     return replace(report, _kind=type(at_fault).__name__, _fix=fix or fix_for(at_fault))
+
+
+def _require_a_call(model: nn.Module, forward: Forward, batch: Any) -> None:
+    try:
+        Comparison(model, forward).record(batch, modes.evaluate)
+    except Exception as error:
+        add_to(
+            error,
+            f"check_padding gives the model a whole batch, which is a {type(batch).__name__}. "
+            "Pass forward=, a function of such a batch, as in lambda batch: model(batch.data).",
+        )
+        raise
 
 
 def _check(

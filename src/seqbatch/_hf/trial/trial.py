@@ -84,9 +84,10 @@ class Trial:
         is_stock = home in ("transformers", "trl") and trainer.compute_loss_func is None
         if self._exact and not (is_stock and is_causal(trainer.model)):
             raise ValueError(
-                f"We could not try {name_of(trainer)} on a few samples ({error!r:.200}), so we do "
-                "not know whether batching changes its results. If it can only run in training, "
-                "pass exact=False, which takes its loss for a mean over the labels."
+                f"{name_of(trainer)} failed on a few training samples, with {error!r:.200}. Check "
+                'that it can train on them, and that their labels are in a column named "labels". '
+                "If the model can run only inside the training loop, pass exact=False. We then "
+                "cannot check that batching leaves its results unchanged."
             ) from error
         _log.info("%s could not be tried (%.200r).", name_of(trainer), error)
 

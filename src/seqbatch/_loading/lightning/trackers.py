@@ -72,7 +72,13 @@ class _OfSampler(Tracker):
     def resume(self, state: Any, epoch: int, batches: int) -> Any:
         sampler = self._sampler
         if state is not None:
-            self._go_to(stored.read_place(state, sampler._identity))
+            try:
+                self._go_to(stored.read_place(state, sampler._identity))
+            except ValueError as error:
+                raise ValueError(
+                    "The checkpoint is from the middle of an epoch, and does not fit this loader. "
+                    "Resume with the same data, or from a checkpoint at the end of an epoch."
+                ) from error
         else:  # the user's own hook, or a StatefulDataLoader, may have given it a place
             place = sampler._cursor.position.next_place
             self._go_to(place or place_by_old_plan(self._run.schedule, epoch, batches))

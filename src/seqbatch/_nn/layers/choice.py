@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from seqbatch._base.accelerators import is_out_of_memory
+from seqbatch._base.messages import add_to
 from seqbatch._base.random_state import generators_as_found
 from seqbatch._batch.padded.layout import length_axes
 from seqbatch._batch.padded.padded import Padded
@@ -19,7 +20,7 @@ from seqbatch._nn.layers.call import Call
 from seqbatch._nn.layers.norm import shares_statistics
 from seqbatch._nn.layers.padded.graphs import why_not_exported
 from seqbatch._nn.layers.padded.route import rehearse, run_for_onnx, run_padded
-from seqbatch._nn.layers.padded.timeline import ShortRowError
+from seqbatch._nn.layers.padded.timeline import RefusalError, ShortRowError, WrongAxisError
 from seqbatch._nn.layers.rows.route import run_rows
 from seqbatch._nn.layers.rows.turns import is_taking_turns
 from seqbatch._nn.layers.state import Snapshot
@@ -43,7 +44,7 @@ def run_by(route: str, call: Call) -> Any:
     in_checkpoint = is_checkpointed()
     needs_gradients = torch.is_grad_enabled() or in_checkpoint
     if route == "padded" and not is_capturing():
-        return run_padded(call, needs_gradients)
+        return _insist_on_padded(call, needs_gradients)
     mode = (needs_gradients, *_mode_of(call))
     notes = _notes.setdefault(call.module, {}).setdefault(mode, _Notes())
     if is_capturing():
@@ -61,12 +62,27 @@ def run_by(route: str, call: Call) -> Any:
         if isinstance(error, ShortRowError) or is_from_checkpoint(error) or is_out_of_memory(error):
             raise
         reason = str(error)
-    result = run_rows(call, notes.forms)
+        may_be_a_mistake = isinstance(error, WrongAxisError)
+    try:
+        result = run_rows(call, notes.forms)
+    except Exception as error:
+        if may_be_a_mistake:
+            add_to(error, reason)
+        raise
     notes.takes_rows = not notes.always_tries
     logging.getLogger("seqbatch").info(
         "run_layers takes the rows route for %s: %s", type(call.module).__name__, reason
     )
     return result
+
+
+def _insist_on_padded(call: Call, needs_gradients: bool) -> Any:
+    try:
+        return run_padded(call, needs_gradients)
+    except RefusalError as error:
+        if type(error) is RefusalError:
+            add_to(error, 'Leave out route="padded", and the model is called for each sample.')
+        raise
 
 
 def _check_capture(call: Call, takes_rows: bool) -> None:

@@ -136,8 +136,8 @@ def _check_same_mask(prediction: Layout, target: Layout) -> None:
         return
     raise ValueError(
         f"prediction and target must have the same mask, but {detail}. They need equal lengths, "
-        "padded on the same side to the same width. For CTC, pass nn.CTCLoss or "
-        "functional.ctc_loss itself as the loss."
+        "padded on the same side to the same width. If the model has a stride, shorten the targets "
+        "to match. For CTC, pass nn.CTCLoss or functional.ctc_loss itself as the loss."
     )
 
 

@@ -51,9 +51,14 @@ def _check_weights(call: Call) -> None:
 
 def _check_data(data: Tensor, features: int, weight: Tensor) -> None:
     if data.ndim != 3 or data.shape[2] != features:
+        fix = "Check its input_size. If the samples have time last, transpose them."
+        if data.ndim == 2:
+            fix = (
+                "Embed tokens first, with padded.with_data(embedding(padded.data)). Give a series "
+                "of single numbers an axis, with padded.with_data(padded.data[..., None])."
+            )
         raise ValueError(
-            f"The module needs data of shape (B, T, {features}), but got {tuple(data.shape)}. "
-            "Embed tokens first, with padded.with_data(embedding(padded.data))."
+            f"The module needs data of shape (B, T, {features}), but got {tuple(data.shape)}. {fix}"
         )
     if data.dtype != weight.dtype and not torch.is_autocast_enabled(data.device.type):
         raise ValueError(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seqbatch._batch.padded.axes import spread
 from seqbatch._batch.padded.transfer import move
-from seqbatch._nn.layers.padded.timeline import RefusalError, Timeline
+from seqbatch._nn.layers.padded.timeline import RefusalError, Timeline, WrongAxisError
 
 
 class Axes(NamedTuple):
@@ -106,7 +106,7 @@ class Steps:
             if at - rank == self.axes.batch:
                 raise RefusalError(f"works along axis {at}, and so would mix the batch's samples.")
             if at - rank in self.axes.times:
-                raise RefusalError(
+                raise WrongAxisError(
                     f"works along axis {at}, which is time in this batch of shape "
                     f"{tuple(self.data.shape)}. If it is meant for the features, transpose it."
                 )

@@ -32,6 +32,10 @@ class ShortRowError(RefusalError):
     """A row is too short for a layer, so no route could run it."""
 
 
+class WrongAxisError(RefusalError):
+    """An operation works along time, where it may have been meant for the features."""
+
+
 class Timeline:
     """`lengths` (B, k) and `mask` (B, k widths) are on the host, or in a graph beside the data.
 

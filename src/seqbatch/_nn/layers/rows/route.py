@@ -2,7 +2,6 @@
 
 import gc
 import math
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -13,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from seqbatch._base.messages import printable
+from seqbatch._base.messages import add_to, printable
 from seqbatch._base.random_state import generators_as_found
 from seqbatch._frameworks.torch import is_compiled_module
 from seqbatch._frameworks.torch_modules import is_sharded
@@ -92,7 +91,7 @@ def _run_real_rows(call: Call, samples: Samples, is_real: list[bool]) -> dict[in
         if turns.failed is not None:
             row = rows[turns.failed]
             length = " × ".join(map(str, samples.lengths[row]))
-            _add(error, f"This came from row {row} of the batch, which has length {length}.")
+            add_to(error, f"This came from row {row} of the batch, which has length {length}.")
         raise
     states.commit()
     return dict(zip(rows, found, strict=True))
@@ -101,16 +100,6 @@ def _run_real_rows(call: Call, samples: Samples, is_real: list[bool]) -> dict[in
 def _run_under(mode: Meetings, call: Call) -> Any:
     with mode:
         return call.run()
-
-
-def _add(error: Exception, words: str) -> None:
-    """To its message, if it has a plain one."""
-    if error.args == (str(error),):
-        error.args = (f"{error}\n{words}",)
-    elif sys.version_info >= (3, 11):
-        error.add_note(words)
-    else:
-        error.args = (*error.args, words)
 
 
 def _try(call: Call, device: torch.device, samples: int = 1) -> Any:

@@ -14,7 +14,7 @@ from seqbatch._frameworks.torch_graphs import is_in_graph
 from seqbatch._nn.attention import Groups, attend_by_groups, group_by_length
 from seqbatch._nn.layers.padded.operation import Operation
 from seqbatch._nn.layers.padded.steps import Axes, Inexact, Steps
-from seqbatch._nn.layers.padded.timeline import RefusalError, Timeline, refuse_rows
+from seqbatch._nn.layers.padded.timeline import RefusalError, Timeline, WrongAxisError, refuse_rows
 
 BATCH_FIRST = Axes(-3, (-2,))
 TIME_FIRST = Axes(-2, (-3,))
@@ -99,7 +99,7 @@ def _checked_input(operation: Operation) -> Steps:
 def require_order(operation: Operation, steps: Steps, wanted: Axes) -> None:
     """For a layer that takes the axes `wanted`, and the features last."""
     if steps.data.ndim != 3 or steps.axes not in (BATCH_FIRST, TIME_FIRST):
-        raise RefusalError(
+        raise WrongAxisError(
             f"takes (B, T, features), but got shape {tuple(steps.data.shape)} with time elsewhere. "
             "Move time first, as with padded.transpose(1, 2)."
         )
