@@ -66,7 +66,8 @@ def find_loss_shape(trainer: Any, collator: Collate, samples: list[Any], shifts:
         counts[:0] = [partial(count_class_weights, weights.found, *one.args) for one in of_labels]
     errors = [_error(count, parts, losses, whole) for count in [*counts, None]]
     coarsest = max(torch.finfo(dtype).eps for dtype in dtypes)
-    scale = min(abs(whole), 1) or 1  # a loss near zero has the rounding errors of larger numbers
+    # A loss near zero has the rounding errors of larger numbers. One without labels is NaN.
+    scale = abs(whole) if 0 < abs(whole) < 1 else 1
     if min(errors) * scale <= max(_FLOAT32_ERROR, 2 * coarsest):
         # Of the counts that rounding cannot tell apart, the likeliest is first.
         tie = max(3 * min(errors), 8 * torch.finfo(torch.float32).eps, coarsest / 4)
