@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from seqbatch._hf.fields import AUDIO, IGNORED, mask_name
+from seqbatch._hf.fields import AUDIO, IGNORED, is_input, mask_name
 
 Count = Callable[[Any], Any]  # from a batch to a number, or a tensor of one
 
@@ -38,7 +38,7 @@ def count_rows(batch: Any) -> Any:
     """A padded batch's rows, or a flat batch's documents."""
     if is_flat(batch) and len(batch["position_ids"]) == 1:
         return (batch["position_ids"] == 0).sum()
-    inputs = [value for name, value in batch.items() if mask_name(name) or name in AUDIO]
+    inputs = [value for name, value in batch.items() if is_input(name)]
     return next((len(v) for v in [*inputs, *batch.values()] if getattr(v, "ndim", 0)), 0)
 
 

@@ -1,6 +1,6 @@
 """What a field's name means to the models of transformers."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,24 @@ def mask_name(name: Any) -> str | None:
     return None
 
 
+def is_input(name: Any) -> bool:
+    """Whether the field holds token ids or audio."""
+    return name in AUDIO or mask_name(name) is not None
+
+
+def names_of(sample: Any) -> Collection[Any]:
+    return sample.keys() if isinstance(sample, Mapping) else ()
+
+
+def has_inputs(sample: Any) -> bool:
+    return any(map(is_input, names_of(sample)))
+
+
+def is_audio(sample: Any) -> bool:
+    names = names_of(sample)
+    return "input_ids" not in names and any(name in names for name in AUDIO)
+
+
 def is_image_field(name: Any) -> bool:
     return str(name).startswith(("pixel_", "image", "video")) or str(name).endswith("_grid_thw")
 
@@ -43,17 +61,21 @@ def is_causal(model: Any) -> bool:
     return bool(getattr(model, "can_generate", bool)()) and not is_encoder_decoder(model)
 
 
+def model_of(trainer: Any) -> Any:
+    """Without the wrappers of DDP and the compiler."""
+    return trainer.accelerator.unwrap_model(trainer.model)
+
+
 def name_of(trainer: Any) -> str:
     """The name of the class of the trainer's model."""
-    return type(trainer.accelerator.unwrap_model(trainer.model)).__name__
+    return type(model_of(trainer)).__name__
 
 
 def unit_of(sample: Any) -> str:
     """What a cap counts, for samples like this one."""
-    names = sample if isinstance(sample, Mapping) else ()
-    if "input_ids" in names or not any(name in names for name in AUDIO):
+    if not is_audio(sample):
         return "tokens, padding included"
-    return f"the audio's {'samples' if 'input_values' in names else 'frames'}, padding included"
+    return f"the audio's {'samples' if 'input_values' in sample else 'frames'}, padding included"
 
 
 def copied(sample: Any) -> Any:
@@ -74,8 +96,8 @@ def as_dicts(samples: Iterable[Any]) -> list[dict[str, Any]]:
     for index, sample in enumerate(samples):
         if not isinstance(sample, Mapping) and kind_of(sample) in (Kind.SEQUENCE, Kind.EMPTY):
             sample = {"input_ids": sample}
-        names = sample if isinstance(sample, Mapping) else ()
-        if "input_ids" not in names and not any(n in AUDIO or mask_name(n) for n in names):
+        if not has_inputs(sample):
+            names = names_of(sample)
             found = f"the fields {first_few(names)}" if names else repr(type(sample))
             raise ValueError(
                 f"sample {index} of this batch must be a mapping with 'input_ids', or for audio "

@@ -10,8 +10,8 @@ from seqbatch._base.arguments import Array
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._frameworks.transformers import Hooks, Overrides, loading
 from seqbatch._hf.batching import Batching
-from seqbatch._hf.fields import AUDIO, is_encoder_decoder, unit_of
-from seqbatch._hf.measure import CollatedLength, has_label_sequence, measure
+from seqbatch._hf.fields import AUDIO, unit_of
+from seqbatch._hf.measure import CollatedLength, has_label_sequence, has_target, measure
 from seqbatch._hf.repairs import FixedShapes, repaired
 from seqbatch._hf.resume import Checkpoints
 from seqbatch._hf.trial.checks import refuse_broken_cap
@@ -147,14 +147,13 @@ class MeasuredData(IndexedData):
     def measure(self, collator: Collate, columns: tuple[str, ...]) -> Examples:
         trainer = self._trainer
         first = self.samples[0]
-        has_target = is_encoder_decoder(trainer.model) and has_label_sequence(first)
-        with_labels = has_target or (self._has_shapes and has_label_sequence(first))
+        with_labels = has_target(trainer, first) or (self._has_shapes and has_label_sequence(first))
         if (lengths := self._given) is None:
             dataset, collate = loading(trainer, self.samples, collator, columns)
             lengths = measure(dataset, CollatedLength(collate, with_labels))
         self._lengths = lengths
         if self._has_shapes:  # one width for a source and its target, but not for a transcript
-            is_text = has_target and not any(name in first for name in AUDIO)
+            is_text = has_target(trainer, first) and not any(name in first for name in AUDIO)
             self._lengths = lengths.max(axis=1) if is_text else lengths[:, 0]
         self.batching = self.batching.with_a_cap(trainer, self._lengths, unit_of(first))
         self._sampler = self.batching.sampler(self._lengths)

@@ -10,7 +10,7 @@ from seqbatch._base.messages import first_few
 from seqbatch._base.random_state import seeded
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._hf.counts import input_size
-from seqbatch._hf.fields import AUDIO, collate_copies, mask_name, refuse_extra_axis
+from seqbatch._hf.fields import collate_copies, has_inputs, is_encoder_decoder, refuse_extra_axis
 from seqbatch._samples.scan.measure import Measurer
 from seqbatch._samples.scan.scan import find_lengths, scan_lengths
 from seqbatch._samples.values import has_parts, shape_of
@@ -57,6 +57,11 @@ def has_label_sequence(sample: Any) -> bool:
     return isinstance(sample, Mapping) and has_parts(sample.get("labels"))
 
 
+def has_target(trainer: Any, sample: Any) -> bool:
+    """Whether its labels are a decoder's sequence, which is measured beside the inputs."""
+    return is_encoder_decoder(trainer.model) and has_label_sequence(sample)
+
+
 def require_measurable(first: Any, measure_first: Callable[[], Any]) -> None:
     """`first` is the dataset's first sample, with all its fields."""
     try:
@@ -64,11 +69,10 @@ def require_measurable(first: Any, measure_first: Callable[[], Any]) -> None:
     except Exception as error:
         names = first if isinstance(first, Mapping) else {}
         refuse_extra_axis(names.get("input_ids"))
-        has_inputs = any(mask_name(name) or name in AUDIO for name in names)
         raise ValueError(
             f"trainer.train_dataset, whose fields are {first_few(names, 20)}, cannot be batched by "
             f"length: {str(error)[:300].rstrip('.')}."
-            + ("" if has_inputs else " Tokenize it first, so that it has input_ids.")
+            + ("" if has_inputs(first) else " Tokenize it first, so that it has input_ids.")
         ) from error
 
 

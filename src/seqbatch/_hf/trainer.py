@@ -1,6 +1,5 @@
 """`use_sampler`, and the steps that it shares with `batch_by_length`."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ from seqbatch._frameworks.transformers import (
     keep_columns,
     require_trainer,
 )
-from seqbatch._hf.fields import AUDIO, mask_name
+from seqbatch._hf.fields import has_inputs, names_of
 from seqbatch._hf.flat import FLAT_COLUMNS
 from seqbatch._hf.loader import IndexedData, reader, require_fit
 from seqbatch._hf.trial import checks
@@ -101,10 +100,8 @@ def begin(trainer: Any, caller: str, exact: Any) -> Overrides:
 
 def keep_texts(trainer: Any, first: Any) -> None:
     """A trainer with a loader of its own may leave the tokenizing to its collator."""
-    names = first if isinstance(first, Mapping) else ()
-    has_inputs = any(mask_name(name) or name in AUDIO for name in names)
-    if not has_inputs and is_overridden(trainer, "get_train_dataloader"):
-        keep_columns(trainer, names)
+    if not has_inputs(first) and is_overridden(trainer, "get_train_dataloader"):
+        keep_columns(trainer, names_of(first))
 
 
 def spread_of(trainer: Any, dataset: Any, columns: tuple[str, ...] = ()) -> list[Any]:

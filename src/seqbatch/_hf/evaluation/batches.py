@@ -13,9 +13,9 @@ from seqbatch._batch.collate.collator import Collate
 from seqbatch._frameworks.transformers import loading
 from seqbatch._hf.batching import Batching
 from seqbatch._hf.counts import count_rows, is_flat
-from seqbatch._hf.fields import collate_copies, is_encoder_decoder
+from seqbatch._hf.fields import collate_copies
 from seqbatch._hf.loader import loader_options
-from seqbatch._hf.measure import CollatedLength, has_label_sequence, measure
+from seqbatch._hf.measure import CollatedLength, has_target, measure
 from seqbatch._loading.ranks import Ranks
 from seqbatch._plan.planning import plan_batches
 
@@ -79,8 +79,8 @@ class EvaluationSet:
     def _measure(self, samples: Any) -> None:
         """The first rank's findings hold for all, as a random crop would give each other ones."""
         with seeded(0):
-            has_target = is_encoder_decoder(self._trainer.model) and has_label_sequence(samples[0])
-            lengths = measure(samples, CollatedLength(self._collate, has_target))
+            key = CollatedLength(self._collate, has_target(self._trainer, samples[0]))
+            lengths = measure(samples, key)
             ends = [samples[index] for index in lengths[:, 0].argsort()[[0, -1]].tolist()]
             layout = _find_layout(self._collate, ends)
         self._lengths, self._layout = self._ranks.objects((lengths, layout))[0]

@@ -15,9 +15,9 @@ from seqbatch._frameworks.transformers import Hooks, Overrides
 from seqbatch._frameworks.transformers_resume import skipping_by
 from seqbatch._hf.batching import Batching
 from seqbatch._hf.counts import Repeat
-from seqbatch._hf.fields import is_encoder_decoder, unit_of
+from seqbatch._hf.fields import unit_of
 from seqbatch._hf.loader import loader_options
-from seqbatch._hf.measure import CollatedLength, has_label_sequence, quickest_key
+from seqbatch._hf.measure import CollatedLength, has_target, quickest_key
 from seqbatch._hf.stream.loader import StreamLoader
 from seqbatch._hf.stream.shard import peek, share_of
 from seqbatch._hf.trial.examples import Examples, choose_examples
@@ -97,8 +97,8 @@ class StreamedData:
         trainer = self._trainer
         _, collate = internals.loading(trainer, self._source, collator, columns)
         _, strip = internals.loading(trainer, self._source, list, columns)
-        has_target = is_encoder_decoder(trainer.model) and has_label_sequence(self.samples[0])
-        self._key = quickest_key(self.samples, CollatedLength(collate, has_target))
+        collated = CollatedLength(collate, has_target(trainer, self.samples[0]))
+        self._key = quickest_key(self.samples, collated)
         lengths = np.array([self._key(sample) for sample in self.samples])
         many = np.tile(lengths, (trainer.args.per_device_train_batch_size, 1))
         self.batching = self.batching.with_a_cap(trainer, many, unit_of(self.samples[0]))

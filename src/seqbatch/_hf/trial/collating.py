@@ -21,6 +21,7 @@ from seqbatch._hf.fields import (
     collate_copies,
     is_causal,
     is_encoder_decoder,
+    model_of,
 )
 from seqbatch._hf.flat import FLAT_COLUMNS, FlatCollator, PaddedLikeFlat
 from seqbatch._hf.padded import TokenCollator, decoder_inputs
@@ -50,7 +51,7 @@ def own_collator(trainer: Any) -> Collate:
     takes_audio = getattr(trainer.model, "main_input_name", None) in AUDIO
     if isinstance(own, TokenCollator) and (hides_labels or takes_audio):
         own = copy.copy(own)
-        own._model = trainer.accelerator.unwrap_model(trainer.model)
+        own._model = model_of(trainer)
     return own  # type: ignore[no-any-return]
 
 
@@ -59,13 +60,13 @@ def choose_collators(trainer: Any, first: Any, samples: list[Any], packed: bool)
     from transformers import DataCollatorWithPadding, DefaultDataCollator, default_data_collator
 
     own = own_collator(trainer)
-    model = trainer.accelerator.unwrap_model(trainer.model)
+    model = model_of(trainer)
     pad_token_id = _pad_token_id(trainer, model)
     if isinstance(own, FlatCollator):
         return Collators(own, PaddedLikeFlat(own, pad_token_id), FLAT_COLUMNS, FLAT_COLUMNS)
-    names = first.keys() if isinstance(first, Mapping) else set()
+    names = set(named.names_of(first))
     ours = TokenCollator(pad_token_id, model=model if is_encoder_decoder(model) else None)
-    if "input_ids" not in names and any(name in names for name in AUDIO):
+    if named.is_audio(first):
         processor = trainer.processing_class  # it or the model says whether to give a mask
         is_known = hasattr(processor, "model_input_names")
         ours = TokenCollator(processor if is_known else pad_token_id, side="right", model=model)
@@ -130,7 +131,7 @@ def padded_on_the_right(
     trainer: Any, collators: Collators, samples: list[Any], unrelated: frozenset[str]
 ) -> Collators:
     """With a mask too. If that cannot be had, they are unchanged."""
-    model = trainer.accelerator.unwrap_model(trainer.model)
+    model = model_of(trainer)
     turned = copy.copy(repaired(collators.training).collate)
     if hasattr(turned, "tokenizer") and pads_left(collate_copies(collators.training, samples)):
         turned.tokenizer = copy.copy(turned.tokenizer)
@@ -151,7 +152,7 @@ def with_loss_masks(
     trainer: Any, collators: Collators, first: Any, read: Callable[[Any], list[Any]]
 ) -> Collators:
     """`first` is a sample with all its fields. `read` gives a few, keeping some more columns."""
-    names = LOSS_MASKS & first.keys() if isinstance(first, Mapping) else set()
+    names = LOSS_MASKS.intersection(named.names_of(first))
     if not getattr(trainer, "completion_only_loss", True):  # TRL's switch
         names -= {"completion_mask"}
     if not names:
@@ -175,7 +176,7 @@ def with_loss_masks(
 
 def with_one_start_token(trainer: Any, collators: Collators, samples: list[Any]) -> Collators:
     """Whisper's tokenizer begins each transcript with the token that the model adds too."""
-    model = trainer.accelerator.unwrap_model(trainer.model)
+    model = model_of(trainer)
     if not is_encoder_decoder(model):
         return collators
     start = getattr(model.config, "decoder_start_token_id", None)
@@ -191,7 +192,7 @@ def with_next_token_labels(
     trainer: Any, collators: Collators, samples: list[Any]
 ) -> tuple[Collators, bool]:
     """The collators, and whether the loss shifts their labels, as most causal models do."""
-    model = trainer.accelerator.unwrap_model(trainer.model)
+    model = model_of(trainer)
     if not is_causal(model):
         return collators, False
     batches = [collate_copies(collators.training, [sample]) for sample in samples]

@@ -10,7 +10,7 @@ from torch import Tensor
 from seqbatch._batch.collate.collator import Collate
 from seqbatch._frameworks.transformers import temporarily
 from seqbatch._hf.counts import Count, count_rows
-from seqbatch._hf.fields import AUDIO, collate_copies, is_encoder_decoder
+from seqbatch._hf.fields import AUDIO, collate_copies, is_encoder_decoder, model_of
 from seqbatch._hf.rows import ByRows
 from seqbatch._hf.steps import as_padded, follows_mask, pads_left, without_padding
 from seqbatch._hf.trial import running
@@ -128,6 +128,6 @@ def _unrelated_fields(trainer: Any, collator: Collate, examples: Examples) -> fr
         if "attention_mask" not in batch and torch.is_tensor(main):
             batch["attention_mask"] = main.new_ones(main.shape[:2])
         names |= {name for name in batch if not follows_mask(batch, name)}
-    if is_encoder_decoder(trainer.accelerator.unwrap_model(trainer.model)):
+    if is_encoder_decoder(model_of(trainer)):
         names.add("labels")
     return frozenset(names)
