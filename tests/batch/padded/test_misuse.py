@@ -5,6 +5,7 @@ import pdb
 import pickle
 import pprint
 import reprlib
+import sys
 
 import numpy as np
 import pytest
@@ -133,7 +134,9 @@ def test_it_pickles(batch, protocol):
 def test_it_is_displayed(batch):
     shown = io.StringIO()
     debugger = pdb.Pdb(stdin=io.StringIO("pp batch\nc\n"), stdout=shown, nosigint=True)
+    tracer = sys.gettrace()
     debugger.run("pass", {"batch": batch})
+    sys.settrace(tracer)  # pdb has removed that of a coverage tool
     assert "lengths=tensor([3, 1])" in shown.getvalue()
     assert "lengths=tensor([3, 1])" in pprint.pformat({"x": batch})
     assert reprlib.repr(batch).startswith("Padded(")

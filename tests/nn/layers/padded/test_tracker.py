@@ -172,6 +172,21 @@ ACCEPTED = {
         self.gru(x.permute(2, 0, 1))[0].view(x.size(2), -1, 4).permute(1, 2, 0)
     ),
     "numel": lambda self, x: x * x.shape[1:2].numel(),
+    "stack": lambda self, x: self.conv(torch.stack([x, x.cos()], dim=1).mean(1)),
+    "prelu": lambda self, x: self.conv(functional.prelu(x + 1, self.weight)),
+    "max of two": lambda self, x: self.conv(torch.max(x, x.cos())),
+    "table first": lambda self, x: self.conv(torch.arange(x.size(2), device=x.device) * x),
+    "pad of features": lambda self, x: self.conv(functional.pad(x[:, 1:], (0, 0, 1, 0), value=2)),
+    "pad with infinity": lambda self, x: self.conv(
+        functional.max_pool1d(functional.pad(x, (1, 1), value=-math.inf), 3, 1)
+    ),
+    "pool of the features": lambda self, x: x * functional.adaptive_avg_pool1d(x.mT, 1).mT,
+    "pool with a divisor": lambda self, x: functional.avg_pool2d(
+        self.conv(x)[:, None], (1, 3), 1, (0, 1), divisor_override=2
+    )[:, 0],
+    "extremes of integers": pooled(
+        lambda y: ((y.sin() * 3).long() - 4).amax(2, keepdim=True) + (y > 0).amin(2, keepdim=True)
+    ),
     "expanded": lambda self, x: x.mean(2, keepdim=True).expand(-1, -1, x.size(2)) * 2,
     "mean": pooled(lambda y: y.mean((1, 2))[:, None, None]),
     "sum": pooled(lambda y: y.sum(-1, keepdim=True)),
