@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.harness import publish, race
+from benchmarks.harness import matrix_rate, publish, race
 from seqbatch import speed_up_rnns
 
 MELS = 80
@@ -98,12 +98,6 @@ def text(width, words, rows, steps=30):
         return functional.cross_entropy(scores.flatten(0, 1), tokens[:, 1:].flatten())
 
     return WordDecoder(width, words), loss_of
-
-
-def matrix_rate():
-    """The most multiply-adds a second that torch's product of two large matrices reaches."""
-    square = torch.randn(1024, 1024)
-    return len(square) ** 3 / race(lambda: square @ square, rounds=20)[0]
 
 
 def multiply_adds(model, run):

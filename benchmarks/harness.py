@@ -1,10 +1,14 @@
 """Timing contenders side by side, and writing the results into the docs."""
 
+import operator
 import platform
 import re
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
+
+import torch
 
 from seqbatch._kernels import host
 
@@ -23,6 +27,16 @@ def race(*contenders, rounds=7, calls=1, summary=min):
                 contender()
             spent.append((time.perf_counter() - began) / calls)
     return [summary(spent[1:]) for spent in times]
+
+
+def matrix_rate():
+    """The multiply-adds a second in a product of two large matrices, by torch or by NumPy.
+
+    On some CPUs, one of them does not use the widest vectors.
+    """
+    square = torch.randn(1024, 1024)
+    products = (partial(operator.matmul, one, one) for one in (square, square.numpy()))
+    return len(square) ** 3 / min(race(product, rounds=20)[0] for product in products)
 
 
 def cpu_name():

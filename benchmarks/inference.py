@@ -7,8 +7,8 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
-from benchmarks.harness import publish, race
-from benchmarks.recurrent import KINDS, build, describe, matrix_rate, multiply_adds
+from benchmarks.harness import matrix_rate, publish, race
+from benchmarks.recurrent import KINDS, build, describe, multiply_adds
 from seqbatch import run_rnn
 from seqbatch._nn.rnn.native import route as native
 

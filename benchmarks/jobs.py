@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from benchmarks import speech_jobs, text_jobs
-from benchmarks.decoders import matrix_rate, multiply_adds
-from benchmarks.harness import publish, race
+from benchmarks.decoders import multiply_adds
+from benchmarks.harness import matrix_rate, publish, race
 from seqbatch import Padded
 from seqbatch._nn.precision import full_precision
 from seqbatch._nn.rnn.native import launch

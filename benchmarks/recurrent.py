@@ -10,7 +10,7 @@ from itertools import product
 import torch
 from torch import nn
 
-from benchmarks.harness import publish, race
+from benchmarks.harness import matrix_rate, publish, race
 from seqbatch import Padded, run_rnn
 
 KINDS = (nn.LSTM, nn.GRU)
@@ -85,12 +85,6 @@ def describe(rows, shortest, longest, inputs, width, layers, directions):
     extras = ", two layers" * (layers == 2) + ", bidirectional" * (directions == 2)
     steps = f"{shortest}–{longest:,}" if shortest < longest else f"{longest:,}"
     return [f"{rows} of {steps}", f"{inputs} → {width}{extras}"]
-
-
-def matrix_rate():
-    """The multiply-adds that torch's product of two large matrices does in a second."""
-    square = torch.randn(1024, 1024)
-    return len(square) ** 3 / race(lambda: square @ square, rounds=20)[0]
 
 
 def speed():
