@@ -11,6 +11,7 @@ import warnings
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -169,16 +170,17 @@ def _since_0_3_0():
         return {}
     criterion = seqbatch.UnbiasedLoss(nn.L1Loss())
     criterion(torch.zeros(5), torch.ones(5))
-    return {"UnbiasedLoss": criterion} | _windows()
-
-
-def _windows():
-    if not hasattr(seqbatch, "Windows"):
-        return {}
+    torch.manual_seed(0)
+    layers = [nn.LSTMCell(2, 2), nn.GRUCell(2, 2), nn.RNNCell(2, 2), nn.Linear(2048, 2048)]
+    sped_up = seqbatch.speed_up_rnns(nn.ModuleList(layers))
+    tokenizer = SimpleNamespace(model_input_names=["input_ids"], eos_token_id=9)
     samples = [{"static": [7] * 5, "steps": np.arange(2 * n).reshape(2, n)} for n in (5, 9, 2)]
     with mock.patch.object(os, "getcwd", str):
         recordings = audio.AudioDataset("noisy")
     return {
+        "UnbiasedLoss": criterion,
+        "sped-up decoder": nn.ModuleList(type(layer)(2, 2) for layer in sped_up),
+        "collator of a tokenizer": seqbatch.hf.TokenCollator(tokenizer),
         "windows": seqbatch.Windows(samples, 4, overlap=1),
         "windows of audio": seqbatch.Windows(recordings, 300),
     }
@@ -344,6 +346,8 @@ def _use(value):
         return [value.ok, value.module, value.difference, "run_rnn" in repr(value)]
     if hasattr(value, "scale"):
         return [value.scale, value(torch.zeros(3), torch.ones(3))]
+    if isinstance(value, nn.RNNCellBase | nn.Linear):
+        return value(torch.ones(3, 2))
     if isinstance(value, nn.Module):
         return value(Pad()([torch.ones(3, 2), torch.ones(1, 2)]))
     if isinstance(value, Pad):

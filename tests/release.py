@@ -1,6 +1,6 @@
 """What a release promises to keep. Run with that release's code, this freezes it:
 
-python tests/release.py tests/frozen/release-0.4.0
+python tests/release.py tests/frozen/release-0.5.0
 
 It writes the files that the folder lacks, and never changes one.
 """
@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import pickled
 import torch
-from support import FROZEN, write_noise
+from support import write_noise
 
 import seqbatch
 from seqbatch import BinPackSampler, BucketSampler, BucketStream, Pad, PadCollator, Stack
@@ -251,18 +251,11 @@ def _as_lines(table):
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
-def _unfrozen_pickles():
-    paths = FROZEN.glob("*/pickles.pickle")
-    frozen = {name for path in paths for name in pickle.loads(path.read_bytes())}
-    objects = pickled.objects().items()
-    return {name: pickle.dumps(value, protocol=4) for name, value in objects if name not in frozen}
-
-
 def frozen_files():
     """Their contents, by name. It writes to the working folder."""
     Path("commands").mkdir()
     pickled.write_audio(Path())
-    pickles = _unfrozen_pickles()
+    pickles = {name: pickle.dumps(value, protocol=4) for name, value in pickled.objects().items()}
     tables = {
         "sampler-states": sampler_states(),
         "streams": streams(),

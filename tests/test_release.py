@@ -8,15 +8,10 @@ import release
 import torch
 from support import FROZEN, flat
 
-LATEST = FROZEN / "release-0.3.0"
-# What the changelog breaks.
-REMOVED_PARAMETERS = {"seqbatch.bench.Result": ("_fallback", "_call", "_caption")}
-# Defaults that still mean the same in every call of that release.
-NEW_DEFAULTS = {"seqbatch.hf.TokenCollator": {"side": "None"}}
-REMOVED_FLAGS = {"--num-workers"}
+LATEST = FROZEN / "release-0.4.0"
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0", "0.4.0"])
 def folder(request):
     return FROZEN / f"release-{request.param}"
 
@@ -40,10 +35,6 @@ def takes_the_same_calls(old, new):
 
 def test_public_names_take_the_calls_that_they_took():
     old = frozen(LATEST, "signatures")
-    for name, removed in REMOVED_PARAMETERS.items():
-        old[name] = [parameter for parameter in old[name] if parameter[0] not in removed]
-    for name, defaults in NEW_DEFAULTS.items():
-        old[name] = [[one, kind, defaults.get(one, default)] for one, kind, default in old[name]]
     new = release.signatures()
     assert [name for name in old if name not in new] == []
     assert [name for name in old if not takes_the_same_calls(old[name], new[name])] == []
@@ -52,21 +43,23 @@ def test_public_names_take_the_calls_that_they_took():
 def test_the_commands_keep_their_flags():
     new = release.flags()
     for command, flags in frozen(LATEST, "flags").items():
-        assert set(flags) - REMOVED_FLAGS <= set(new[command])
+        assert set(flags) <= set(new[command])
 
 
 def has_vector_sort():
-    """The states were frozen with NumPy 2's sort for x86. Others put some ties in another order."""
+    """Release 0.3.0 planned with NumPy 2's sort for x86. Others put some ties in another order."""
     ties = np.arange(12.0) % 2
     return ties.argsort().tolist() != ties.argsort(kind="stable").tolist()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ["sampler", "iterator"])
-def test_a_state_resumes_with_the_samples_that_it_had_not_seen(kind):
+@pytest.mark.parametrize("version", ["0.3.0", "0.4.0"])
+def test_a_state_resumes_with_the_samples_that_it_had_not_seen(version, kind):
     cases = release.sampler_cases()
-    for name, saved in frozen(LATEST, "sampler-states").items():
-        if not has_vector_sort() and re.search("StepSampler|weights|keep_apart", name):
+    is_portable = version != "0.3.0" or has_vector_sort()
+    for name, saved in frozen(FROZEN / f"release-{version}", "sampler-states").items():
+        if not is_portable and re.search("StepSampler|weights|keep_apart", name):
             continue
         rest = []
         for sampler in cases[name]():
@@ -80,8 +73,9 @@ def test_a_state_resumes_with_the_samples_that_it_had_not_seen(kind):
 
 
 @pytest.mark.parametrize(("name", "options"), release.STREAMS)
-def test_a_stream_gives_the_same_batches_and_resumes_from_its_states(name, options):
-    old = frozen(FROZEN / "release-0.2.0", "streams")[f"{name}, {options}"]
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0", "0.4.0"])
+def test_a_stream_gives_the_same_batches_and_resumes_from_its_states(version, name, options):
+    old = frozen(FROZEN / f"release-{version}", "streams")[f"{name}, {options}"]
     stream = release.make_stream(name, options)
     assert [list(stream), list(stream)] == old["batches"]
     third_epoch = list(stream)

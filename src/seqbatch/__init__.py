@@ -4,7 +4,7 @@ import lazy_loader
 
 from seqbatch._base import old_names as _old_names
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # The names in __init__.pyi load on first use, so that planning never pays for importing torch.
 __getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)

@@ -26,6 +26,7 @@ FOLDERS = [
     "release-0.3.0-more",
     "pickles-1-loss",
     "pickles-1-windows",
+    "release-0.4.0",
 ]
 OF_THE_FORMAT = ("format_version", "checksum")  # a state is written in the newest
 
