@@ -141,8 +141,8 @@ class TokenCollator(Pickled):
         labels = batch.get("labels")
         if options["side"] == "left" and isinstance(labels, Padded) and not labels.mask.all():
             warn(
-                "This batch has labels and is padded on the left. That is right for generation, "
-                'but changes the loss. If the batch is for training, pass side="right".',
+                "Left padding with labels is right for generation, but changes the loss. If this "
+                'batch is for training, pass side="right".',
                 LeftPaddingWarning,
             )
         return {name: v.data if isinstance(v, Padded) else v for name, v in batch.items()}
@@ -157,8 +157,8 @@ class TokenCollator(Pickled):
             if name not in self._fields and _may_be_either(name, rows, multiple):
                 warn(
                     f"{name} has one value for each token in this batch, but may also be a vector "
-                    "of a fixed size. So the batch is not widened by multiple_of or shapes. To say "
-                    f"which it is, pass fields={{{name!r}: Pad(...)}} or {{{name!r}: Stack()}}."
+                    "of a fixed size. The batch keeps its own width, which suits both. To widen "
+                    f"it, pass fields={{{name!r}: Pad(...)}} or {{{name!r}: Stack()}}."
                 )
                 return {"side": side}
         shapes = shapes and tuple((count * choices, width) for count, width in shapes)
