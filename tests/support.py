@@ -14,6 +14,7 @@ NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA 
 NO_EXPORT = pytest.mark.skipif(torch.__version__ < "2.7", reason="export needs torch 2.7")
 TAKES_WIDTH_AS_NUMBER = torch.__version__ >= "2.13"  # as in arange, under run_layers
 NO_WIDTH_AS_NUMBER = pytest.mark.skipif(not TAKES_WIDTH_AS_NUMBER, reason="needs a newer torch")
+NEEDS_NUMPY_2 = pytest.mark.skipif(np.__version__ < "1.26", reason="NumPy 2 wrote these arrays")
 NO_JIT = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 ENVIRONMENT = {
     **os.environ,

@@ -4,20 +4,18 @@ import json
 import pickle
 import warnings
 
-import numpy as np
 import pickled
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from set_ups import on_ranks, set_ups
-from support import FROZEN, python
+from support import FROZEN, NEEDS_NUMPY_2, python
 
 import seqbatch
 from seqbatch import BucketSampler, Pad, PadCollator, Padded, hf
 from seqbatch._base import pickling
 
-NEEDS_NUMPY_2 = pytest.mark.skipif(np.__version__ < "1.26", reason="NumPy 2 wrote these arrays")
 FOLDERS = [
     "release-0.1.0",
     "release-0.2.0",

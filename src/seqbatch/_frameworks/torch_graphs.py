@@ -19,6 +19,8 @@ _is_exporting = getattr(torch.compiler, "is_exporting", bool)  # new in torch 2.
 _disable = getattr(torch, "_disable_dynamo", torch.compiler.disable)
 # No caller is compiled until this module is loaded. If torch has no such module, any may be.
 _COMPILER = "torch._dynamo" if find_spec("torch._dynamo") else "torch"
+# An older compiler fails where a function of `run_while_compiling` is given a module.
+COMPILER_PASSES_MODULES = torch.__version__ >= "2.13"
 
 
 def is_exporting() -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FROZEN, flat, spread_lengths
+from support import FROZEN, NEEDS_NUMPY_2, flat, spread_lengths
 
 from seqbatch import BinPackSampler, BucketSampler, StepSampler
 from seqbatch._loading.samplers.run import Run, describe_options, read_run, write_run
@@ -131,6 +131,7 @@ def test_the_digest_of_options_ignores_only_the_seed():
 
 
 @pytest.mark.filterwarnings("ignore::seqbatch.SeqbatchWarning")
+@NEEDS_NUMPY_2
 def test_the_planner_keeps_its_batches_while_it_keeps_its_name():
     for saved in frozen("sampler-states-drawn-2.json").values():
         sampler = pickle.loads(base64.b64decode(saved["pickle"]))

@@ -12,6 +12,7 @@ from each_alone import assert_equals_each_alone, by_padded, rows_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from recurrent import batch_of
+from support import NO_WIDTH_AS_NUMBER
 from torch import nn
 
 from seqbatch import Pad
@@ -107,6 +108,7 @@ def test_a_nan_stays_in_its_own_row():
 
 
 @pytest.mark.parametrize("is_causal", [True, None])
+@NO_WIDTH_AS_NUMBER
 def test_a_block_may_ask_for_a_causal_mask_itself(is_causal):
     def masked(self, x):
         mask = nn.Transformer.generate_square_subsequent_mask(x.size(1), dtype=x.dtype)
@@ -117,6 +119,7 @@ def test_a_block_may_ask_for_a_causal_mask_itself(is_causal):
 
 
 @pytest.mark.parametrize("name", ["mask", "src_key_padding_mask"])
+@NO_WIDTH_AS_NUMBER
 def test_any_other_mask_is_refused(name):
     masks = {name: torch.eye(2, dtype=torch.bool)}
     block = blocks.Block(lambda self, x: self.encoder(x, **masks), encoder=blocks.encoder())

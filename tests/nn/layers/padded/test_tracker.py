@@ -10,6 +10,7 @@ from blocks import Block, convolution
 from each_alone import assert_routes_agree, by_padded, rows_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import NO_WIDTH_AS_NUMBER
 from torch import nn
 from torch.autograd import Variable
 from torch.nn import functional
@@ -238,6 +239,7 @@ HOOKS = {
 
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("function", ACCEPTED.values(), ids=ACCEPTED)
+@NO_WIDTH_AS_NUMBER
 def test_it_takes_these(function, side, device):
     assert_routes_agree(block_of(function), batch_of([7, 2, 4], side, 4).to(device))
 
@@ -345,6 +347,7 @@ def test_a_width_that_the_model_keeps_is_a_number_afterwards():
         lambda self, x: torch.ones(x.size(0), 4, x.size(2)),
     ],
 )
+@NO_WIDTH_AS_NUMBER
 def test_a_tensor_that_is_sized_by_the_samples_has_an_axis_for_them(make):
     block = block_of(lambda self, x: x * make(self, x).sum(0))
     with pytest.raises(RefusalError, match="mix the batch's samples"):

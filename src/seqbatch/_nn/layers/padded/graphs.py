@@ -17,6 +17,7 @@ from seqbatch._batch.padded.layout import length_axes
 from seqbatch._batch.padded.padded import Padded
 from seqbatch._frameworks.torch import is_compiled_module, may_have_hooks
 from seqbatch._frameworks.torch_graphs import (
+    COMPILER_PASSES_MODULES,
     example_size,
     run_outside_the_graph,
     run_while_compiling,
@@ -33,7 +34,7 @@ Sizes = tuple[int | None, ...]  # a sample's shape, with None for time
 
 
 def can_be_compiled(call: Call) -> bool:
-    if len(call.args) > 1 or call.kwargs:
+    if len(call.args) > 1 or call.kwargs or not COMPILER_PASSES_MODULES:
         return False
     for module in call.module.modules():
         if isinstance(module, _OUTSIDE) or may_have_hooks(module) or is_compiled_module(module):
