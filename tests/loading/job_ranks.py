@@ -3,6 +3,7 @@
 import random
 import time
 import warnings
+import weakref
 from datetime import timedelta
 from itertools import islice
 from unittest import TestCase, mock
@@ -203,6 +204,20 @@ def results_do_not_go_through_the_users_group(rank):
     assert distributed.group.WORLD._get_sequence_number_for_group() == before
 
 
+def gloo_has_no_tensor_to_free_while_workers_are_forked(rank):
+    finalizers = []
+
+    def gather(rows, own, *arguments, **options):
+        finalizers.append(weakref.finalize(own, int))
+        return all_gather(rows, own, *arguments, **options)
+
+    all_gather = distributed.all_gather
+    with mock.patch.object(distributed, "all_gather", gather):
+        Ranks(None).numbers([rank])
+    time.sleep(0.1)
+    assert finalizers[0].alive
+
+
 SCENARIOS = [
     samplers_that_differ_are_an_error,
     a_look_on_one_rank_needs_set_epoch,
@@ -216,6 +231,7 @@ SCENARIOS = [
     a_state_from_the_start_of_a_repeat_leads_to_the_next_epoch,
     the_hosts_group_has_the_users_timeout,
     results_do_not_go_through_the_users_group,
+    gloo_has_no_tensor_to_free_while_workers_are_forked,
 ]
 
 if __name__ == "__main__":

@@ -14,6 +14,9 @@ from seqbatch._frameworks.torch_distributed import gloo_twin
 Found = TypeVar("Found")
 
 _host_groups: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
+# Each group's latest collective. If we let go of it, a thread of gloo's would free its tensors and
+# enter Python to do so. A DataLoader worker that is forked at that moment hangs, up to Python 3.11.
+_latest_work: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
 
 
 def has_process_group() -> bool:
@@ -72,6 +75,7 @@ class Ranks:
 
         def result() -> Array:
             work.wait()
+            _latest_work[self._group] = work
             return table
 
         return result
@@ -84,6 +88,7 @@ class Ranks:
                     distributed.all_gather_object(found, own, self._group)
             except ValueError as error:  # from torch's log of a failure, which knows no such group
                 raise error.__context__ or error from None
+            self.numbers([0])  # in the meantime, gloo frees the tensors that we cannot keep
         return found
 
     def results_of(self, work: Callable[[], Found]) -> list[Found]:

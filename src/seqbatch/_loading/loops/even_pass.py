@@ -75,10 +75,11 @@ class EvenPass:
         except Exception as error:
             self._error = error
         own = _is_finished_on_resuming(self._loader)
-        found = self._ranks.objects(own)
-        self._may_borrow = is_resumed or any(finished is not None for finished in found)
+        # Numbers, as they leave gloo nothing to do while the loader forks its workers.
+        are_finished, are_unfinished = self._ranks.numbers([own is True, own is False]).T
+        self._may_borrow = is_resumed or are_finished.any() or are_unfinished.any()
         # Such a loader would begin its next epoch, while other ranks are still in this one.
-        self.has_run_out = bool(own) and False in found
+        self.has_run_out = bool(own and are_unfinished.any())
         try:
             if not self.has_run_out and self._error is None:
                 self._batches = iter(self._loader)
