@@ -21,11 +21,11 @@ from seqbatch._nn.rnn.steps.launch import KERNELS, LINEAR, Step
 # From this many weights on, the kernel is faster than torch for these numbers of rows, in training
 # and in inference. `python -m benchmarks.decoders sizes` checks them.
 _ROWS_WITH_GATES = [
-    (2**20, range(1, 65), range(4, 65)),
+    (2**20, range(1, 65), range(4, 33)),
     (2**19, range(1, 65), range(16, 33)),
     (2**18, range(16, 33), range(16, 33)),
 ]
-_ROWS_WITHOUT_GATES = [(2**21, range(1, 65), range(4, 65)), (2**20, range(1, 65), range(8, 33))]
+_ROWS_WITHOUT_GATES = [(2**21, range(1, 65), range(4, 33)), (2**20, range(1, 65), range(8, 33))]
 
 _WEIGHTS = Step._fields[1:5]
 
