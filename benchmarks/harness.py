@@ -1,6 +1,5 @@
 """Timing contenders side by side, and writing the results into the docs."""
 
-import operator
 import platform
 import re
 import time
@@ -9,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.nn import functional
 
 from seqbatch._kernels import host
 
@@ -30,13 +30,13 @@ def race(*contenders, rounds=7, calls=1, summary=min):
 
 
 def matrix_rate():
-    """The multiply-adds a second in a product of two large matrices, by torch or by NumPy.
+    """The multiply-adds a second in a product of two large matrices, by the faster of two ways.
 
-    On some CPUs, one of them does not use the widest vectors.
+    On some CPUs, only oneDNN uses the widest vectors.
     """
     square = torch.randn(1024, 1024)
-    products = (partial(operator.matmul, one, one) for one in (square, square.numpy()))
-    return len(square) ** 3 / min(race(product, rounds=20)[0] for product in products)
+    products = (partial(functional.linear, one, one) for one in (square, square.to_mkldnn()))
+    return len(square) ** 3 / min(race(*products, rounds=20))
 
 
 def cpu_name():
