@@ -37,6 +37,8 @@ def run_examples(page):
     ids=lambda page: page.name,
 )
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
+    if page.stem == "deploying" and torch.__version__ < "2.9":
+        pytest.skip("the page needs torch's new ONNX exporter")
     monkeypatch.chdir(tmp_path)
     for folder in ("noisy", "clean"):
         for number in range(3):

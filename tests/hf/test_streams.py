@@ -9,6 +9,7 @@ from support import FROZEN, torchrun
 from transformers import Trainer, TrainingArguments
 
 from seqbatch import BinPackStream, hf
+from seqbatch._hf.counts import Repeat
 
 pytestmark = pytest.mark.slow
 
@@ -119,7 +120,7 @@ def test_a_long_sample_gets_a_batch_of_its_own_unless_the_user_chose_otherwise(t
         trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=source)
         return list(hf.batch_by_length(trainer, cap, **options).get_train_dataloader())
 
-    shapes = [tuple(batch["input_ids"].shape) for batch in batches()]
+    shapes = [tuple(one["input_ids"].shape) for one in batches() if not isinstance(one, Repeat)]
     assert (1, 500) in shapes
     assert sum(rows for rows, _ in shapes) == 85
     with pytest.raises(ValueError, match="sample 84 of the stream"):

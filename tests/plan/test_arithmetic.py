@@ -30,6 +30,7 @@ def test_the_portable_functions_agree_with_numpys(values, whole, fraction):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(np.__version__ < "1.26", reason="this NumPy does not list its features")
 def test_plans_do_not_depend_on_the_features_of_the_cpu():
     features = np.show_config("dicts")["SIMD Extensions"].get("found", [])
     if not features:

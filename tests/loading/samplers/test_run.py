@@ -141,6 +141,7 @@ def test_the_planner_keeps_its_batches_while_it_keeps_its_name():
 
 
 @pytest.mark.slow
+@NEEDS_NUMPY_2
 def test_states_of_plans_that_have_changed_resume_with_the_samples_not_yet_seen():
     features = np.show_config("dicts")["SIMD Extensions"].get("found", [])
     environment = {**os.environ, "NPY_DISABLE_CPU_FEATURES": " ".join(features)}

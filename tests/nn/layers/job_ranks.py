@@ -71,7 +71,8 @@ if __name__ == "__main__":
     for model in (nn.Sequential(wrapper), sharded):
         with pytest.raises(ValueError, match="communicates at each call"):
             by_rows(model, batch)
-    with pytest.raises(ValueError, match=r"calls torch\.distributed\.all_reduce"):
-        run_layers(Block(lambda _, x: distributed.all_reduce(x.sum()) or x), batch)
+    if torch.__version__ >= "2.13":  # an older torch does not show its collectives to a mode
+        with pytest.raises(ValueError, match=r"calls torch\.distributed\.all_reduce"):
+            run_layers(Block(lambda _, x: distributed.all_reduce(x.sum()) or x), batch)
     distributed.barrier()
     distributed.destroy_process_group()

@@ -38,7 +38,8 @@ def run_layers(
     - Buffers advance once for each batch. If the samples write different values into a saved
       buffer, it gets their mean.
     - Batch norm in training cannot be inside `checkpoint`. Put `checkpoint` around `run_layers`.
-    - Sharded parameters, and collectives in the model's own code, are refused.
+    - Sharded parameters are refused. The model's own code must call no collective, and from torch
+      2.13 one is refused too.
     - The first call also tries a sample of other lengths, without gradients, to learn which axes of
       the result are time.
 
