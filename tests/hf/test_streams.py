@@ -6,6 +6,7 @@ import pytest
 from hf.job_stream import ROWS, SOURCES, Plain, run_case, train
 from hf.one_step import SAMPLES, arguments, error_after, gpt2
 from support import FROZEN, torchrun
+from tiny import HAS_OLD_TRANSFORMERS
 from transformers import Trainer, TrainingArguments
 
 from seqbatch import BinPackStream, hf
@@ -120,7 +121,10 @@ def test_a_long_sample_gets_a_batch_of_its_own_unless_the_user_chose_otherwise(t
         trainer = Trainer(gpt2(), arguments(tmp_path), train_dataset=source)
         return list(hf.batch_by_length(trainer, cap, **options).get_train_dataloader())
 
-    shapes = [tuple(one["input_ids"].shape) for one in batches() if not isinstance(one, Repeat)]
+    given = batches()
+    if HAS_OLD_TRANSFORMERS:  # where repeats fill up the last step
+        given = [batch for batch in given if not isinstance(batch, Repeat)]
+    shapes = [tuple(batch["input_ids"].shape) for batch in given]
     assert (1, 500) in shapes
     assert sum(rows for rows, _ in shapes) == 85
     with pytest.raises(ValueError, match="sample 84 of the stream"):

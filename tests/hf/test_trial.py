@@ -374,7 +374,8 @@ def test_a_model_that_cannot_be_tried_is_refused_unless_its_loss_is_known(tmp_pa
     assert error_of(trainer_of(gpt2(), SAMPLES), PAD(SAMPLES)) < 1e-4
     for model, samples, packed in (gpt2(), SAMPLES, True), (Tagger().bert, TAGGED, False):
         trainer = trainer_of(model, samples)
-        with pytest.raises(ValueError, match=r"(failed|could not verify).*ZeroDiv.*exact=False"):
+        refusal = "could not verify" if packed else "failed on a few training samples"
+        with pytest.raises(ValueError, match=rf"{refusal}.*ZeroDiv.*exact=False"):
             hf.batch_by_length(trainer, 20, packed=packed)
         assert error_of(trainer, PAD(samples), packed=packed, exact=False) < 1e-4
 

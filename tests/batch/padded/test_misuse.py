@@ -48,7 +48,8 @@ def batch():
     ],
 )
 def test_using_it_as_a_tensor_gets_an_error_that_teaches(batch, misuse):
-    with pytest.raises((AttributeError, TypeError), match=r"(?s)run_layers.*UnbiasedLoss.*\.data"):
+    advice = r"(?s)run_layers.*UnbiasedLoss.*\.data.*output="
+    with pytest.raises((AttributeError, TypeError), match=advice):
         misuse(batch)
 
 

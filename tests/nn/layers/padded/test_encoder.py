@@ -118,8 +118,9 @@ def test_a_block_may_ask_for_a_causal_mask_itself(is_causal):
     assert_equals_each_alone(block, rows_of([5, 2], 0), 0, "left")
 
 
-@pytest.mark.parametrize("name", ["mask", "src_key_padding_mask"])
-@NO_WIDTH_AS_NUMBER
+@pytest.mark.parametrize(
+    "name", [pytest.param("mask", marks=NO_WIDTH_AS_NUMBER), "src_key_padding_mask"]
+)
 def test_any_other_mask_is_refused(name):
     masks = {name: torch.eye(2, dtype=torch.bool)}
     block = blocks.Block(lambda self, x: self.encoder(x, **masks), encoder=blocks.encoder())

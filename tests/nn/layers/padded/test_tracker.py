@@ -10,7 +10,7 @@ from blocks import Block, convolution
 from each_alone import assert_routes_agree, by_padded, rows_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import NO_WIDTH_AS_NUMBER
+from support import NO_WIDTH_AS_NUMBER, TAKES_WIDTH_AS_NUMBER
 from torch import nn
 from torch.autograd import Variable
 from torch.nn import functional
@@ -202,6 +202,7 @@ ACCEPTED = {
         lambda y: functional.max_pool1d(y, y.size(2)) + functional.avg_pool1d(y, y.shape[2:])
     ),
 }
+WITH_WIDTH_AS_NUMBER = ("view of a recurrent layer", "table first", "pool of the width")
 DOUBTED = {
     "Variable": pooled(lambda y: Variable(y).mean(-1, keepdim=True)),
     "Parameter": pooled(lambda y: nn.Parameter(y).mean(-1, keepdim=True)),
@@ -238,10 +239,11 @@ HOOKS = {
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
-@pytest.mark.parametrize("function", ACCEPTED.values(), ids=ACCEPTED)
-@NO_WIDTH_AS_NUMBER
-def test_it_takes_these(function, side, device):
-    assert_routes_agree(block_of(function), batch_of([7, 2, 4], side, 4).to(device))
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_it_takes_these(name, side, device):
+    if name in WITH_WIDTH_AS_NUMBER and not TAKES_WIDTH_AS_NUMBER:
+        pytest.skip("needs a newer torch")
+    assert_routes_agree(block_of(ACCEPTED[name]), batch_of([7, 2, 4], side, 4).to(device))
 
 
 @pytest.mark.parametrize("make", blocks.OVER_TIME.values(), ids=blocks.OVER_TIME)
@@ -343,11 +345,12 @@ def test_a_width_that_the_model_keeps_is_a_number_afterwards():
         lambda self, x: torch.ones(size=(x.size(0), 1)),
         lambda self, x: self.bias[:1].expand(x.size(0), -1),
         lambda self, x: self.bias[:1].repeat(x.size(0), 1),
-        lambda self, x: torch.arange(x.size(2)).expand(x.size(0), -1),
+        pytest.param(
+            lambda self, x: torch.arange(x.size(2)).expand(x.size(0), -1), marks=NO_WIDTH_AS_NUMBER
+        ),
         lambda self, x: torch.ones(x.size(0), 4, x.size(2)),
     ],
 )
-@NO_WIDTH_AS_NUMBER
 def test_a_tensor_that_is_sized_by_the_samples_has_an_axis_for_them(make):
     block = block_of(lambda self, x: x * make(self, x).sum(0))
     with pytest.raises(RefusalError, match="mix the batch's samples"):
